@@ -1,0 +1,1 @@
+"""The Metal kernels, compiled as CUDA and run on an NVIDIA GPU."""
