@@ -36,9 +36,11 @@ _ERROR_IN_METAL = re.compile(
     r"|class template argument deduction|non-type template parameters declared with).*"
 )
 _RANGE = r"\{(\d+):(\d+)-(\d+):(\d+)\}"
-_MIXED_OPERANDS = re.compile(
-    rf"<stdin>:\d+:\d+:{_RANGE}{_RANGE}: error: incompatible operand types"
-)
+# Valid Metal that OpenCL rejects over address spaces, and the function that mends each operand.
+_MENDS = {
+    rf"({_RANGE}{_RANGE}): error: incompatible operand types": "emu::copy",
+    rf"({_RANGE}): error: .* object param.* expression of type '(?!.*__)": "emu::temporary",
+}
 _VECTOR_CONSTRUCTOR = re.compile(
     r"\b((?:u?(?:char|short|int|long)|half|float)[234])\((?=[^()]|\()"
     r"(?![*&]\w*\)\[)"  # `uint4(&row)[2]` declares a reference.
@@ -76,12 +78,16 @@ def _to_opencl(source):
     return "".join(_qualify_method(*statement) for statement in statements(text))
 
 
-def _copy_operands(text, errors):
-    """OpenCL rejects `c ? a : b` on structs whose address spaces differ, but takes copies."""
+def _mend(text, errors):
+    operands = {
+        (function, *map(int, place))
+        for pattern, function in _MENDS.items()
+        for error in re.finditer(rf"<stdin>:\d+:\d+:{pattern}", errors)
+        for place in re.findall(_RANGE, error[1])
+    }
     insertions = []
-    for ranges in set(_MIXED_OPERANDS.findall(errors)):
-        places = map(int, ranges)
-        insertions += zip(places, places, ["emu::copy(", ")"] * 2, strict=True)
+    for function, line, column, end_line, end_column in operands:
+        insertions += [(line, column, f"{function}("), (end_line, end_column, ")")]
     lines = text.split("\n")
     for line, column, addition in sorted(insertions, reverse=True):
         lines[line - 1] = lines[line - 1][: column - 1] + addition + lines[line - 1][column - 1 :]
@@ -92,9 +98,10 @@ def _front_end(text, retries=3):
     try:
         return zig("clang", *_TARGET, *_FRONT_END, "-", "-o", "-", stdin=text)
     except CompileError as error:
-        if not (retries and _MIXED_OPERANDS.search(str(error))):
+        mended = _mend(text, str(error))
+        if mended == text or not retries:
             raise
-        return _front_end(_copy_operands(text, str(error)), retries - 1)
+        return _front_end(mended, retries - 1)
 
 
 @functools.cache

@@ -11,6 +11,8 @@ constant constexpr float kWeights[2] = {0.5, 2.0};
 struct Padded {
   uchar tag;
   long value;
+
+  inline long get() const { return value; }
 };
 
 struct Args {
@@ -70,7 +72,7 @@ kernel void structs(const device char* in [[buffer(0)]], device long* out [[buff
   Padded other = tid < args.size ? items[kThreads - 1 - tid] : Padded{0, 0};
   threadgroup_barrier(mem_flags::mem_threadgroup);
   items[tid] = doubled(other);
-  out[tid] = sum_of(items[tid], Padded{0, view.loads});
+  out[tid] = sum_of(items[tid], Padded{0, 0}) + Padded{0, view.loads}.get();
 }
 
 kernel void simd(const device uint* in [[buffer(0)]], device uint* out [[buffer(1)]],
