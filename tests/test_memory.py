@@ -1,0 +1,137 @@
+"""Buffer reuse and temporaries on the CPU, as MLX's allocator counts them."""
+
+import gc
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_indexing as mi
+from tests.table.checks import leaves
+
+ROWS, WIDTH = 4096, 128
+SHAPE = (ROWS, WIDTH)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with mx.stream(mx.cpu):
+        yield
+
+
+class Inputs:
+    def __init__(self, dtype=mx.float32):
+        rng = np.random.default_rng(0)
+        self.values = mx.array(rng.random(SHAPE, np.float32)).astype(dtype)
+        self.mask = mx.array(rng.random(SHAPE) < 0.5)
+        self.rows = mx.array(rng.integers(ROWS, size=ROWS, dtype=np.int32))
+        self.columns = mx.array(rng.integers(WIDTH, size=SHAPE, dtype=np.int32))
+        self.offsets = mx.arange(0, ROWS + 1, 64)
+        self.few_rows, self.few_values = self.rows[:16], self.values[:16]
+        mx.eval(vars(self))
+
+    def fresh(self):
+        x = self.values + 1
+        mx.eval(x)
+        return x
+
+
+def peak_of(build):
+    """The most bytes in use, beyond those at the start, while `build()` is made and evaluated."""
+    gc.collect()
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    result = build()
+    mi.eval(result)
+    return max(mx.get_peak_memory() - before, 0), sum(x.nbytes for x in leaves(result))
+
+
+IN_PLACE = {
+    "index_put": lambda x, s: mi.index_put(x, s.few_rows, s.few_values),
+    "index_add": lambda x, s: mi.index_add(x, s.few_rows, s.few_values),
+    "index_reduce": lambda x, s: mi.index_reduce(x, s.few_rows, s.few_values, reduce="max"),
+    "put_along_axis": lambda x, s: mi.put_along_axis(x, s.columns, s.values, axis=1),
+    "scatter_reduce": lambda x, s: mi.scatter_reduce(x, s.columns[:16], s.few_values),
+    "scatter_nd": lambda x, s: mi.scatter_nd(x, (s.few_rows,), s.few_values),
+    "slice_assign": lambda x, s: mi.slice_assign(x, s.few_values, 5),
+    "slice_assign by row": lambda x, s: mi.slice_assign(x, s.values[:, :1], s.columns[:, 0], 1),
+    "where": lambda x, s: mi.where(s.mask, x, s.values),
+    "where, second": lambda x, s: mi.where(s.mask, 0, x),
+    "masked_fill": lambda x, s: mi.masked_fill(x, s.mask, 0),
+    "cumsum": lambda x, s: mi.cumsum(x),
+    "cumprod": lambda x, s: mi.cumprod(x, 0),
+    "cummax": lambda x, s: mi.cummax(x, 1, reverse=True),
+    "cummin": lambda x, s: mi.cummin(x, 1, inclusive=False),
+    "logcumsumexp": lambda x, s: mi.logcumsumexp(x, 1, resets=s.mask),
+    "linear_scan": lambda x, s: mi.linear_scan(s.values, x),
+}
+OTHERS = {
+    "take": lambda x, s: mi.take(x, s.rows, 0),
+    "take, flat": lambda x, s: mi.take(x, s.columns),
+    "take, transposed": lambda x, s: mi.take(x.T, s.few_rows, 1),
+    "take_along_axis": lambda x, s: mi.take_along_axis(x, s.columns),
+    "take_along_axis, broadcast": lambda x, s: mi.take_along_axis(x, s.rows[:, None], 0),
+    "index_select": lambda x, s: mi.index_select(x[::2], s.columns[0], 1),
+    "embedding": lambda x, s: mi.embedding(x, s.rows, padding_idx=0),
+    "gather_2d": lambda x, s: mi.gather_2d(x, s.rows[:, None], s.columns),
+    "gather_blocks": lambda x, s: mi.gather_blocks(x, SHAPE, [[(1, ROWS - 1, 0)], [(0, WIDTH, 0)]]),
+    "embedding_bag": lambda x, s: mi.embedding_bag(x, s.rows, s.offsets),
+    "embedding_bag, weighted": lambda x, s: mi.embedding_bag(x, s.rows, s.offsets, "mean", x[:, 0]),
+    "index_add, into few": lambda x, s: mi.index_add(x[:WIDTH], s.columns[:, 0], x),
+    "index_add, a scalar": lambda x, s: mi.index_add(x[:WIDTH], s.columns[:, 0], 1),
+    "where, transposed": lambda x, s: mi.where(s.mask.T, x.T, s.values.T),
+    "where, broadcast": lambda x, s: mi.where(s.mask[0], x, s.values[:, :1]),
+    "masked_select": lambda x, s: mi.masked_select(x, s.mask),
+    "nonzero": lambda x, s: mi.nonzero(x, size=8),
+    "top_k": lambda x, s: mi.top_k(x.reshape(4, -1), 8),
+    "arange": lambda x, s: mi.arange(x.size, dtype=x.dtype),
+    "cumsum, transposed": lambda x, s: mi.cumsum(x.T, 1),
+    "segment_reduce": lambda x, s: mi.segment_reduce(x, s.offsets),
+    "segment_reduce, masked": lambda x, s: mi.segment_reduce(x, s.offsets, "mean", mask=s.mask),
+}
+both_widths = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+
+
+@both_widths
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_an_input_that_nobody_holds_is_reused(name, dtype):
+    inputs = Inputs(dtype)
+    handed_over = [inputs.fresh()]
+    peak, _ = peak_of(lambda: IN_PLACE[name](handed_over.pop(), inputs))
+    assert peak < inputs.values.nbytes / 2
+
+
+@both_widths
+@pytest.mark.parametrize("name", IN_PLACE | OTHERS)
+def test_no_temporary_is_as_large_as_the_input(name, dtype):
+    inputs = Inputs(dtype)
+    x = inputs.fresh()
+    peak, output = peak_of(lambda: (IN_PLACE | OTHERS)[name](x, inputs))
+    assert peak - output < x.nbytes / 2
+
+
+def test_embedding_bag_gathers_nothing_in_its_backward_pass():
+    inputs = Inputs()
+    table, ids = inputs.values[:WIDTH], inputs.columns[:, 0]
+    peak, _ = peak_of(
+        lambda: mx.grad(lambda t: mi.embedding_bag(t, ids, inputs.offsets).sum())(table)
+    )
+    assert peak < inputs.values.nbytes / 2
+
+
+def test_the_backward_pass_of_linear_scan_needs_linear_memory():
+    gradient = mx.grad(lambda a, b: mi.linear_scan(a, b).sum(), (0, 1))
+    for length in (1 << 12, 1 << 18):
+        a, b = mx.array(np.full((2, 4, length), 0.5, np.float32))
+        mx.eval(a, b)
+        assert peak_of(lambda: gradient(a, b))[0] < 8 * a.nbytes  # noqa: B023
+
+
+@both_widths
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.95}, {"top_k": 50, "min_p": 0.01}], ids=str)
+def test_the_sampler_needs_less_than_a_copy_of_the_logits(dtype, batch, settings):
+    logits = mx.random.normal((batch, 152_064), key=mx.random.key(0)).astype(dtype)
+    mx.eval(logits)
+    assert peak_of(lambda: mi.sample(logits, **settings))[0] < logits.nbytes
