@@ -1,0 +1,71 @@
+cmake_minimum_required(VERSION 3.27)
+project(mlx_indexing LANGUAGES CXX)
+
+set(MI_X86_LEVELS
+    ON
+    CACHE BOOL "On x86-64, also build the AVX2 and AVX-512 kernels")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(
+  Python 3.11
+  COMPONENTS Interpreter Development.Module
+  REQUIRED)
+
+function(ask_python variable)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" ${ARGN}
+    OUTPUT_VARIABLE answer
+    OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+# Asked afresh each time: an isolated build finds these in a new temporary folder.
+ask_python(nanobind_DIR -m nanobind --cmake_dir)
+ask_python(mlx_root -m mlx --cmake-dir)
+set(MLX_DIR "${mlx_root}/share/cmake/MLX")
+find_package(nanobind CONFIG REQUIRED)
+find_package(MLX CONFIG REQUIRED)
+
+include_directories(csrc metal_kernels)
+# MLX's classes have debug-only members, so NDEBUG must match its release build.
+add_compile_definitions(NDEBUG)
+# Without contraction, vector and scalar code round alike. Kernels view one buffer as several types.
+add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing -fno-trapping-math)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csrc/primitives/*.cpp)
+nanobind_add_module(_ext NB_STATIC NOMINSIZE NB_DOMAIN mlx ${sources})
+target_link_libraries(_ext PRIVATE mlx)
+
+# Levels are linked from the lowest up. Where several hold the same inline function of the standard
+# library, the linker keeps the first, which every CPU that calls it can run.
+file(GLOB kernels CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
+function(add_level name)
+  add_library(${name} OBJECT ${kernels})
+  target_compile_definitions(${name} PRIVATE MI_LEVEL=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(_ext PRIVATE ${name})
+endfunction()
+
+add_level(baseline)
+if(MI_X86_LEVELS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  add_level(avx2 ${avx2})
+  add_level(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  target_compile_definitions(_ext PRIVATE MI_X86_LEVELS)
+endif()
+
+if(APPLE)
+  # MLX names these by their paths inside Xcode.app, which the Command Line Tools lack.
+  set_target_properties(
+    mlx PROPERTIES INTERFACE_LINK_LIBRARIES
+                   "-framework Metal;-framework Foundation;-framework QuartzCore")
+else()
+  find_package(OpenMP)
+  if(OpenMP_FOUND)
+    target_link_libraries(_ext PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endif()

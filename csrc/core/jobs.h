@@ -1,0 +1,176 @@
+// What a primitive asks of a backend. Broadcasting has been done: strides are 0 where needed.
+// `fields` lists a job's members for core/wire.h.
+#pragma once
+
+#include <tuple>
+#include <variant>
+
+#include "core/space.h"
+#include "shared/bounds.h"
+#include "shared/sampling.h"
+
+namespace mi {
+
+// The part that Gather and Scatter share. `dense` and `indices` span the iteration space.
+// `addressed` has those dimensions too, followed by one axis for each index array.
+struct Indexing {
+  Tensor dense, addressed;
+  std::vector<Tensor> indices;
+  Bounds bounds;
+
+  enum Operand { kDense, kAddressed, kFirstIndex };
+
+  int64_t axis_size(size_t k) const { return addressed.shape[dense.rank() + k]; }
+  int64_t axis_stride(size_t k) const { return addressed.strides[dense.rank() + k]; }
+
+  Space space() const {
+    std::vector<const Tensor*> operands = {&dense, &addressed};
+    for (const Tensor& index : indices) operands.push_back(&index);
+    return collapse(space_of(operands, 0, dense.rank()));
+  }
+
+  static bool moves_index(const Dim& dim) {
+    return std::any_of(dim.step.begin() + kFirstIndex,
+                       dim.step.begin() + kFirstIndex + kMaxIndexedAxes, std::identity());
+  }
+
+  auto fields() { return std::tie(dense, addressed, indices, bounds); }
+};
+
+// dense = addressed[indices], or the bits `fill` where an index is out of bounds.
+struct GatherJob {
+  Indexing at;
+  uint64_t fill;
+  auto fields() { return std::tie(at, fill); }
+};
+
+// out = base; then addressed[indices] = fold(addressed[indices], dense). `addressed` views `out`,
+// which is row-major. `base` is left out where `out` has taken over its buffer.
+struct ScatterJob {
+  Indexing at;
+  Tensor base, out;
+  Fold fold;
+  bool include_self;
+  bool unique;  // no two updates meet
+  auto fields() { return std::tie(at, base, out, fold, include_self, unique); }
+};
+
+// `out` has no gaps, but its dimensions may lie in any order.
+struct SelectJob {
+  Tensor condition, x, y, out;
+  auto fields() { return std::tie(condition, x, y, out); }
+};
+
+// Scans the last dimension.
+struct ScanJob {
+  Tensor x, coefficients, initial, resets, out;
+  Fold fold;
+  bool reverse, inclusive;
+  auto fields() {
+    return std::tie(x, coefficients, initial, resets, out, fold, reverse, inclusive);
+  }
+};
+
+// `start` and `step` hold a double's bits for inexact types, and an integer otherwise.
+struct ArangeJob {
+  Tensor out;
+  uint64_t start, step;
+  auto fields() { return std::tie(out, start, step); }
+};
+
+// Along the last dimension, out[s] folds weights[e] * data[rows[e]] over the unmasked entries e in
+// [offsets[s], offsets[s + 1]). Without `rows`, entry e reads data[e].
+struct SegmentJob {
+  Tensor data, offsets, rows, weights, mask, initial, out;
+  Fold fold;
+  bool mean;
+  Bounds bounds;
+
+  enum Operand { kOut, kData, kInitial, kOffsets, kRows, kWeights, kMask };
+
+  int64_t entries() const { return rows ? rows.length() : data.length(); }
+  Space lines() const {
+    return lines_of({&out, &data, &initial, &offsets, &rows, &weights, &mask});
+  }
+  auto fields() {
+    return std::tie(data, offsets, rows, weights, mask, initial, out, fold, mean, bounds);
+  }
+};
+
+// Along the last dimension, out[e] is the segment that holds entry e: -1 before the first segment,
+// and the number of segments after the last.
+struct SegmentIdsJob {
+  Tensor offsets, out;
+  int64_t limit;
+  auto fields() { return std::tie(offsets, out, limit); }
+};
+
+// Visits the non-zero entries of `mask` in row-major order, once for each entry of its first
+// `batch_dims` dimensions. `out` is row-major.
+struct CompactJob {
+  enum class Output : int32_t {
+    count,
+    coordinates,  // [batch..., dimension, size], padded with `fill`
+    selected,     // [batch..., size] from `values`, padded with `fill`
+    expanded,     // `values`, with those entries replaced from source [batch..., n]
+  };
+  Tensor mask, values, source, out;
+  Output output;
+  int batch_dims;
+  uint64_t fill;
+  bool checked;  // more entries than `size` or `n` are a fault
+
+  enum Operand { kOut, kMask, kValues, kSource };
+
+  Space batches() const {
+    return collapse(space_of({&out, &mask, &values, &source}, 0, batch_dims));
+  }
+  int64_t length() const { return product(mask.shape, batch_dims); }
+  auto fields() { return std::tie(mask, values, source, out, output, batch_dims, fill, checked); }
+};
+
+// Along the last dimension, the positions of the best k entries, best first. With `partition`,
+// all positions, ordered only so far that the k-th best is in its place.
+struct TopKJob {
+  Tensor x, out;
+  int64_t k;
+  bool largest, partition;
+  auto fields() { return std::tie(x, out, k, largest, partition); }
+};
+
+// A stable ascending sort along the last dimension. Plain values give `firsts`, which flags each
+// sorted entry that differs from the one before. Ids of `groups` groups give `offsets` instead.
+struct SortJob {
+  Tensor x, order, firsts, offsets;
+  Bounds bounds;
+
+  int64_t groups() const { return offsets.length() - 1; }
+  auto fields() { return std::tie(x, order, firsts, offsets, bounds); }
+};
+
+struct SearchJob {
+  Tensor sequence, values, out;
+  bool right;
+  auto fields() { return std::tie(sequence, values, out, right); }
+};
+
+// Gives either `tokens` and `logprobs`, or `removed`, which flags the tokens that cannot be drawn.
+// Settings have one entry per row and are left out where they are off.
+struct SampleJob {
+  Tensor logits, temperature, top_k, top_p, min_p, key, tokens, logprobs, removed;
+  int32_t min_tokens;
+  FilterOrder order;
+
+  enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey };
+
+  Space rows() const { return lines_of({&logits, &temperature, &top_k, &top_p, &min_p, &key}); }
+  auto fields() {
+    return std::tie(logits, temperature, top_k, top_p, min_p, key, tokens, logprobs, removed,
+                    min_tokens, order);
+  }
+};
+
+using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
+                         SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob>;
+
+}  // namespace mi

@@ -1,0 +1,57 @@
+// A job as a list of integers, so that it can run in another process or without MLX.
+#pragma once
+
+#include "core/jobs.h"
+
+namespace mi::wire {
+
+// Calls `word` on every number in `value`, in order. It may change them.
+template <typename T, typename F>
+void visit(T& value, F& word) {
+  auto members = [&](auto&... member) { (visit(member, word), ...); };
+  if constexpr (requires { value.fields(); }) {
+    std::apply(members, value.fields());
+  } else if constexpr (std::is_same_v<T, Tensor>) {
+    members(value.slot, value.type, value.shape, value.strides, value.origin, value.shift);
+    word.locate(value);
+  } else if constexpr (std::is_same_v<T, Bounds>) {
+    members(value.mode, value.wrap_negative);
+  } else if constexpr (requires { value.size(); }) {
+    value.resize(word(int64_t(value.size())));
+    for (auto& item : value) visit(item, word);
+  } else {
+    value = T(word(int64_t(value)));
+  }
+}
+
+inline Dims encode(Job job) {
+  struct {
+    Dims words;
+    int64_t operator()(int64_t word) { return words.emplace_back(word); }
+    void locate(Tensor&) {}
+  } writer;
+  writer(int64_t(job.index()));
+  std::visit([&](auto& kind) { visit(kind, writer); }, job);
+  return writer.words;
+}
+
+// `arrays` holds the address of each slot's first element, or is null where none is needed.
+template <size_t kIndex = 0>
+Job decode(const int64_t* words, char* const* arrays) {
+  if constexpr (kIndex + 1 < std::variant_size_v<Job>) {
+    if (words[0] != kIndex) return decode<kIndex + 1>(words, arrays);
+  }
+  struct {
+    const int64_t* words;
+    char* const* arrays;
+    int64_t operator()(int64_t) { return *++words; }
+    void locate(Tensor& tensor) {
+      if (tensor && arrays) tensor.data = arrays[tensor.slot] + tensor.shift;
+    }
+  } reader{words, arrays};
+  std::variant_alternative_t<kIndex, Job> job{};
+  visit(job, reader);
+  return job;
+}
+
+}  // namespace mi::wire

@@ -1,0 +1,100 @@
+// Turns index arrays into offsets, a block at a time, for Gather and Scatter.
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+inline constexpr int64_t kNowhere = std::numeric_limits<int64_t>::min();
+
+// Sets offsets[i] to stride times the position that index i stands for, or to kNowhere. Returns
+// whether every index has a position.
+bool resolve_line(Line indices, int64_t count, int64_t size, int64_t stride, Bounds bounds,
+                  int64_t* offsets);
+
+// Cuts an iteration space into tiles. A tile is a run along one dimension, its line, where each
+// entry addresses either one element or a piece of a contiguous row.
+class Tiling {
+ public:
+  // Two more operands of `tiles`, which count the entries and the columns before a tile.
+  enum { kEntry = Indexing::kFirstIndex + kMaxIndexedAxes, kColumn };
+
+  static constexpr int64_t kLongestLine = 4096;
+  static constexpr int64_t kLongestPiece = 16384;
+
+  // With `ordered`, entries that can address the same element keep their row-major order.
+  Tiling(const Indexing& at, bool ordered);
+
+  int64_t entries(const Cursor& tile) const { return std::min(block, line.size - tile[kEntry]); }
+  int64_t columns(const Cursor& tile) const {
+    return std::min(kLongestPiece, row.size - tile[kColumn]);
+  }
+
+  Space tiles;
+  Dim line, row;
+  int64_t block;
+};
+
+// The offsets of a tile's entries, relative to `base`. Consecutive tiles often share them.
+class TileOffsets {
+ public:
+  TileOffsets(const Indexing& at, const Tiling& tiling) : at_(at), tiling_(tiling) {}
+
+  // Returns false if the offsets are those of the tile before.
+  bool move_to(const Cursor& tile);
+
+  int64_t base = 0;  // kNowhere if an index that is constant along the line is out of bounds
+  int64_t count = 0;
+  bool complete = true;  // no offset is kNowhere
+  Buffer<int64_t, Tiling::kLongestLine> offsets;
+
+ private:
+  void resolve_entries(const Cursor& tile);
+
+  const Indexing& at_;
+  const Tiling& tiling_;
+  Steps resolved_at_ = {};
+};
+
+// How far ahead of use a row is requested from memory, and how much of it.
+inline constexpr int64_t kRowsAhead = 16;
+inline constexpr int64_t kPrefetchBytes = 256;
+
+MI_FUNC void prefetch_row(const void* row, int64_t bytes) {
+  const char* first = static_cast<const char*>(row);
+  bytes = std::min(bytes, kPrefetchBytes);
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(first + i);
+  __builtin_prefetch(first + bytes - 1);
+}
+
+// memcpy, without its call for short rows.
+MI_FUNC void copy_row(char* to, const char* from, int64_t bytes) {
+  auto both_ends = [=]<int kSize>(std::integral_constant<int, kSize>) MI_INLINE {
+    std::memcpy(to, from, kSize);
+    std::memcpy(to + bytes - kSize, from + bytes - kSize, kSize);
+  };
+  if (bytes > 1024) {
+    std::memcpy(to, from, bytes);
+  } else if (bytes >= kVectorBytes) {
+    using Bytes = Vector<uint8_t>;
+    auto move = [=](int64_t i) MI_INLINE {
+      Bytes part = load<uint8_t>(reinterpret_cast<const uint8_t*>(from) + i);
+      asm("" : "+m"(*to));  // keeps the compiler from turning the loop back into memcpy
+      std::memcpy(to + i, &part, sizeof part);
+    };
+    for (int64_t i = 0; i < bytes - kVectorBytes; i += kVectorBytes) move(i);
+    move(bytes - kVectorBytes);
+  } else if (bytes >= 32) {
+    both_ends(std::integral_constant<int, 32>());
+  } else if (bytes >= 16) {
+    both_ends(std::integral_constant<int, 16>());
+  } else if (bytes >= 8) {
+    both_ends(std::integral_constant<int, 8>());
+  } else if (bytes >= 4) {
+    both_ends(std::integral_constant<int, 4>());
+  } else {
+    for (int64_t i = 0; i < bytes; ++i) to[i] = from[i];
+  }
+}
+
+}  // namespace mi::cpu::MI_LEVEL

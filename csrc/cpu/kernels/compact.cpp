@@ -1,0 +1,160 @@
+// Counts each chunk of the mask, then lets every chunk write from its own place in the output.
+#include "cpu/kernels/kernels.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+using enum CompactJob::Operand;
+using enum CompactJob::Output;
+
+constexpr int64_t kChunk = 64 << 10;
+
+int64_t count_flags(const uint8_t* flags, int64_t size) {
+  // A block is too short to overflow a lane.
+  Vector<uint8_t> counts = {};
+  for_vectors<uint8_t>(size, [&](int64_t i, int64_t n) MI_INLINE {
+    counts -= Vector<uint8_t>(load<uint8_t>(flags + i, n) != 0);
+  });
+  Words pairs = (Words(counts) & 0xff00ff) + (Words(counts) >> 8 & 0xff00ff);
+  uint32_t halves = fold_lanes<Sum, uint32_t>(pairs);
+  return (halves & 0xffff) + (halves >> 16);
+}
+
+class Compaction {
+ public:
+  explicit Compaction(const CompactJob& job)
+      : job_(job),
+        batches_(job.batches()),
+        mask_(job.mask, job.batch_dims),
+        values_(job.values ? job.values : job.mask, job.batch_dims),
+        length_(job.length()),
+        chunks_(std::max<int64_t>(1, ceil_div(length_, kChunk))),
+        capacity_(job.output == expanded ? job.source.length()
+                  : job.output == count  ? 0
+                                         : job.out.length()),
+        ends_(size_of(batches_) * chunks_) {}
+
+  bool run() {
+    int64_t size = job_.mask.size();
+    for_chunks(size, [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
+      int64_t total = 0;
+      for_flags(batch, begin, end,
+                [&](int64_t, int64_t n, const uint8_t* flags) { total += count_flags(flags, n); });
+      ends_[task] = total;
+    });
+    bool too_many = false;
+    for (auto batch = ends_.begin(); batch != ends_.end(); batch += chunks_) {
+      too_many |= *(std::partial_sum(batch, batch + chunks_, batch) - 1) > capacity_;
+    }
+    for_chunks(job_.output == count ? 0 : size * (1 + job_.out.width()),
+               [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
+                 if (job_.output != count) emit(batch, begin, end, begin ? ends_[task - 1] : 0);
+                 if (end == length_) finish(batch, ends_[task]);
+               });
+    return too_many && job_.checked;
+  }
+
+ private:
+  template <typename F>
+  void for_chunks(int64_t bytes, F body) {
+    parallel_ranges(int64_t(ends_.size()), bytes, [&](int64_t task, int64_t last) {
+      for_line_parts(batches_, chunks_, task, last, [&](auto& batch, int64_t chunk, int64_t end) {
+        for (; chunk < end; ++chunk) {
+          body(batch, task++, chunk * kChunk, std::min(length_, (chunk + 1) * kChunk));
+        }
+      });
+    });
+  }
+
+  template <typename F>
+  MI_FUNC void for_flags(const Cursor& batch, int64_t begin, int64_t end, F body) const {
+    Buffer<uint64_t> rows;
+    Buffer<uint8_t> flags;
+    for (int64_t first = begin; first < end; first += kBlock) {
+      int64_t n = std::min(kBlock, end - first);
+      body(first, n, read_flags(mask_.line(first, n, rows, batch[kMask]), n, flags));
+    }
+  }
+
+  int dimensions() const { return job_.mask.rank() - job_.batch_dims; }
+
+  void emit(const Cursor& batch, int64_t begin, int64_t end, int64_t rank) const {
+    Buffer<int32_t> places;
+    for_flags(batch, begin, end, [&](int64_t first, int64_t n, const uint8_t* flags) {
+      int64_t found = find_flags(flags, n, places);
+      int64_t kept = std::clamp<int64_t>(capacity_ - rank, 0, found);
+      if (job_.output == coordinates) {
+        if (kept)
+          unravel(first, places, kept,
+                  reinterpret_cast<int32_t*>(job_.out.data) + batch[kOut] + rank);
+      } else if (kept > 0 || job_.output == expanded) {
+        with_width(job_.out.width(),
+                   [&]<typename Bits>(Bits) { move<Bits>(batch, first, n, places, kept, rank); });
+      }
+      rank += found;
+    });
+  }
+
+  template <typename Bits>
+  void move(const Cursor& batch, int64_t first, int64_t n, const int32_t* places, int64_t kept,
+            int64_t rank) const {
+    Buffer<Bits> rows;
+    Line line = values_.line(first, n, rows, batch[kValues]);
+    Bits* out = reinterpret_cast<Bits*>(job_.out.data) + batch[kOut];
+    if (job_.output == selected) {
+      const Bits* values = reinterpret_cast<const Bits*>(line.data);
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kept; ++i) out[rank + i] = values[places[i] * line.step];
+      return;
+    }
+    out += first;
+    if (line.data != reinterpret_cast<char*>(out)) convert_from(line, n, out);
+    const Bits* source = reinterpret_cast<const Bits*>(job_.source.data) + batch[kSource];
+    int64_t step = job_.source.step();
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kept; ++i) out[places[i]] = source[(rank + i) * step];
+  }
+
+  // Doubles hold the positions exactly, and unlike integers they divide in vectors.
+  void unravel(int64_t first, const int32_t* places, int64_t n, int32_t* out) const {
+    if (dimensions() == 1) {
+      for (int64_t i = 0; i < n; ++i) out[i] = int32_t(first) + places[i];
+      return;
+    }
+    constexpr double kRounder = 0x1.8p52;
+    Buffer<double> rest;
+    for (int64_t i = 0; i < n; ++i) rest.items[i] = double(first) + places[i];
+    for (int d = dimensions() - 1; d >= 0; --d) {
+      double size = double(job_.mask.shape[job_.batch_dims + d]), inverse = 1 / size;
+      int32_t* to = out + d * capacity_;
+      for (int64_t i = 0; i < n; ++i) {
+        double quotient = ((rest.items[i] + 0.5) * inverse - 0.5 + kRounder) - kRounder;
+        to[i] = int32_t(rest.items[i] - quotient * size);
+        rest.items[i] = quotient;
+      }
+    }
+  }
+
+  void finish(const Cursor& batch, int64_t total) const {
+    int width = job_.out.width();
+    if (job_.output == count) return fill_line(job_.out.at(batch[kOut]), width, total, 1);
+    if (job_.output == expanded || total >= capacity_) return;
+    for (int row = 0; row < (job_.output == selected ? 1 : dimensions()); ++row) {
+      fill_line(job_.out.at(batch[kOut] + row * capacity_ + total), width, job_.fill,
+                capacity_ - total);
+    }
+  }
+
+  const CompactJob& job_;
+  const Space batches_;
+  const Reader mask_, values_;
+  const int64_t length_, chunks_, capacity_;
+  std::vector<int64_t> ends_;
+};
+
+}  // namespace
+
+bool run(const CompactJob& job) { return job.out.size() == 0 || Compaction(job).run(); }
+
+}  // namespace mi::cpu::MI_LEVEL

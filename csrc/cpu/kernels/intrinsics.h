@@ -1,0 +1,196 @@
+// The few operations that GCC's and Clang's vector extensions cannot express.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__x86_64__)
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own header
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <arm_neon.h>
+#endif
+
+#include "shared/portable.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T, int kCount>
+struct PackOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+template <typename T, int kCount>
+using Pack = typename PackOf<T, kCount>::type;
+
+inline constexpr int kFloatLanes = kVectorBytes / 4;
+using Floats = Pack<float, kFloatLanes>;
+using Ints = Pack<int32_t, kFloatLanes>;
+using Words = Pack<uint32_t, kFloatLanes>;
+using Shorts = Pack<uint16_t, kFloatLanes>;
+
+// Reads `bytes` bytes, fewer than V holds, over the start of `padding`.
+template <typename V>
+MI_FUNC V load_bytes(const void* from, int64_t bytes, V padding) {
+#if defined(__AVX512F__)
+  uint64_t mask = (uint64_t(1) << bytes) - 1;
+  if constexpr (sizeof(V) == 64) return V(_mm512_mask_loadu_epi8(__m512i(padding), mask, from));
+  if constexpr (sizeof(V) == 32) return V(_mm256_mask_loadu_epi8(__m256i(padding), mask, from));
+  if constexpr (sizeof(V) == 16) return V(_mm_mask_loadu_epi8(__m128i(padding), mask, from));
+#endif
+  std::memcpy(&padding, from, bytes);
+  return padding;
+}
+
+template <typename V>
+MI_FUNC void store_bytes(void* to, int64_t bytes, V value) {
+#if defined(__AVX512F__)
+  uint64_t mask = (uint64_t(1) << bytes) - 1;
+  if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi8(to, mask, __m512i(value));
+  if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(to, mask, __m256i(value));
+  if constexpr (sizeof(V) == 16) return _mm_mask_storeu_epi8(to, mask, __m128i(value));
+#endif
+  std::memcpy(to, &value, bytes);
+}
+
+// Bit i says whether byte i of the 64 at `flags` is non-zero.
+MI_FUNC uint64_t nonzero_bits(const uint8_t* flags) {
+#if defined(__AVX512F__)
+  __m512i bytes = _mm512_loadu_si512(flags);
+  return _mm512_test_epi8_mask(bytes, bytes);
+#else
+  uint64_t zeros = 0;
+  for (int i = 0; i < 64; i += 16) {
+#if defined(__x86_64__)
+    __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(flags + i));
+    uint64_t part = _mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_setzero_si128()));
+#else
+    uint8x16_t weights = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+    uint8x16_t bits = vandq_u8(vceqzq_u8(vld1q_u8(flags + i)), weights);
+    uint64_t part = vaddv_u8(vget_low_u8(bits)) | vaddv_u8(vget_high_u8(bits)) << 8;
+#endif
+    zeros |= part << i;
+  }
+  return ~zeros;
+#endif
+}
+
+// Whether any lane of a comparison's result is true.
+template <typename Mask>
+MI_FUNC bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask)) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8(__m256i(mask)) != 0;
+#elif defined(__x86_64__)
+  return _mm_movemask_epi8(__m128i(mask)) != 0;
+#else
+  return vmaxvq_u32(uint32x4_t(mask)) != 0;
+#endif
+}
+MI_FUNC bool any(bool flag) { return flag; }
+
+// For each byte value, the places of its set bits.
+struct BitPlaces {
+  int32_t of[256][8] = {};
+  constexpr BitPlaces() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 0, count = 0; bit < 8; ++bit) {
+        if (byte >> bit & 1) of[byte][count++] = bit;
+      }
+    }
+  }
+};
+
+// Appends first + i for each set bit i. Up to 16 entries after the last are overwritten too.
+MI_FUNC int32_t* append_places(int32_t* to, int32_t first, uint64_t bits) {
+#if defined(__AVX512F__)
+  Ints places = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + first;
+  for (int i = 0; i < 4; ++i, bits >>= 16, places += 16) {
+    _mm512_storeu_si512(to, _mm512_mask_compress_epi32(__m512i(places), bits, __m512i(places)));
+    to += __builtin_popcount(uint16_t(bits));
+  }
+#else
+  alignas(32) static constexpr BitPlaces kPlaces;
+  for (int i = 0; i < 8; ++i, bits >>= 8, first += 8) {
+    Pack<int32_t, 8> places;
+    std::memcpy(&places, kPlaces.of[uint8_t(bits)], sizeof places);
+    places += first;
+    std::memcpy(to, &places, sizeof places);
+    to += __builtin_popcount(uint8_t(bits));
+  }
+#endif
+  return to;
+}
+
+MI_FUNC Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__x86_64__)
+  return a * b + c;
+#else
+  return vfmaq_f32(c, a, b);
+#endif
+}
+
+// GCC splits the plain conversions in two.
+MI_FUNC Words widen_shorts(Shorts shorts) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu16_epi32(__m256i(shorts)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(shorts)));
+#else
+  return __builtin_convertvector(shorts, Words);
+#endif
+}
+
+MI_FUNC Floats floats_from_halves(Shorts halves) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(__m256i(halves));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(halves));
+#elif defined(__x86_64__)
+  Words bits = widen_shorts(halves);
+  Words magnitude = (bits & 0x7fff) << 13;
+  Words finite = Words(Floats(magnitude) * 0x1p112f);
+  return Floats((Ints(magnitude) >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000)
+                                                                                        << 16);
+#else
+  return vcvt_f32_f16(float16x4_t(halves));
+#endif
+}
+
+MI_FUNC Shorts halves_from_floats(Floats floats) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__x86_64__)
+  Ints magnitude = Ints(floats) & 0x7fffffff;
+  // Adding 0.5 rounds a tiny value to a multiple of 2^-24, the spacing of subnormal halves.
+  Ints subnormal = Ints(Floats(magnitude) + 0.5f) - 0x3f000000;
+  Ints normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  Ints bits = magnitude < 0x38800000 ? subnormal : normal;
+  bits = magnitude >= 0x47800000 ? Ints{} + 0x7c00 : bits;
+  bits = magnitude > 0x7f800000 ? Ints{} + 0x7e00 : bits;
+  return __builtin_convertvector(bits | (Ints(floats) >> 16 & 0x8000), Shorts);
+#else
+  return Shorts(vcvt_f16_f32(floats));
+#endif
+}
+
+}  // namespace mi::cpu::MI_LEVEL

@@ -1,0 +1,26 @@
+// The kernels of one vector level. Each `run` returns true if it may have met a fault.
+#pragma once
+
+#include "core/jobs.h"
+#include "cpu/kernels/staging.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+bool run(const GatherJob& job);
+bool run(const ScatterJob& job);
+bool run(const SelectJob& job);
+bool run(const ScanJob& job);
+bool run(const ArangeJob& job);
+bool run(const SegmentJob& job);
+bool run(const SegmentIdsJob& job);
+bool run(const CompactJob& job);
+bool run(const TopKJob& job);
+bool run(const SortJob& job);
+bool run(const SearchJob& job);
+bool run(const SampleJob& job);
+
+int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds);
+int64_t first_bad_offset(const Tensor& offsets, int64_t limit);
+int64_t first_bad_row(const SampleJob& job);
+
+}  // namespace mi::cpu::MI_LEVEL

@@ -1,0 +1,35 @@
+// Reading elements as sort keys, and sorting by them.
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+#include "shared/keys.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+// Key is uint64_t for elements of 8 bytes and uint32_t for the rest.
+template <typename F>
+MI_FUNC auto with_key_type(Type type, F f) {
+  return width_of(type) == 8 ? f(uint64_t()) : f(uint32_t());
+}
+
+// Each key is XORed with `flip`, so all ones reverses the order.
+template <typename Key>
+void read_keys(Line line, int64_t count, Key flip, Key* keys);
+
+// Keys, each with the position it came from.
+template <typename Key>
+struct Tagged {
+  Scratch<Key> keys;
+  Scratch<uint32_t> positions;
+
+  void reserve(int64_t count) {
+    keys.reserve(count);
+    positions.reserve(count);
+  }
+};
+
+// A stable ascending sort of the first `count` items. `spare` is working memory.
+template <typename Key>
+void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, bool threaded);
+
+}  // namespace mi::cpu::MI_LEVEL

@@ -1,0 +1,190 @@
+// One thread samples a whole row, in a fixed order, so its token owes nothing to the batch.
+#include <atomic>
+
+#include "cpu/kernels/selection.h"
+#include "cpu/kernels/vector_math.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+using enum SampleJob::Operand;
+using Tokens = Candidates<uint32_t>;
+
+template <typename T>
+T setting(const Tensor& tensor, int64_t offset, T otherwise) {
+  return tensor ? *reinterpret_cast<const T*>(tensor.at(offset)) : otherwise;
+}
+
+Filters filters_of(const SampleJob& job, const Cursor& row) {
+  return {setting(job.temperature, row[kTemperature], 1.0f),
+          setting(job.top_k, row[kTopK], 0),
+          setting(job.top_p, row[kTopP], 1.0f),
+          setting(job.min_p, row[kMinP], 0.0f),
+          job.min_tokens,
+          job.order};
+}
+
+// Probabilities relative to the likeliest token's.
+struct Weigher {
+  float top, scale;
+
+  MI_FUNC Floats operator()(Words keys) const {
+    Words bits = keys >= 0x80000000 ? keys - 0x80000000 : -keys;
+    return exp_nonpositive(relative_logit(Floats(bits), top, scale));
+  }
+
+  MI_FUNC void operator()(const uint32_t* keys, int64_t count, float* weights) const {
+    for_vectors<float>(count, [&](int64_t i, int64_t n) MI_INLINE {
+      store<float>(weights + i, (*this)(load<uint32_t>(keys + i, n)));
+    });
+  }
+
+  // Fills `weights`, with 0 where `cut` drops the token, and returns their sum.
+  float kept(const Tokens::Block block, const Cut<uint32_t> cut, float* weights) const {
+    const Weigher weigh = *this;
+    Floats sum = {};
+    for_vectors<float>(block.count, [&](int64_t i, int64_t n) MI_INLINE {
+      Words keys = load<uint32_t>(block.keys + i, n);
+      Words positions = block.positions ? load<uint32_t>(block.positions + i, n)
+                                        : lane_numbers<uint32_t>() + uint32_t(block.first + i);
+      Words lowest = positions <= cut.last ? splat(cut.key) : splat(cut.key + 1);
+      Floats weight = keys >= lowest ? weigh(keys) : Floats{};
+      store<float>(weights + i, weight);
+      sum += weight;
+    });
+    return fold_lanes<Sum, float>(sum);
+  }
+};
+
+class RowSampler {
+ public:
+  explicit RowSampler(const SampleJob& job) : job_(job), vocabulary_(job.logits.length()) {}
+
+  // Returns false if the row cannot be sampled.
+  bool open(const Cursor& row) {
+    filters_ = filters_of(job_, row);
+    logits_ = line_at(job_.logits, row[kLogits]);
+    if (!are_valid(filters_)) return false;
+    top_k_ = top_k_count(filters_, uint32_t(vocabulary_));
+    tokens_.reset(logits_, vocabulary_, 0);
+    survey_ = tokens_.survey(top_k_ < vocabulary_ ? top_k_ : 0);
+    top_ = float_of(survey_.top);
+    return can_be_sampled(survey_.top);
+  }
+
+  Cut<uint32_t> find_cut() {
+    Weigher weigher{top_, filter_scale(filters_)};
+    bool nucleus = filters_.top_p < 1 && top_k_ > 1;
+    bool after_top_k = filters_.order == FilterOrder::transformers && top_k_ < vocabulary_;
+    double total = nucleus && !after_top_k ? mass(weigher, finite_cut()) : 0;
+
+    // No token below these floors can survive, or change the fate of one that does.
+    uint32_t floor = std::max(survey_.floor, finite_cut().key);
+    uint32_t hopeless = 0;
+    if (nucleus && !after_top_k) {
+      float share = float(0.5 * (1 - filters_.top_p) * total / double(vocabulary_));
+      hopeless = ratio_cut(std::min(share, 1.0f), top_, weigher.scale).key;
+    }
+    if (filters_.min_tokens == 1 && !(nucleus && after_top_k)) {
+      floor = std::max({floor, hopeless, ratio_cut(filters_.min_p, top_, weigher.scale).key});
+    }
+    tokens_.narrow(floor);
+
+    auto best = [&](int64_t count) {
+      return count >= vocabulary_ ? finite_cut() : tokens_.cut_at_count(floor, survey_.top, count);
+    };
+    Cut<uint32_t> top_k = best(top_k_), top_p = finite_cut();
+    if (nucleus) {
+      if (after_top_k) total = mass(weigher, top_k);
+      uint32_t low = std::max({floor, hopeless, top_k.key});
+      top_p.key = tokens_.threshold(low, survey_.top, filters_.top_p * total, weigher).key;
+    }
+    Cut<uint32_t> least{survey_.top, kAllTies};
+    if (filters_.min_tokens > 1) least = best(filters_.min_tokens);
+    return final_cut(filters_, top_, top_k, top_p, least);
+  }
+
+  void flag_removed(Cut<uint32_t> cut, uint8_t* removed) {
+    tokens_.reset(logits_, vocabulary_, 0);
+    tokens_.for_blocks(
+        [&](const auto& block) { flag_kept(block, cut, true, removed + block.first); });
+  }
+
+  void draw(Cut<uint32_t> cut, uint64_t random, uint32_t& token, float& logprob) {
+    Weigher weigher{top_, draw_scale(filters_)};
+    double total = mass(weigher, cut), left = double(random >> 11) * 0x1p-53 * total;
+    // Rounding may leave a remainder, which goes to the last entry that has any weight.
+    auto find = [&left](const float* weights, int64_t count) {
+      while (weights[count - 1] == 0) --count;
+      int64_t i = 0;
+      while (i + 1 < count && left >= weights[i]) left -= weights[i++];
+      return i;
+    };
+    auto block =
+        tokens_.block_at(kBlock * find(block_masses_.data(), int64_t(block_masses_.size())));
+    weigher.kept(block, cut, weights_);
+    int64_t place = find(weights_, block.count);
+    token = block.position(place);
+    logprob =
+        relative_logit(float_of(block.keys[place]), top_, weigher.scale) - float(std::log(total));
+  }
+
+ private:
+  double mass(const Weigher& weigher, Cut<uint32_t> cut) {
+    block_masses_.clear();
+    tokens_.for_blocks(
+        [&](const auto& block) { block_masses_.push_back(weigher.kept(block, cut, weights_)); });
+    return std::accumulate(block_masses_.begin(), block_masses_.end(), 0.0);
+  }
+
+  const SampleJob& job_;
+  const int64_t vocabulary_;
+  Filters filters_;
+  Line logits_;
+  int64_t top_k_;
+  float top_;
+  Tokens tokens_;
+  Tokens::Survey survey_;
+  Buffer<float> weights_;
+  std::vector<float> block_masses_;
+};
+
+}  // namespace
+
+int64_t first_bad_row(const SampleJob& job) {
+  Space rows = job.rows();
+  RowSampler sampler(job);
+  for (int64_t i = 0; i < size_of(rows); ++i) {
+    if (!sampler.open(Cursor(rows, i))) return i;
+  }
+  return -1;
+}
+
+bool run(const SampleJob& job) {
+  Space rows = job.rows();
+  int64_t vocabulary = job.logits.length();
+  std::atomic<bool> faulted = false;
+  parallel_ranges(size_of(rows), 16 * job.logits.size(), [&](int64_t begin, int64_t end) {
+    RowSampler sampler(job);
+    Cursor row(rows, begin);
+    for (int64_t i = begin; i < end; ++i, row.next()) {
+      bool valid = sampler.open(row);
+      if (!valid) faulted = true;
+      if (job.removed) {
+        uint8_t* removed = reinterpret_cast<uint8_t*>(job.removed.data) + i * vocabulary;
+        valid ? sampler.flag_removed(sampler.find_cut(), removed)
+              : void(std::fill_n(removed, vocabulary, 0));
+        continue;
+      }
+      uint32_t& token = reinterpret_cast<uint32_t*>(job.tokens.data)[i] = 0;
+      float& logprob = reinterpret_cast<float*>(job.logprobs.data)[i] = NAN;
+      const uint32_t* key = reinterpret_cast<const uint32_t*>(job.key.at(row[kKey]));
+      if (valid)
+        sampler.draw(sampler.find_cut(), random_bits(key[0], key[job.key.step()]), token, logprob);
+    }
+  });
+  return faulted;
+}
+
+}  // namespace mi::cpu::MI_LEVEL

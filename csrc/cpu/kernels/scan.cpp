@@ -1,0 +1,225 @@
+#include <atomic>
+#include <thread>
+
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/scan_loops.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+enum Operand { kOut, kX, kCoefficients, kInitial, kResets };
+
+template <template <typename> class Op, typename T>
+class Scan {
+  using Loops = ScanLoops<Op, T>;
+  using V = Vector<T>;
+  using Carry = typename Loops::Carry;
+
+ public:
+  explicit Scan(const ScanJob& job)
+      : job_(job),
+        operands_{&job.out, &job.x, &job.coefficients, &job.initial, &job.resets},
+        lines_(in_memory_order(space_of(operands_, 0, job.out.rank() - 1))),
+        axis_(space_of(operands_, job.out.rank() - 1, job.out.rank())[0]),
+        bytes_(job.out.size() * job.out.width() * (kIsOperator<Op, LogAddExp> ? 16 : 2)) {}
+
+  // The choice rests on the shape alone, because each method rounds in its own way.
+  void run() {
+    int64_t lines = size_of(lines_), width = lines_.back().size;
+    bool strided = axis_.step[kOut] != 1;
+    if (strided ? width >= 4 : axis_.size < 8 && width > axis_.size) return across();
+    bool regroups = !Loops::kAffine && (std::is_integral_v<T> || !kIsOperator<Op, Prod>);
+    if (regroups && !job_.resets && lines < 4 && axis_.size >= 4 * kChunk) return along_in_chunks();
+    parallel_ranges(lines, bytes_, [&](int64_t begin, int64_t end) {
+      Buffers buffers;
+      Cursor line(lines_, begin);
+      for (int64_t i = begin; i < end; ++i, line.next()) {
+        along(line.offsets(), 0, axis_.size, seed(line.offsets()), buffers);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kChunk = 32 << 10;
+
+  struct Buffers {
+    Buffer<T> x, coefficients, out;
+    Buffer<uint8_t> flags;
+    Buffer<int32_t> resets;
+  };
+
+  // The operand's line along `dim`, from entry `first`.
+  MI_FUNC Line line(Operand operand, const Steps& at, const Dim& dim, int64_t first = 0) const {
+    const Tensor& tensor = *operands_[operand];
+    return {tensor.at(at[operand] + first * dim.step[operand]), tensor.type, dim.step[operand]};
+  }
+
+  MI_FUNC Carry seed(const Steps& at) const {
+    return job_.initial ? Loops::start(splat(read_one<T>(line(kInitial, at, axis_))))
+                        : Loops::start();
+  }
+
+  MI_FUNC typename Loops::Block stage(const Steps& at, const Dim& dim, int64_t first, int64_t count,
+                                      Buffers& buffers) const {
+    const T* x = read<T>(line(kX, at, dim, first), count, buffers.x);
+    return {x,
+            Loops::kAffine
+                ? read<T>(line(kCoefficients, at, dim, first), count, buffers.coefficients)
+                : x,
+            destination<T>(line(kOut, at, dim, first), buffers.out),
+            count,
+            job_.reverse,
+            job_.inclusive};
+  }
+
+  // Calls body(first, count) on the blocks of steps [begin, end), counted in the scan's direction.
+  template <typename F>
+  MI_FUNC void for_blocks(int64_t begin, int64_t end, F body) const {
+    for (int64_t done = begin; done < end; done += kBlock) {
+      int64_t count = std::min(kBlock, end - done);
+      body(job_.reverse ? axis_.size - done - count : done, count);
+    }
+  }
+
+  MI_FUNC void along(const Steps& at, int64_t begin, int64_t end, Carry carry,
+                     Buffers& buffers) const {
+    for_blocks(begin, end, [&](int64_t first, int64_t count) MI_INLINE {
+      auto block = stage(at, axis_, first, count, buffers);
+      if (job_.resets) {
+        auto flags = read_flags(line(kResets, at, axis_, first), count, buffers.flags);
+        along_between(block, buffers.resets, find_flags(flags, count, buffers.resets), carry);
+      } else {
+        Loops::along(block, carry);
+      }
+      write(line(kOut, at, axis_, first), count, block.out);
+    });
+  }
+
+  void along_between(const typename Loops::Block& block, const int32_t* resets, int64_t count,
+                     Carry& carry) const {
+    int64_t done = 0;
+    auto scan_until = [&](int64_t end) {
+      int64_t first = block.reverse ? block.size - end : done;
+      Loops::along({block.x + first, block.coefficients + first, block.out + first, end - done,
+                    block.reverse, block.inclusive},
+                   carry);
+      done = end;
+    };
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t place = resets[block.reverse ? count - 1 - i : i];
+      scan_until(block.reverse ? block.size - 1 - place : place);
+      // The flagged element starts the fold, whatever its coefficient.
+      T x = block.x[place];
+      carry = Loops::start(splat(x));
+      block.out[place] = block.inclusive ? x : Op<T>::neutral();
+      ++done;
+    }
+    scan_until(block.size);
+  }
+
+  // A task folds its chunk, takes the carry from the task before, passes it on, and scans the
+  // chunk while it is still in cache. Tasks start in order, so the one waited for is running.
+  void along_in_chunks() {
+    int64_t chunks = ceil_div(axis_.size, kChunk);
+    std::atomic<int64_t> turn = 0;
+    Carry handed;
+    parallel_for(size_of(lines_) * chunks, bytes_, [&](int64_t task) {
+      Buffers buffers;
+      Steps at = Cursor(lines_, task / chunks).offsets();
+      int64_t begin = task % chunks * kChunk, end = std::min(begin + kChunk, axis_.size);
+      Carry total = Loops::start();
+      for_blocks(begin, end, [&](int64_t first, int64_t count) {
+        total = Running<Op<V>>::push(total, Loops::total(stage(at, axis_, first, count, buffers)));
+      });
+      while (turn.load(std::memory_order_acquire) != task) std::this_thread::yield();
+      Carry carry = begin == 0 ? seed(at) : handed;
+      handed = Running<Op<V>>::push(carry, total.first);
+      turn.store(task + 1, std::memory_order_release);
+      along(at, begin, end, carry, buffers);
+    });
+  }
+
+  void across() {
+    Space outer = lines_;
+    Dim columns = take_dim(outer, outer.size() - 1);
+    int64_t wanted = ceil_div(threads_for(bytes_), size_of(outer));
+    int64_t piece = std::min(kBlock, round_up(ceil_div(columns.size, wanted), 64));
+    int64_t pieces = ceil_div(columns.size, piece);
+    parallel_ranges(size_of(outer) * pieces, bytes_, [&](int64_t begin, int64_t end) {
+      Buffers buffers;
+      for (int64_t task = begin; task < end; ++task) {
+        int64_t first = task % pieces * piece;
+        across(Cursor(outer, task / pieces).offsets(), columns, first,
+               std::min(piece, columns.size - first), buffers);
+      }
+    });
+  }
+
+  void across(Steps at, const Dim& columns, int64_t first, int64_t count, Buffers& buffers) const {
+    Carry carries[kBlock / kLanes<T>];
+    const T* seeds =
+        job_.initial ? read<T>(line(kInitial, at, columns, first), count, buffers.x) : nullptr;
+    for_vectors<T>(count, [&](int64_t i, int64_t n) {
+      carries[i / kLanes<T>] = seeds ? Loops::start(load<T>(seeds + i, n)) : Loops::start();
+    });
+    auto advance = [&](int64_t steps) MI_INLINE {
+      for (int operand = kOut; operand <= kResets; ++operand)
+        at[operand] += steps * axis_.step[operand];
+    };
+    if (job_.reverse) advance(axis_.size - 1);
+    for (int64_t t = 0; t < axis_.size; ++t, advance(job_.reverse ? -1 : 1)) {
+      auto block = stage(at, columns, first, count, buffers);
+      if (job_.resets) restart(line(kResets, at, columns, first), block, carries, buffers);
+      Loops::across(block, carries);
+      write(line(kOut, at, columns, first), count, block.out);
+    }
+  }
+
+  // Clears the carries of the flagged columns, and their coefficients, which may be infinite.
+  void restart(Line resets, typename Loops::Block& block, Carry* carries, Buffers& buffers) const {
+    if (resets.step == 0 && !*read_flags(resets, 1, buffers.flags)) return;
+    auto flags = read_flags(resets, block.size, buffers.flags);
+    int64_t count = find_flags(flags, block.size, buffers.resets);
+    const Carry fresh = Loops::start();
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t column = buffers.resets.items[i];
+      // A Carry is a few vectors, and one lane of each belongs to the column.
+      for (size_t byte = column % kLanes<T> * sizeof(T); byte < sizeof(Carry); byte += sizeof(V)) {
+        std::memcpy(reinterpret_cast<char*>(carries + column / kLanes<T>) + byte,
+                    reinterpret_cast<const char*>(&fresh) + byte, sizeof(T));
+      }
+    }
+    if (!Loops::kAffine || count == 0) return;
+    for (int64_t i = 0; i < block.size; ++i) {
+      T coefficient = block.coefficients[i];
+      buffers.coefficients.items[i] = flags[i] ? T{} : coefficient;
+    }
+    block.coefficients = buffers.coefficients;
+  }
+
+  const ScanJob& job_;
+  const std::vector<const Tensor*> operands_;
+  const Space lines_;
+  const Dim axis_;
+  const int64_t bytes_;
+};
+
+}  // namespace
+
+bool run(const ScanJob& job) {
+  if (job.out.size() == 0) return false;
+  with_stored_type(job.out.type, [&]<typename S>(S) {
+    auto scan = [&]<template <typename> class Op>(Operator<Op>) {
+      Scan<Op, Accumulator<Op, S>>(job).run();
+    };
+    if constexpr (!std::is_integral_v<S>) {
+      if (job.fold == Fold::logaddexp) return scan(Operator<LogAddExp>());
+      if (job.fold == Fold::affine) return scan(Operator<Affine>());
+    }
+    with_reduction(job.fold, scan);
+  });
+  return false;
+}
+
+}  // namespace mi::cpu::MI_LEVEL

@@ -1,0 +1,223 @@
+// Each task owns a range of the output and applies, in order, the updates that land in it. That
+// needs no atomics, and the result does not depend on how the output was divided.
+#include <atomic>
+#include <unordered_map>
+
+#include "cpu/kernels/scatter_loops.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// An offset that a few samples of the line agree on, or kNowhere.
+int64_t common_offset(const int64_t* offsets, int64_t count) {
+  if (count < 128) return kNowhere;
+  for (int64_t candidate : {offsets[0], offsets[count / 2], offsets[count - 1]}) {
+    int votes = 0;
+    for (int i = 1; i <= 16; ++i) votes += offsets[i * (count / 17)] == candidate;
+    if (votes >= 5) return candidate;
+  }
+  return kNowhere;
+}
+
+class Scatter {
+ public:
+  explicit Scatter(const ScatterJob& job)
+      : job_(job),
+        tiling_(job.at, true),
+        loop_(scatter_loop(job.fold, job.out.type)),
+        size_(job.out.size()),
+        updates_(job.at.dense.size()),
+        entries_(updates_ / tiling_.row.size),
+        bytes_(((job.base ? 2 * size_ : 0) + 2 * updates_) * job.out.width() + 8 * entries_),
+        widens_(job.fold != Fold::assign && is_inexact(job.out.type) && job.out.width() == 2) {
+    for (size_t k = 0; k < job.at.indices.size(); ++k) {
+      reach_ += (job.at.axis_size(k) - 1) * job.at.axis_stride(k);
+    }
+  }
+
+  bool run() {
+    constexpr int64_t kCachedElements = 256 << 10;
+    int64_t copies = std::min({updates_ / (16 * size_), size_of(tiling_.tiles), int64_t(8)});
+    if (job_.fold != Fold::assign && size_ <= kCachedElements && copies > 1) {
+      through_private_copies(copies);
+    } else if (!widens_) {
+      for_ranges(threads_for(bytes_), &Scatter::in_place);
+    } else if (64 * entries_ + 4 * updates_ < size_) {
+      for_ranges(threads_for(bytes_), &Scatter::widening_touched_rows);
+    } else {
+      // Each further range saves scratch memory and costs a pass over the indices.
+      int64_t ranges = std::min(size_ / kCachedElements, std::max<int64_t>(16, tiling_.row.size));
+      for_ranges(round_up(ranges + 1, threads_for(bytes_)), &Scatter::widening_all);
+    }
+    return faulted_;
+  }
+
+  static void copy_base(const ScatterJob& job, Range range) {
+    if (!job.base || range.size() <= 0) return;
+    Reader base(job.base);
+    char* to = job.out.at(range.begin);
+    Line from = base.line(range.begin, range.size(), to);
+    if (from.data != to) copy_line(from, {to, job.out.type, 1}, range.size());
+  }
+
+ private:
+  Line out_at(int64_t offset) const { return {job_.out.at(offset), job_.out.type, 1}; }
+
+  void for_ranges(int64_t count, void (Scatter::*task)(Range)) {
+    // No piece of a row may straddle two ranges.
+    auto bound = [&](int64_t i) {
+      int64_t offset = i == count ? size_ : size_ / count * i;
+      return offset - offset % tiling_.row.size % Tiling::kLongestPiece;
+    };
+    parallel_for(count, bytes_, [&](int64_t i) {
+      if (bound(i) < bound(i + 1)) (this->*task)({bound(i), bound(i + 1)});
+    });
+  }
+
+  // Calls apply(base, reached, batch) with the updates of `tiles` that land in `owned`. None of
+  // them lands at or beyond `reached`.
+  template <typename F>
+  void for_batches(Range tiles, Range owned, F apply) {
+    TileOffsets line(job_.at, tiling_);
+    Buffer<uint8_t, Tiling::kLongestLine> flags;
+    Buffer<int32_t, Tiling::kLongestLine> picks;
+    Cursor tile(tiling_.tiles, tiles.begin);
+    for (int64_t t = tiles.begin; t < tiles.end; ++t, tile.next()) {
+      int64_t first = tile[Indexing::kAddressed], columns = tiling_.columns(tile);
+      int64_t reached = first + reach_ + columns +
+                        (tiling_.entries(tile) - 1) * tiling_.line.step[Indexing::kAddressed];
+      if (reached <= owned.begin || first >= owned.end) continue;
+      line.move_to(tile);
+      if (!line.complete || line.base == kNowhere) faulted_ = true;
+      if (line.base == kNowhere) continue;
+
+      const int64_t* offsets = line.offsets;
+      auto is_owned = [lowest = uint64_t(owned.begin - line.base), size = uint64_t(owned.size())](
+                          int64_t offset) { return uint64_t(offset) - lowest < size; };
+      UpdateBatch batch{job_.at.dense.at(tile[Indexing::kDense]),
+                        tiling_.line.step[Indexing::kDense],
+                        tiling_.row.step[Indexing::kDense],
+                        columns,
+                        offsets,
+                        nullptr,
+                        line.count};
+      if (int64_t hot = common_offset(offsets, line.count); is_owned(hot)) batch.hot = hot;
+      if (!line.complete || first < owned.begin || reached > owned.end) {
+        for (int64_t i = 0, n = line.count; i < n; ++i) flags.items[i] = is_owned(offsets[i]);
+        batch.count = find_flags(flags, line.count, picks);
+        if (batch.count < line.count) batch.picks = picks;
+      }
+      if (batch.count > 0) apply(line.base, std::min(reached, owned.end), batch);
+    }
+  }
+
+  Range all_tiles() const { return {0, size_of(tiling_.tiles)}; }
+
+  void in_place(Range owned) {
+    // The base is copied just ahead of the updates, which then find it in cache.
+    constexpr int64_t kCopyAhead = 32 << 10;
+    int64_t copied = owned.begin;
+    for_batches(all_tiles(), owned, [&](int64_t base, int64_t reached, const UpdateBatch& batch) {
+      if (reached > copied) {
+        int64_t end = std::min(reached + kCopyAhead, owned.end);
+        copy_base(job_, {std::exchange(copied, end), end});
+      }
+      loop_(job_.out.data, base, batch);
+    });
+    copy_base(job_, {copied, owned.end});
+  }
+
+  void widening_all(Range owned) {
+    Scratch<float> sums;
+    copy_base(job_, owned);
+    convert_from(out_at(owned.begin), owned.size(), sums.reserve(owned.size()));
+    for_batches(all_tiles(), owned, [&](int64_t base, int64_t, const UpdateBatch& batch) {
+      loop_(reinterpret_cast<char*>(&sums[0]), base - owned.begin, batch);
+    });
+    convert_to<float>(out_at(owned.begin), owned.size(), sums);
+  }
+
+  void widening_touched_rows(Range owned) {
+    std::unordered_map<int64_t, Range> touched;  // from the output's offsets to those of `sums`
+    std::vector<float> sums;
+    Buffer<int64_t, Tiling::kLongestLine> moved;
+    copy_base(job_, owned);
+    for_batches(all_tiles(), owned, [&](int64_t base, int64_t, UpdateBatch batch) {
+      int64_t hot = batch.hot;
+      for (int64_t i = 0; i < batch.count; ++i) {
+        int64_t entry = batch.picks ? batch.picks[i] : i, used = int64_t(sums.size());
+        int64_t offset = base + batch.offsets[entry];
+        auto [row, is_new] = touched.try_emplace(offset, Range{used, used + batch.columns});
+        if (is_new) {
+          sums.resize(row->second.end);
+          convert_from(out_at(offset), batch.columns, sums.data() + used);
+        }
+        moved.items[entry] = row->second.begin;
+        if (batch.offsets[entry] == hot) batch.hot = row->second.begin;
+      }
+      batch.offsets = moved;
+      loop_(reinterpret_cast<char*>(sums.data()), 0, batch);
+    });
+    for (auto [offset, row] : touched) convert_to(out_at(offset), row.size(), &sums[row.begin]);
+  }
+
+  // For many updates to a small output: each task takes a share of the updates instead.
+  void through_private_copies(int64_t copies) {
+    Type type = widens_ ? Type::f32 : job_.out.type;
+    int64_t tiles = size_of(tiling_.tiles), stride = round_up(size_ * width_of(type), 128);
+    Scratch<char> memory;
+    char* first_copy = memory.reserve(copies * stride);
+    parallel_for(copies, bytes_, [&](int64_t i) {
+      char* copy = first_copy + i * stride;
+      fill_line(copy, width_of(type), identity_bits(job_.fold, type), size_);
+      for_batches(
+          {tiles * i / copies, tiles * (i + 1) / copies}, {0, size_},
+          [&](int64_t base, int64_t, const UpdateBatch& batch) { loop_(copy, base, batch); });
+    });
+    const int64_t start = 0;
+    auto merge = [&](Type updates, const char* from) {
+      scatter_loop(job_.fold, updates)(first_copy, 0, {from, 0, 1, size_, &start, nullptr, 1});
+    };
+    for (int64_t i = 1; i < copies; ++i) merge(type, first_copy + i * stride);
+    copy_base(job_, {0, size_});
+    merge(job_.out.type, job_.out.data);
+    if (widens_) return convert_to(out_at(0), size_, reinterpret_cast<float*>(first_copy));
+    copy_line({first_copy, type, 1}, out_at(0), size_);
+  }
+
+  const ScatterJob& job_;
+  const Tiling tiling_;
+  const ScatterLoop loop_;
+  const int64_t size_, updates_, entries_, bytes_;
+  const bool widens_;
+  int64_t reach_ = 0;
+  std::atomic<bool> faulted_ = false;
+};
+
+}  // namespace
+
+bool run(const ScatterJob& job) {
+  if (job.out.size() == 0 || job.at.dense.size() == 0) {
+    Scatter::copy_base(job, {0, job.out.size()});
+    return true;
+  }
+  if (job.include_self || job.fold == Fold::assign) return Scatter(job).run();
+
+  Buffer<char, 8> identity;
+  fill_line(identity, job.out.width(), identity_bits(job.fold, job.out.type), 1);
+  ScatterJob clear = job, fold = job;
+  clear.fold = Fold::assign;
+  clear.at.dense.data = identity;
+  clear.at.dense.strides.assign(job.at.dense.rank(), 0);
+  fold.base = {};
+  Scatter(clear).run();
+  return Scatter(fold).run();
+}
+
+}  // namespace mi::cpu::MI_LEVEL

@@ -1,0 +1,77 @@
+// Many binary searches advance in step, so that no branch depends on the data and their cache
+// misses overlap.
+#include "cpu/kernels/keys.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+constexpr int64_t kSearches = 256;
+
+template <typename Key, typename Probe>
+MI_FUNC void search(int64_t length, const Key* wanted, int64_t count, bool right, uint32_t* found,
+                    Probe probe) {
+  Buffer<Key, kSearches> probed;
+  std::fill_n(found, count, 0);
+  // The answer lies in [found, found + length].
+  while (length > 0) {
+    uint32_t half = uint32_t((length + 1) / 2);
+    probe(half - 1, probed.items);
+    for (int64_t i = 0; i < count; ++i) {
+      bool passed = (probed.items[i] < wanted[i]) | (right & (probed.items[i] == wanted[i]));
+      found[i] += passed ? half : 0;
+    }
+    length -= half;
+  }
+}
+
+template <typename Bits>
+MI_FUNC void gather(const Bits* from, int64_t step, const uint32_t* places, int64_t count,
+                    Bits* to) {
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < count; ++i) to[i] = from[places[i] * step];
+}
+
+template <typename Key>
+void search_line(Line sequence, int64_t length, Line values, Line out, int64_t total, bool right,
+                 Scratch<Key>& sequence_keys) {
+  // Converting the whole sequence pays if the searches would convert more of it.
+  bool converted = length <= std::min<int64_t>(8 * total, 1 << 16);
+  if (converted) read_keys<Key>(sequence, length, 0, sequence_keys.reserve(length));
+  Buffer<Key, kSearches> wanted, raw;
+  Buffer<uint32_t, kSearches> found;
+  for (int64_t first = 0; first < total; first += kSearches) {
+    int64_t count = std::min(kSearches, total - first);
+    read_keys<Key>(values.from(first), count, 0, wanted);
+    search<Key>(length, wanted, count, right, found, [&](int64_t ahead, Key* keys) MI_INLINE {
+      if (converted) return gather<Key>(sequence_keys + ahead, 1, found, count, keys);
+      with_width(width_of(sequence.type), [&]<typename Bits>(Bits) {
+        gather(reinterpret_cast<const Bits*>(sequence.from(ahead).data), sequence.step, found,
+               count, reinterpret_cast<Bits*>(raw.items));
+      });
+      read_keys<Key>({reinterpret_cast<char*>(raw.items), sequence.type, 1}, count, 0, keys);
+    });
+    convert_to<uint32_t>(out.from(first), count, found);
+  }
+}
+
+}  // namespace
+
+bool run(const SearchJob& job) {
+  int64_t size = job.out.size();
+  Space lines = lines_of({&job.out, &job.sequence, &job.values});
+  with_key_type(job.sequence.type, [&]<typename Key>(Key) {
+    parallel_ranges(size, 128 * size, [&](int64_t first, int64_t last) {
+      Scratch<Key> keys;
+      for_line_parts(
+          lines, job.out.length(), first, last, [&](auto& line, int64_t begin, int64_t end) {
+            search_line(line_at(job.sequence, line[1]), job.sequence.length(),
+                        line_at(job.values, line[2]).from(begin),
+                        line_at(job.out, line[0]).from(begin), end - begin, job.right, keys);
+          });
+    });
+  });
+  return false;
+}
+
+}  // namespace mi::cpu::MI_LEVEL

@@ -1,0 +1,301 @@
+// SegmentReduce. Stretches of entries that lie inside one segment are folded first, by all
+// threads, so that one huge segment takes no longer than many small ones.
+#include <atomic>
+
+#include "cpu/kernels/addressing.h"
+#include "cpu/kernels/offsets.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+using enum SegmentJob::Operand;
+
+// Rows data[offsets[i]] for i in [0, count). Offsets up to `known` may be prefetched.
+template <typename T>
+struct RowBatch {
+  const char* data;
+  const int64_t* offsets;
+  const T* weights;
+  int64_t count, known, columns;
+};
+
+template <template <typename> class Op, typename T, typename S, int kVectors>
+MI_FUNC void fold_columns(const RowBatch<T>& rows, int64_t first, int64_t columns, T* totals) {
+  using V = Vector<T>;
+  const S* data = reinterpret_cast<const S*>(rows.data) + first;
+  V parts[kVectors];
+  for (V& part : parts) part = splat(Op<T>::neutral());
+  for (int64_t i = 0; i < rows.count; ++i) {
+    int64_t ahead = rows.offsets[std::min(i + kRowsAhead, rows.known - 1)];
+    if (ahead != kNowhere) prefetch_row(data + ahead, columns * sizeof(S));
+    if (rows.offsets[i] == kNowhere) continue;
+    for (int v = 0; v < kVectors; ++v) {
+      V value = load<T>(data + rows.offsets[i] + v * kLanes<T>,
+                        v + 1 < kVectors ? kLanes<T> : columns - v * kLanes<T>);
+      if (rows.weights) value = value * splat(rows.weights[i]);
+      parts[v] = Op<V>::combine(parts[v], value);
+    }
+  }
+  for (int v = 0; v < kVectors; ++v) {
+    T* to = totals + first + v * kLanes<T>;
+    store<T>(to, Op<V>::combine(load<T>(to), parts[v]));
+  }
+}
+
+// A few vectors of columns at a time stay in registers while a few rows stream past.
+template <template <typename> class Op, typename T, typename S>
+void fold_rows(RowBatch<T> rows, T* totals) {
+  constexpr int64_t kWide = 4 * kLanes<T>;
+  int64_t left = rows.count, most = rows.columns > kWide ? kRowsAhead : 256;
+  for (; left > 0; left -= rows.count, rows.known -= rows.count, rows.offsets += rows.count) {
+    rows.count = std::min(left, most);
+    for (int64_t first = 0; first < rows.columns; first += kWide) {
+      int64_t columns = std::min(kWide, rows.columns - first);
+      switch (ceil_div(columns, kLanes<T>)) {
+        case 1:
+          fold_columns<Op, T, S, 1>(rows, first, columns, totals);
+          break;
+        case 2:
+          fold_columns<Op, T, S, 2>(rows, first, columns, totals);
+          break;
+        case 3:
+          fold_columns<Op, T, S, 3>(rows, first, columns, totals);
+          break;
+        default:
+          fold_columns<Op, T, S, 4>(rows, first, columns, totals);
+      }
+    }
+    if (rows.weights) rows.weights += rows.count;
+  }
+}
+
+// What does not depend on the operator or the type.
+struct Layout {
+  explicit Layout(const SegmentJob& job) : job(job), lines(job.lines()) {
+    const Steps& last = lines.back().step;
+    bool shares_entries = !(last[kOffsets] || last[kRows] || last[kWeights] || last[kMask]);
+    if (shares_entries && last[kOut] == 1 && last[kData] == 1)
+      row = take_dim(lines, lines.size() - 1);
+    Dim pieces{ceil_div(row.size, kBlock), row.step};
+    pieces.step[kColumn] = 1;
+    for (int64_t& step : pieces.step) step *= kBlock;
+    lines.push_back(pieces);
+    columns = std::min(row.size, kBlock);
+    for (int64_t step = 1, d = int64_t(lines.size()); d-- > 0; step *= lines[d].size) {
+      lines[d].step[kLine] = step;
+    }
+    stretch = std::max({int64_t(64), 32768 / columns, job.entries() / 256});
+    stretches = size_of(lines) <= 16 ? job.entries() / stretch : 0;
+    bytes =
+        size_of(lines) * (job.entries() + 4 * job.out.length()) * (columns * job.out.width() + 4);
+  }
+
+  enum { kColumn = kMask + 1, kLine };
+  const SegmentJob& job;
+  Space lines;
+  Dim row;
+  int64_t columns, stretch, stretches, bytes;
+  std::atomic<bool> faulted = false;
+};
+
+// Folds ranges of one line's entries, staging a window of them at a time.
+template <template <typename> class Op, typename T>
+class LineFolder {
+ public:
+  using RowLoop = void (*)(RowBatch<T>, T*);
+
+  LineFolder(Layout& layout, const Cursor& line, RowLoop row_loop)
+      : columns(std::min(kBlock, layout.row.size - line[Layout::kColumn])),
+        layout_(layout),
+        job_(layout.job),
+        line_(line),
+        row_loop_(row_loop) {}
+
+  // Folds entries [begin, end) into `totals` and returns how many took part.
+  MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals) {
+    int64_t used = 0;
+    while (begin < end) {
+      if (begin < first_ || begin >= last_) stage(begin);
+      int64_t from = begin - first_, count = std::min(end, last_) - begin;
+      if (layout_.row.size > 1) {
+        row_loop_({job_.data.at(line_[kData]), offsets_.items + from,
+                   weights_ ? weights_ + from : nullptr, count, last_ - begin, columns},
+                  totals);
+      } else {
+        Vector<T> neutral = splat(Op<T>::neutral()), part = neutral;
+        for (int64_t i = 0; i < count; i += kLanes<T>) {
+          part = Op<Vector<T>>::combine(part, load<T>(values_ + from + i, count - i, neutral));
+        }
+        *totals = Op<T>::combine(*totals, fold_lanes<Op, T>(part));
+      }
+      used += count;
+      if (job_.mean && skips_)
+        used -= std::count(&offsets_[from], &offsets_[from + count], kNowhere);
+      begin += count;
+    }
+    return used;
+  }
+
+  const int64_t columns;
+
+ private:
+  Line line(const Tensor& tensor, int operand) const {
+    return line_at(tensor, line_[operand]).from(first_);
+  }
+
+  void stage(int64_t first) {
+    first_ = first;
+    last_ = std::min(first + kBlock, job_.entries());
+    int64_t count = last_ - first_, step = job_.data.step();
+    int64_t* offsets = offsets_;
+    skips_ = bool(job_.mask);
+    if (job_.rows) {
+      if (!resolve_line(line(job_.rows, kRows), count, job_.data.length(), step, job_.bounds,
+                        offsets)) {
+        skips_ = layout_.faulted = true;
+      }
+    } else if (job_.mask || layout_.row.size > 1) {
+      for (int64_t i = 0; i < count; ++i) offsets[i] = (first + i) * step;
+    }
+    if (job_.mask) {
+      const uint8_t* flags = read_flags(line(job_.mask, kMask), count, flags_);
+      for (int64_t i = 0; i < count; ++i) offsets[i] = flags[i] ? offsets[i] : kNowhere;
+    }
+    if (job_.weights) weights_ = read<T>(line(job_.weights, kWeights), count, weight_buffer_);
+    if (layout_.row.size == 1) stage_values(count);
+  }
+
+  void stage_values(int64_t count) {
+    T* values = value_buffer_;
+    const int64_t* offsets = offsets_;
+    Buffer<uint64_t> gathered;
+    Line data{reinterpret_cast<char*>(gathered.items), job_.data.type, 1};
+    if (job_.rows) {
+      with_width(job_.data.width(), [&]<typename Bits>(Bits) {
+        const Bits* table = reinterpret_cast<const Bits*>(job_.data.at(line_[kData]));
+        Bits* to = reinterpret_cast<Bits*>(data.data);
+        for (int64_t i = 0; i < count; ++i) to[i] = offsets[i] == kNowhere ? 0 : table[offsets[i]];
+      });
+      convert_from(data, count, values);
+    }
+    const T* from = job_.rows ? values : read<T>(line(job_.data, kData), count, values);
+    if (const T* weights = weights_) {
+      for (int64_t i = 0; i < count; ++i) values[i] = from[i] * weights[i];
+      from = values;
+    }
+    if (skips_) {
+      for (int64_t i = 0; i < count; ++i) {
+        T value = from[i];
+        values[i] = offsets[i] == kNowhere ? Op<T>::neutral() : value;
+      }
+      from = values;
+    }
+    values_ = from;
+  }
+
+  Layout& layout_;
+  const SegmentJob& job_;
+  const Cursor& line_;
+  RowLoop row_loop_;
+  int64_t first_ = 0, last_ = 0;
+  bool skips_ = false;
+  const T *values_ = nullptr, *weights_ = nullptr;
+  Buffer<int64_t> offsets_;
+  Buffer<uint8_t> flags_;
+  Buffer<T> value_buffer_, weight_buffer_;
+};
+
+template <template <typename> class Op, typename T>
+void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loop) {
+  const SegmentJob& job = layout.job;
+  int64_t segments = job.out.length(), stretch = layout.stretch, stretches = layout.stretches;
+  int64_t lines = size_of(layout.lines), pitch = round_up(layout.columns, kLanes<T>);
+
+  Scratch<T> partials;
+  partials.reserve(lines * stretches * pitch);
+  std::vector<int64_t> partial_counts(lines * stretches);
+  parallel_ranges(lines * stretches, layout.bytes, [&](int64_t from, int64_t to) {
+    for (int64_t task = from; task < to; ++task) {
+      Cursor line(layout.lines, task / stretches);
+      Line offsets = line_at(job.offsets, line[kOffsets]);
+      int64_t begin = task % stretches * stretch,
+              next = offsets_up_to(offsets, segments + 1, begin);
+      if (next == 0 || next > segments || read_one<int64_t>(offsets.from(next)) < begin + stretch) {
+        continue;
+      }
+      T* totals = partials + task * pitch;
+      std::fill_n(totals, pitch, Op<T>::neutral());
+      partial_counts[task] =
+          LineFolder<Op, T>(layout, line, row_loop).fold(begin, begin + stretch, totals);
+    }
+  });
+
+  auto reduce = [&](const Cursor& line, int64_t from, int64_t to) {
+    LineFolder<Op, T> folder(layout, line, row_loop);
+    int64_t columns = folder.columns, width = columns == 1 && layout.row.size == 1 ? 1 : pitch;
+    Buffer<int64_t> bound_buffer;
+    Buffer<T> results, seeds;
+    // Single columns are written a block of segments at a time, and rows one by one.
+    bool by_rows = layout.row.size > 1;
+    auto part_of = [&](const Tensor& tensor, int operand, int64_t segment) {
+      Line part = line_at(tensor, line[operand]).from(segment);
+      if (by_rows) part.step = layout.row.step[operand];
+      return part;
+    };
+    for (; from < to; from += kBlock - 1) {
+      int64_t count = std::min(kBlock - 1, to - from);
+      const int64_t* bounds =
+          read<int64_t>(line_at(job.offsets, line[kOffsets]).from(from), count + 1, bound_buffer);
+      for (int64_t s = 0; s < count; ++s) {
+        T* totals = by_rows ? results.items : results.items + s;
+        std::fill_n(totals, width, Op<T>::neutral());
+        int64_t begin = bounds[s], end = bounds[s + 1], used = 0;
+        if (stretches > 0 && end - begin >= stretch) {
+          int64_t first = ceil_div(begin, stretch), last = end / stretch;
+          used = folder.fold(begin, first * stretch, totals);
+          for (int64_t i = first; i < last; ++i) {
+            int64_t partial = line[Layout::kLine] * stretches + i;
+            for (int64_t c = 0; c < columns; ++c) {
+              totals[c] = Op<T>::combine(totals[c], partials[partial * pitch + c]);
+            }
+            used += partial_counts[partial];
+          }
+          begin = last * stretch;
+        }
+        used += folder.fold(begin, end, totals);
+        if (job.mean && used > 0) {
+          for (int64_t c = 0; c < columns; ++c) totals[c] = Number<T>::divide(totals[c], used);
+        } else if (job.initial) {
+          const T* seed = read<T>(part_of(job.initial, kInitial, from + s), columns, seeds);
+          for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(seed[c], totals[c]);
+        }
+        if (by_rows) convert_to<T>(part_of(job.out, kOut, from + s), columns, totals);
+      }
+      if (!by_rows) convert_to<T>(part_of(job.out, kOut, from), count, results);
+    }
+  };
+  parallel_ranges(lines * segments, layout.bytes, [&](int64_t first, int64_t last) {
+    for_line_parts(layout.lines, segments, first, last, reduce);
+  });
+}
+
+}  // namespace
+
+bool run(const SegmentJob& job) {
+  if (job.out.size() == 0) return true;
+  if (first_bad_offset(job.offsets, job.entries()) >= 0) {
+    fill_line(job.out.data, job.out.width(), fault_bits(job.out.type), job.out.size());
+    return true;
+  }
+  Layout layout(job);
+  with_reduction(job.fold, [&]<template <typename> class Op>(Operator<Op>) {
+    with_stored_type(job.data.type, [&]<typename S>(S) {
+      using T = Accumulator<Op, S>;
+      reduce_segments<Op, T>(layout, fold_rows<Op, T, S>);
+    });
+  });
+  return layout.faulted;
+}
+
+}  // namespace mi::cpu::MI_LEVEL

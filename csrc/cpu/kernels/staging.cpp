@@ -1,0 +1,160 @@
+#include "cpu/kernels/staging.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+template <typename Bits>
+MI_FUNC void copy_strided(const Bits* from, int64_t from_step, Bits* to, int64_t to_step,
+                          int64_t count) {
+  if (to_step == 1 && from_step == 0) {
+    std::fill_n(to, count, Bits(*from));
+  } else if (to_step == 1 && from_step == 1 && count > 8) {
+    std::memcpy(to, from, count * sizeof(Bits));
+  } else if (to_step == 1 && from_step == -1) {
+    for (int64_t i = 0; i < count; ++i) to[i] = from[-i];
+  } else {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+  }
+}
+
+template <typename T, typename S>
+inline constexpr bool kWidens =
+    (std::is_same_v<T, float> && kIsHalf<S>) ||
+    (std::is_integral_v<T> && std::is_integral_v<S> && sizeof(S) < sizeof(T));
+
+template <typename T>
+Line line_over(const T* items, Type type) {
+  return {reinterpret_cast<char*>(const_cast<T*>(items)), type, 1};
+}
+
+}  // namespace
+
+void copy_line(Line from, Line to, int64_t count) {
+  if (count == 0) return;
+  with_width(width_of(from.type), [&]<typename Bits>(Bits) {
+    copy_strided(reinterpret_cast<const Bits*>(from.data), from.step,
+                 reinterpret_cast<Bits*>(to.data), to.step, count);
+  });
+}
+
+void fill_line(char* to, int width, uint64_t bits, int64_t count) {
+  with_width(width, [&]<typename Bits>(Bits) {
+    std::fill_n(reinterpret_cast<Bits*>(to), count, Bits(bits));
+  });
+}
+
+template <typename T>
+void convert_from(Line from, int64_t count, T* to) {
+  if (width_of(from.type) == sizeof(T)) return copy_line(from, line_over(to, from.type), count);
+  with_stored_type(from.type, [&]<typename S>(S) {
+    if constexpr (kWidens<T, S>) {
+      const S* items = reinterpret_cast<const S*>(from.data);
+      int64_t step = from.step;
+      if (step != 1) {
+        for (int64_t i = 0; i < count; ++i) to[i] = convert<T>(items[i * step]);
+      } else if constexpr (kIsHalf<S>) {
+        for_vectors<T>(count, [=](int64_t i, int64_t n)
+                                  MI_INLINE { store<T>(to + i, load<T>(items + i, n), n); });
+      } else {
+        std::copy_n(items, count, to);
+      }
+    }
+  });
+}
+
+template <typename T>
+void convert_to(Line to, int64_t count, const T* from) {
+  if (width_of(to.type) == sizeof(T)) return copy_line(line_over(from, to.type), to, count);
+  with_stored_type(to.type, [&]<typename S>(S) {
+    if constexpr (kWidens<T, S>) {
+      auto narrow_block = [type = to.type](const T* values, S* items, int64_t size) {
+        if constexpr (kIsHalf<S>) {
+          for_vectors<T>(size, [=](int64_t i, int64_t n)
+                                   MI_INLINE { store<T>(items + i, load<T>(values + i, n), n); });
+        } else if constexpr (std::is_signed_v<T>) {
+          T lowest = std::numeric_limits<S>::min();
+          T highest = type == Type::bool_ ? 1 : std::numeric_limits<S>::max();
+          for (int64_t i = 0; i < size; ++i) items[i] = S(std::clamp(values[i], lowest, highest));
+        } else {
+          for (int64_t i = 0; i < size; ++i) items[i] = S(values[i]);
+        }
+      };
+      if (to.step == 1) return narrow_block(from, reinterpret_cast<S*>(to.data), count);
+      Buffer<S> staged;
+      for (int64_t first = 0; first < count; first += kBlock) {
+        int64_t size = std::min(kBlock, count - first);
+        narrow_block(from + first, staged, size);
+        copy_line(line_over<S>(staged, to.type), to.from(first), size);
+      }
+    }
+  });
+}
+
+#define MI_STAGE(T)                              \
+  template void convert_from(Line, int64_t, T*); \
+  template void convert_to(Line, int64_t, const T*);
+MI_STAGE(uint8_t)
+MI_STAGE(uint16_t)
+MI_STAGE(uint32_t)
+MI_STAGE(uint64_t)
+MI_STAGE(int32_t)
+MI_STAGE(int64_t)
+MI_STAGE(float)
+MI_STAGE(double)
+MI_STAGE(Complex)
+
+const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer) {
+  if (width_of(line.type) == 1) return read(line, count, buffer);
+  with_width(width_of(line.type), [=]<typename Bits>(Bits) {
+    const Bits* items = reinterpret_cast<const Bits*>(line.data);
+    Bits magnitude = Bits(magnitude_bits(line.type));
+    if (line.step == 1) {
+      for (int64_t i = 0; i < count; ++i) buffer[i] = (items[i] & magnitude) != 0;
+    } else {
+      for (int64_t i = 0; i < count; ++i) buffer[i] = (items[i * line.step] & magnitude) != 0;
+    }
+  });
+  return buffer;
+}
+
+int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places) {
+  int32_t* end = places;
+  int64_t i = 0;
+  for (; i + 64 <= count; i += 64) {
+    if (uint64_t bits = nonzero_bits(flags + i)) end = append_places(end, int32_t(i), bits);
+  }
+  if (i < count) {
+    auto tail = load_bytes(flags + i, count - i, Pack<uint8_t, 64>{});
+    end = append_places(end, int32_t(i), nonzero_bits(reinterpret_cast<uint8_t*>(&tail)));
+  }
+  return end - places;
+}
+
+Reader::Reader(const Tensor& tensor, Space space, int operand) : tensor_(tensor) {
+  for (Dim& dim : space) dim.step = {dim.step[operand]};
+  outer_ = collapse(space);
+  inner_ = take_dim(outer_, outer_.size() - 1);
+}
+
+Line Reader::assemble(int64_t first, int64_t count, char* buffer, int64_t offset) const {
+  Cursor row(outer_, first / inner_.size);
+  int64_t column = first % inner_.size;
+  int64_t step = inner_.step[0];
+  if (column + count <= inner_.size) {
+    return {tensor_.at(offset + row[0] + column * step), tensor_.type, step};
+  }
+  with_width(tensor_.width(), [&]<typename Bits>(Bits) {
+    const Bits* from = reinterpret_cast<const Bits*>(tensor_.data) + offset;
+    Bits* to = reinterpret_cast<Bits*>(buffer);
+    for (int64_t done = 0; done < count; column = 0, row.next()) {
+      int64_t size = std::min(count - done, inner_.size - column);
+      copy_strided(from + row[0] + column * step, step, to + done, 1, size);
+      done += size;
+    }
+  });
+  return {buffer, tensor_.type, 1};
+}
+
+}  // namespace mi::cpu::MI_LEVEL

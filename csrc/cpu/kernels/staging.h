@@ -1,0 +1,137 @@
+// Kernels compute on contiguous blocks of one type. These functions bring any layout and element
+// type into that form, through a buffer in L1 cache where the data is not already so.
+#pragma once
+
+#include <memory>
+
+#include "core/space.h"
+#include "cpu/kernels/dispatch.h"
+#include "cpu/pages.h"
+#include "cpu/parallel.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+inline constexpr int64_t kBlock = 1024;
+
+// A block, with room for a last vector that overshoots.
+template <typename T, int64_t kSize = kBlock>
+struct Buffer {
+  alignas(64) T items[kSize + 64];
+  Buffer() {}
+  operator T*() { return items; }
+};
+
+// Uninitialised heap memory, with the same room.
+template <typename T>
+class Scratch {
+ public:
+  T* reserve(int64_t count) {
+    if (count > capacity_) {
+      items_.reset(new T[count + 64]);
+      capacity_ = count;
+      prefer_huge_pages(items_.get(), count * sizeof(T));
+    }
+    return items_.get();
+  }
+  operator T*() const { return items_.get(); }
+
+ private:
+  std::unique_ptr<T[]> items_;
+  int64_t capacity_ = -1;
+};
+
+// Elements `step` apart.
+struct Line {
+  char* data;
+  Type type;
+  int64_t step;
+
+  Line from(int64_t index) const { return {data + index * step * width_of(type), type, step}; }
+};
+
+inline Line line_at(const Tensor& tensor, int64_t offset) {
+  return {tensor.at(offset), tensor.type, tensor.step()};
+}
+
+void copy_line(Line from, Line to, int64_t count);
+void fill_line(char* to, int width, uint64_t bits, int64_t count);
+
+template <typename T>
+void convert_from(Line from, int64_t count, T* to);
+template <typename T>
+void convert_to(Line to, int64_t count, const T* from);
+
+template <typename T>
+MI_FUNC bool is_plain(Line line) {
+  return line.step == 1 && width_of(line.type) == sizeof(T);
+}
+
+// The line as accumulators or, if T has the elements' own width, as bits.
+template <typename T>
+MI_FUNC const T* read(Line line, int64_t count, T* buffer) {
+  if (is_plain<T>(line)) return reinterpret_cast<const T*>(line.data);
+  convert_from(line, count, buffer);
+  return buffer;
+}
+
+template <typename T>
+MI_FUNC T read_one(Line line) {
+  T value;
+  return *read({line.data, line.type, 1}, 1, &value);
+}
+
+// Where to put results for `line`. Pass the pointer to `write` afterwards.
+template <typename T>
+MI_FUNC T* destination(Line line, T* buffer) {
+  return is_plain<T>(line) ? reinterpret_cast<T*>(line.data) : buffer;
+}
+
+template <typename T>
+MI_FUNC void write(Line line, int64_t count, const T* values) {
+  if (reinterpret_cast<const char*>(values) != line.data) convert_to(line, count, values);
+}
+
+// A byte for each element, non-zero where the element is.
+const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer);
+
+// The places of the non-zero flags. `places` needs room for count + 16.
+int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places);
+
+// Calls body(line, begin, end) on the part of each line that [first, last) covers, where lines
+// of `length` entries are numbered one after another.
+template <typename F>
+MI_FUNC void for_line_parts(const Space& lines, int64_t length, int64_t first, int64_t last,
+                            F body) {
+  Cursor line(lines, first / length);
+  for (int64_t begin = first % length; first < last; begin = 0, line.next()) {
+    int64_t end = std::min(length, begin + last - first);
+    body(line, begin, end);
+    first += end - begin;
+  }
+}
+
+// Reads one operand of a space in row-major order.
+class Reader {
+ public:
+  Reader(const Tensor& tensor, Space space, int operand);
+  explicit Reader(const Tensor& tensor, int first_dim = 0)
+      : Reader(tensor, space_of({&tensor}, first_dim, tensor.rank()), 0) {}
+
+  // Elements [first, first + count) as one line, copied to `buffer` if they do not form one.
+  // `offset` moves the whole operand, for example to another entry of a batch.
+  Line line(int64_t first, int64_t count, void* buffer, int64_t offset = 0) const {
+    if (!outer_.empty()) return assemble(first, count, static_cast<char*>(buffer), offset);
+    return {tensor_.at(offset + first * inner_.step[0]), tensor_.type, inner_.step[0]};
+  }
+
+  bool is_uniform() const { return outer_.empty() && inner_.step[0] == 0; }
+
+ private:
+  Line assemble(int64_t first, int64_t count, char* buffer, int64_t offset) const;
+
+  const Tensor& tensor_;
+  Space outer_;
+  Dim inner_;
+};
+
+}  // namespace mi::cpu::MI_LEVEL

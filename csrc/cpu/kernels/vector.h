@@ -1,0 +1,188 @@
+// Vectors of accumulators, and how each element type is loaded into one and stored from one.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "cpu/kernels/intrinsics.h"
+#include "shared/operators.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
+
+template <typename T>
+inline constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
+
+// Complex numbers go through the same kernels as vectors of one lane.
+template <typename T>
+inline constexpr int kLanes = std::is_same_v<T, Complex> ? 1 : kVectorBytes / sizeof(T);
+
+template <typename T>
+struct VectorOf : PackOf<T, kLanes<T>> {};
+template <>
+struct VectorOf<Complex> : std::type_identity<Complex> {};
+template <typename T>
+using Vector = typename VectorOf<T>::type;
+
+template <typename T>
+MI_FUNC auto splat(T value) {
+  if constexpr (kLanes<T> == 1) {
+    return value;
+  } else {
+    return value - Vector<T>{};
+  }
+}
+template <typename A, typename B>
+MI_FUNC auto splat(Pair<A, B> pair) {
+  return Pair<decltype(splat(pair.first)), decltype(splat(pair.second))>{splat(pair.first),
+                                                                         splat(pair.second)};
+}
+
+template <typename V>
+MI_FUNC auto lane(V vector, int index) {
+  return vector[index];
+}
+MI_FUNC Complex lane(Complex value, int) { return value; }
+template <typename V>
+MI_FUNC auto lane(Pair<V, V> pair, int index) {
+  using T = decltype(lane(pair.first, 0));
+  return Pair<T, T>{lane(pair.first, index), lane(pair.second, index)};
+}
+
+// Lane i of the result is lane kFirst + kStep * i of `low` followed by `high`.
+template <int kFirst, int kStep, typename V>
+MI_FUNC V shuffle(V low, V high) {
+  if constexpr (std::is_same_v<V, Complex>) {
+    return kFirst == 0 ? low : high;
+  } else {
+    return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+#ifdef __clang__
+      return __builtin_shufflevector(low, high, (kFirst + kStep * kIndex)...);
+#else
+      return __builtin_shuffle(low, high, decltype(low < high){(kFirst + kStep * kIndex)...});
+#endif
+    }(std::make_integer_sequence<int, sizeof(V) / sizeof(low[0])>());
+  }
+}
+template <int kFirst, int kStep, typename V>
+MI_FUNC Pair<V, V> shuffle(Pair<V, V> low, Pair<V, V> high) {
+  return {shuffle<kFirst, kStep>(low.first, high.first),
+          shuffle<kFirst, kStep>(low.second, high.second)};
+}
+
+// Folds the lanes of a commutative operator's State into one.
+template <template <typename> class Op, typename T, int kDistance = kLanes<T> / 2>
+MI_FUNC typename Op<T>::State fold_lanes(typename Op<Vector<T>>::State state) {
+  if constexpr (kDistance == 0) {
+    return lane(state, 0);
+  } else {
+    return fold_lanes<Op, T, kDistance / 2>(
+        Op<Vector<T>>::combine(state, shuffle<kDistance, 1>(state, state)));
+  }
+}
+
+template <typename T>
+MI_FUNC Vector<T> lane_numbers() {
+  Vector<T> numbers;
+  for (int i = 0; i < kLanes<T>; ++i) numbers[i] = T(i);
+  return numbers;
+}
+
+// The bits that a vector of T has in memory, where its elements are stored as S.
+template <typename T, typename S>
+using Stored = Pack<std::conditional_t<std::is_class_v<S>, uint16_t, S>, kLanes<T>>;
+
+template <typename T, typename S>
+MI_FUNC Vector<T> widen(Stored<T, S> stored) {
+  if constexpr (std::is_same_v<S, Half>) {
+    return floats_from_halves(stored);
+  } else if constexpr (std::is_same_v<S, BFloat>) {
+    return Floats(widen_shorts(stored) << 16);
+  } else {
+    return __builtin_convertvector(stored, Vector<T>);
+  }
+}
+
+template <typename T, typename S>
+MI_FUNC Stored<T, S> narrow(Vector<T> vector) {
+  if constexpr (std::is_same_v<S, Half>) {
+    return halves_from_floats(vector);
+  } else if constexpr (std::is_same_v<S, BFloat>) {
+    Words bits = Words(vector);
+    Words rounded = vector != vector ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+    return __builtin_convertvector(rounded >> 16, Shorts);
+  } else {
+    return __builtin_convertvector(vector, Stored<T, S>);
+  }
+}
+
+template <typename T, typename S>
+MI_FUNC Vector<T> load(const S* from) {
+  if constexpr (kLanes<T> == 1) {
+    return *from;
+  } else {
+    Stored<T, S> stored;
+    std::memcpy(&stored, from, sizeof stored);
+    return widen<T, S>(stored);
+  }
+}
+
+// Reads no more than `count` elements. The other lanes are zero.
+template <typename T, typename S>
+MI_FUNC Vector<T> load(const S* from, int64_t count) {
+  if constexpr (kLanes<T> > 1) {
+    if (count < kLanes<T>) return widen<T, S>(load_bytes(from, count * sizeof(S), Stored<T, S>{}));
+  }
+  return load<T>(from);
+}
+
+template <typename T, typename S>
+MI_FUNC Vector<T> load(const S* from, int64_t count, Vector<T> padding) {
+  if constexpr (kLanes<T> > 1) {
+    if (count < kLanes<T>) return lane_numbers<T>() < T(count) ? load<T>(from, count) : padding;
+  }
+  return load<T>(from);
+}
+
+// Writes no more than `count` elements.
+template <typename T, typename S>
+MI_FUNC void store(S* to, Vector<T> vector, int64_t count = kLanes<T>) {
+  if constexpr (kLanes<T> == 1) {
+    *to = vector;
+  } else {
+    Stored<T, S> stored = narrow<T, S>(vector);
+    if (count < kLanes<T>) return store_bytes(to, count * sizeof(S), stored);
+    std::memcpy(to, &stored, sizeof stored);
+  }
+}
+
+template <typename T, typename S>
+MI_FUNC T convert(S value) {
+  if constexpr (std::is_same_v<S, BFloat>) {
+    return MI_BITS_AS(float, uint32_t(value.bits) << 16);
+  } else if constexpr (std::is_same_v<S, Half>) {
+    return floats_from_halves(Shorts{value.bits})[0];
+  } else {
+    return T(value);
+  }
+}
+
+// Calls body(i, count) for each vector of [0, size). All but the last see a constant count.
+template <typename T, typename F>
+MI_FUNC void for_vectors(int64_t size, F body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= size; i += kLanes<T>) body(i, kLanes<T>);
+  if (kLanes<T> > 1 && i < size) body(i, size - i);
+}
+
+#define MI_INLINE __attribute__((always_inline))
+
+}  // namespace mi::cpu::MI_LEVEL

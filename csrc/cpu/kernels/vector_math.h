@@ -1,0 +1,72 @@
+// exp and log on vectors, for the ranges that the operators and the sampler use.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+template <typename... Rest>
+MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(constant);
+  } else {
+    return multiply_add(polynomial(x, higher...), x, splat(constant));
+  }
+}
+
+// For x <= 0 or NaN. Results below the smallest normal float are 0.
+MI_FUNC Floats exp_nonpositive(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;
+  Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
+  Floats twos = shifted - kRounder;
+  // ln 2 comes in two parts, of which the first multiplies exactly.
+  Floats rest = multiply_add(twos, splat(-0.693359375f), x);
+  rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+  Floats series = polynomial(rest, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120,
+                             1.0f / 720, 1.0f / 5040);
+  Floats power = Floats((Words(shifted) + 127) << 23);
+  return x < -87.0f ? Floats{} : series * power;
+}
+
+// For finite x >= 1.
+MI_FUNC Floats log_from_one(Floats x) {
+  constexpr uint32_t kSqrtHalf = 0x3f3504f3;
+  Words twos = (Words(x) - kSqrtHalf) >> 23;
+  Floats mantissa = Floats(Words(x) - (twos << 23));
+  Floats s = (mantissa - 1.0f) / (mantissa + 1.0f);
+  Floats series = s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
+  return multiply_add(__builtin_convertvector(Ints(twos), Floats), splat(0.693147181f), series);
+}
+
+}  // namespace mi::cpu::MI_LEVEL
+
+namespace mi {
+
+template <>
+struct Math<cpu::MI_LEVEL::Floats> {
+  using V = cpu::MI_LEVEL::Floats;
+  static MI_FUNC V real(V x) { return x; }
+  static MI_FUNC V ratio(V low, V high) {
+    return cpu::MI_LEVEL::exp_nonpositive(low == high ? V{} : low - high);
+  }
+  static MI_FUNC V log1p(V x) {
+    V rounded = 1.0f + x;
+    return cpu::MI_LEVEL::log_from_one(rounded) + (x - (rounded - 1.0f)) / rounded;
+  }
+};
+
+template <>
+struct Math<cpu::MI_LEVEL::Vector<double>> {
+  using V = cpu::MI_LEVEL::Vector<double>;
+  static MI_FUNC V real(V x) { return x; }
+  static MI_FUNC V ratio(V low, V high) {
+    for (size_t i = 0; i < sizeof(V) / 8; ++i) low[i] = Math<double>::ratio(low[i], high[i]);
+    return low;
+  }
+  static MI_FUNC V log1p(V x) {
+    for (size_t i = 0; i < sizeof(V) / 8; ++i) x[i] = Math<double>::log1p(x[i]);
+    return x;
+  }
+};
+
+}  // namespace mi

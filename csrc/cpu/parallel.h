@@ -1,0 +1,43 @@
+// The one way in which kernels use threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace mi::cpu {
+
+int thread_count();
+void set_thread_count(int count);
+
+// Work that moves fewer bytes than this is done before another thread would wake.
+inline constexpr int64_t kParallelBytes = 512 << 10;
+
+inline int threads_for(int64_t bytes) {
+  return int(std::clamp<int64_t>(2 * bytes / kParallelBytes, 1, thread_count()));
+}
+
+void run_tasks(int64_t count, int threads, void (*task)(void*, int64_t), void* context);
+
+// Calls task(i) for each i in [0, count), starting them in that order. `bytes` is the memory
+// traffic that the whole job is worth. If a task runs out of memory, the caller gets the exception.
+template <typename F>
+void parallel_for(int64_t count, int64_t bytes, F task) {
+  int threads = int(std::min<int64_t>(threads_for(bytes), count));
+  run_tasks(count, threads, [](void* f, int64_t i) { (*static_cast<F*>(f))(i); }, &task);
+}
+
+// Calls task(begin, end) on pieces of [0, count). Their bounds depend on the number of threads.
+template <typename F>
+void parallel_ranges(int64_t count, int64_t bytes, F task) {
+  int threads = threads_for(bytes);
+  int64_t pieces = std::min<int64_t>(count, threads == 1 ? 1 : 8 * threads);
+  auto bound = [=](int64_t i) { return count / pieces * i + std::min(i, count % pieces); };
+  // Tasks that start together lie far apart, so that they do not fault in the same huge page.
+  int64_t lanes = pieces % threads == 0 ? threads : 1;
+  parallel_for(pieces, bytes, [&](int64_t i) {
+    int64_t piece = i % lanes * (pieces / lanes) + i / lanes;
+    task(bound(piece), bound(piece + 1));
+  });
+}
+
+}  // namespace mi::cpu

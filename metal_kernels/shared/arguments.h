@@ -1,0 +1,4 @@
+#pragma once
+namespace mi::gpu {
+inline constexpr int kThreads = 256;
+}

@@ -1,0 +1,140 @@
+// The operator table. V is a number or, on the CPU, a vector of numbers.
+//
+// An operator lifts each input (with its coefficient, which only Affine reads) to a State,
+// combines States associatively, and lowers a State to an output. `neutral` is the input that
+// changes nothing when its coefficient is 1.
+#pragma once
+
+#include "numbers.h"
+
+namespace mi {
+
+template <typename A, typename B>
+struct Pair {
+  A first;
+  B second;
+};
+
+template <typename V>
+struct Plain {
+  using Value = V;
+  using State = V;
+  static MI_FUNC V lift(V x, V) { return x; }
+  static MI_FUNC V lower(V state) { return state; }
+};
+
+template <typename V>
+struct Sum : Plain<V> {
+  static MI_FUNC V neutral() { return Number<V>::of(0); }
+  static MI_FUNC V combine(V a, V b) { return a + b; }
+};
+
+template <typename V>
+struct Prod : Plain<V> {
+  static MI_FUNC V neutral() { return Number<V>::of(1); }
+  static MI_FUNC V combine(V a, V b) { return a * b; }
+};
+
+template <typename V>
+struct Min : Plain<V> {
+  static MI_FUNC V neutral() { return Number<V>::highest(); }
+  static MI_FUNC V combine(V a, V b) {
+    V smaller = a > b ? b : a;
+    return b != b ? b : smaller;
+  }
+};
+
+template <typename V>
+struct Max : Plain<V> {
+  static MI_FUNC V neutral() { return Number<V>::lowest(); }
+  static MI_FUNC V combine(V a, V b) {
+    V larger = b > a ? b : a;
+    return b != b ? b : larger;
+  }
+};
+
+// The State is the largest input and the sum of exp(x - largest) over the others. Unlike a running
+// logarithm, it keeps growing when each new term is tiny.
+template <typename V>
+struct LogAddExp {
+  using Value = V;
+  using State = Pair<V, V>;
+  static MI_FUNC V neutral() { return Number<V>::log_zero(); }
+  static MI_FUNC State lift(V x, V) { return {x, V{}}; }
+  static MI_FUNC V lower(State state) { return state.first + Math<V>::log1p(state.second); }
+
+  // What the State with the smaller first member adds to the other's sum.
+  static MI_FUNC V share(State a, State b) {
+    auto overtakes = Math<V>::real(b.first) > Math<V>::real(a.first);
+    V ratio = Math<V>::ratio(overtakes ? a.first : b.first, overtakes ? b.first : a.first);
+    return ratio + ratio * (overtakes ? a.second : b.second);
+  }
+  static MI_FUNC State leader(State a, State b) {
+    auto overtakes = Math<V>::real(b.first) > Math<V>::real(a.first);
+    return {overtakes ? b.first : a.first, overtakes ? b.second : a.second};
+  }
+  static MI_FUNC State combine(State a, State b) {
+    State result = leader(a, b);
+    result.second = result.second + share(a, b);
+    return result;
+  }
+};
+
+// The State (coefficient, term) is the map h -> coefficient * h + term.
+template <typename V>
+struct Affine {
+  using Value = V;
+  using State = Pair<V, V>;
+  static MI_FUNC V neutral() { return Number<V>::of(0); }
+  static MI_FUNC State lift(V x, V coefficient) { return {coefficient, x}; }
+  static MI_FUNC V lower(State state) { return state.second; }
+  static MI_FUNC State combine(State a, State b) {
+    return {a.first * b.first, b.first * a.second + b.second};
+  }
+};
+
+template <typename Op>
+MI_FUNC typename Op::State identity() {
+  return Op::lift(Op::neutral(), Number<typename Op::Value>::of(1));
+}
+
+// Kahan summation: returns the new sum and the rounding error that it still owes.
+template <typename V>
+MI_FUNC Pair<V, V> add_compensated(V sum, V error, V term) {
+  V corrected = term - error;
+  V next = sum + corrected;
+  V lost = (next - sum) - corrected;
+  V finite = lost - lost;
+  return {next, finite == finite ? lost : V{}};
+}
+
+// A fold over many States, one after another. Sums are compensated, so they do not drift.
+template <typename Op>
+struct Running {
+  using Carry = Pair<typename Op::State, typename Op::Value>;
+  static MI_FUNC Carry push(Carry carry, typename Op::State next) {
+    return {Op::combine(carry.first, next), carry.second};
+  }
+};
+
+template <typename V>
+struct Running<Sum<V>> {
+  using Carry = Pair<V, V>;
+  static MI_FUNC Carry push(Carry carry, V next) {
+    return add_compensated(carry.first, carry.second, next);
+  }
+};
+
+template <typename V>
+struct Running<LogAddExp<V>> {
+  using Op = LogAddExp<V>;
+  using Carry = Pair<Pair<V, V>, V>;
+  static MI_FUNC Carry push(Carry carry, Pair<V, V> next) {
+    Pair<V, V> leader = Op::leader(carry.first, next);
+    V error = leader.first == carry.first.first ? carry.second : V{};
+    Pair<V, V> sum = add_compensated(leader.second, error, Op::share(carry.first, next));
+    return {{leader.first, sum.first}, sum.second};
+  }
+};
+
+}  // namespace mi

@@ -1,0 +1,31 @@
+// Lets the headers in this folder compile as both C++ and MSL.
+#pragma once
+
+#ifdef __METAL_VERSION__
+
+#include <metal_stdlib>
+
+#define MI_FUNC inline
+#define MI_CONSTANT constant constexpr
+#define MI_THREAD thread
+#define MI_BITS_AS(type, value) as_type<type>(value)
+
+namespace mi {
+namespace math = metal::precise;
+}
+
+#else
+
+#include <cmath>
+#include <cstdint>
+
+#define MI_FUNC inline __attribute__((always_inline))
+#define MI_CONSTANT inline constexpr
+#define MI_THREAD
+#define MI_BITS_AS(type, value) __builtin_bit_cast(type, value)
+
+namespace mi {
+namespace math = std;
+}
+
+#endif
