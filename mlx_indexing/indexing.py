@@ -1,0 +1,237 @@
+"""NumPy's `a[key]` and `a[key] = values`, with masks and bounds checks."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_indexing._arguments import (
+    INEXACT,
+    RAISE,
+    ArrayLike,
+    Bounds,
+    Mode,
+    Stream,
+    as_array,
+    as_indices,
+    bounds_of,
+    cast,
+    check_broadcasts,
+    with_rank,
+)
+from mlx_indexing._index_maps import slices_map
+from mlx_indexing._keys import WHOLE, Entry, is_mask, read_key, select, with_trailing_axes
+from mlx_indexing._native import ext
+from mlx_indexing.gather import gather
+from mlx_indexing.masks import count_true, masked_scatter, masked_select, nonzero
+from mlx_indexing.scatter import scatter
+
+_NOT_INDICES = INEXACT | {mx.bool_}
+
+
+def _picks_rows(a: mx.array, key: Any) -> bool:
+    """Whether the key is one integer array. It is the commonest, and needs no parsing."""
+    return isinstance(key, mx.array) and key.dtype not in _NOT_INDICES and a.ndim > 0
+
+
+def _entries(op: str, a: mx.array, key: Any, bounds: Bounds) -> list[tuple[int, Entry]]:
+    """`read_key`, with any integer that is out of bounds refused or left to a kernel."""
+    placed = read_key(op, a.shape, key)
+    mode, wraps = bounds
+    for i, (axis, entry) in enumerate(placed):
+        if not isinstance(entry, int):
+            continue
+        size = a.shape[axis]
+        if -size * wraps <= entry < size:
+            placed[i] = axis, entry % size
+        elif mode == RAISE:
+            raise IndexError(
+                f"[{op}] index {entry} is out of bounds for axis {axis} with size {size}"
+            )
+        else:
+            placed[i] = axis, as_indices(op, entry)
+    return placed
+
+
+def _without_masks(
+    op: str, a: mx.array, placed: list[tuple[int, Entry]]
+) -> tuple[mx.array, list[Entry]]:
+    """Replaces each mask with its true positions. A 0-d mask indexes a new axis of `a`."""
+    entries: list[Entry] = []
+    added = 0
+    for axis, entry in placed:
+        if not is_mask(entry):
+            entries.append(entry)
+            continue
+        if entry.ndim == 0:
+            a, entry = mx.expand_dims(a, axis + added), entry.reshape(1)
+            added += 1
+        entries += nonzero(entry, size=_count(op, entry))
+    return a, entries
+
+
+def _count(op: str, mask: mx.array) -> int:
+    count = count_true(op, mask, None)
+    try:
+        return int(count)
+    except (ValueError, RuntimeError):
+        if not ext.is_tracer(count):
+            raise
+        raise ValueError(
+            f"[{op}] this key's mask makes a shape depend on data, which mx.compile and mx.vmap "
+            "cannot trace: use masked_select or nonzero, and pass size="
+        ) from None
+
+
+def read(
+    a: mx.array, key: Any, bounds: Bounds, fill_value: ArrayLike = 0, like_mlx: bool = False
+) -> mx.array:
+    """`getitem`. With `like_mlx`, a key that MLX and NumPy read differently is read MLX's way."""
+    op = "getitem"
+    if _picks_rows(a, key):
+        return gather(op, a, [key], slices_map(op, a, key, 0), bounds, fill_value, None)
+    placed = _entries(op, a, key, bounds)
+    arrays = [entry for _, entry in placed if isinstance(entry, mx.array)]
+    if not arrays:
+        return a[tuple(entry for _, entry in placed if entry is not Ellipsis)]
+    if len(placed) == 1 and is_mask(arrays[0]):
+        return masked_select(a, arrays[0], size=_count(op, arrays[0]))
+
+    a, entries = _without_masks(op, a, placed)
+    selection = select(op, entries, like_mlx)
+    windows = [axis if isinstance(axis, slice) else WHOLE for axis in selection.axes]
+    if any(window is not WHOLE for window in windows):
+        a = a[tuple(windows)]
+        selection.axes = [WHOLE if isinstance(axis, slice) else axis for axis in selection.axes]
+    result = gather(op, a, *selection.addressing(op, a.shape), bounds, fill_value, None)
+    return mx.expand_dims(result, selection.new_axes) if selection.new_axes else result
+
+
+def _fitted(values: mx.array, shape: list[int]) -> mx.array:
+    """`values` with the rank of `shape`, once it is known to broadcast to it."""
+    check_broadcasts("setitem", "values", values.shape, shape)
+    return with_rank(values, len(shape), None)
+
+
+def _write_through_mask(
+    a: mx.array, placed: list[tuple[int, Entry]], values: mx.array, mode: Mode, like_mlx: bool
+) -> mx.array | None:
+    """The assignments through one mask that need not know its true positions, or else None."""
+    at = next(i for i, (_, entry) in enumerate(placed) if isinstance(entry, mx.array))
+    mask = placed[at][1]
+    assert isinstance(mask, mx.array)
+    before, after = (
+        [entry for _, entry in part if entry is not Ellipsis]
+        for part in (placed[:at], placed[at + 1 :])
+    )
+    trailing = sum(not isinstance(entry, int) for entry in after)
+    spread = with_trailing_axes(mask, trailing)
+    whole = all(entry is WHOLE for entry in before + after)
+
+    if values.ndim <= trailing:
+        window = (*before, *[WHOLE] * mask.ndim, *after)
+        view = a if whole else a[window]
+        check_broadcasts("setitem", "values", values.shape, view.shape[view.ndim - trailing :])
+        filled = ext.select("setitem", spread, values, view, None)
+        return filled if whole else _write_window(a, window, filled)
+    if before or not whole:
+        return None
+    # As in MLX, rows to spare are ignored where counting the mask would stall or stop a trace.
+    lazy = like_mlx or mode != "raise" or ext.is_tracer(mask)
+    shape = [len(values) if lazy else _count("setitem", mask), *a.shape[mask.ndim :]]
+    source = mx.broadcast_to(_fitted(values, shape), shape)
+    return masked_scatter(a, spread, source, mode=mode)
+
+
+def _write_window(a: mx.array, window: tuple[Entry, ...], values: mx.array) -> mx.array:
+    """Assigns through integers, slices and None. The values have the rank of `a[window]`."""
+    kept = [entry for entry in window if not isinstance(entry, int)]
+    values = mx.squeeze(values, [i for i, entry in enumerate(kept) if entry is None])
+    axes = [entry for entry in window if entry is not None]
+    values = mx.expand_dims(values, [i for i, entry in enumerate(axes) if isinstance(entry, int)])
+    result = a[...]
+    result[tuple(slice(i, i + 1) if isinstance(i, int) else i for i in axes)] = values
+    return result
+
+
+def write(
+    a: mx.array, key: Any, values: Any, mode: Mode, wrap_negative: bool, like_mlx: bool = False
+) -> mx.array:
+    """`setitem`, with `like_mlx` as in `read`."""
+    op = "setitem"
+    bounds = bounds_of(op, mode, wrap_negative)
+    if _picks_rows(a, key):
+        return scatter(op, a, [key], values, slices_map(op, a, key, 0), bounds, None)
+    values = cast(op, values, a.dtype, None)
+    while values.ndim and values.shape[0] == 1:
+        values = values.squeeze(0)
+    if values.ndim == 0 and is_mask(key) and key.shape == a.shape:
+        return ext.select(op, key, values, a, None)
+    placed = _entries(op, a, key, bounds)
+    arrays = [entry for _, entry in placed if isinstance(entry, mx.array)]
+    if not arrays:
+        window = tuple(entry for _, entry in placed if entry is not Ellipsis)
+        return _write_window(a, window, _fitted(values, list(a[window].shape)))
+    if len(arrays) == 1 and is_mask(arrays[0]):
+        result = _write_through_mask(a, placed, values, mode, like_mlx)
+        if result is not None:
+            return result
+
+    target, entries = _without_masks(op, a, placed)
+    selection = select(op, entries, like_mlx)
+    shape = selection.shape(target.shape)
+    for axis in selection.new_axes:
+        shape.insert(axis, 1)
+    values = mx.squeeze(_fitted(values, shape), selection.new_axes)
+    # Slices become index arrays too, so that the scatter can work in place.
+    indices, index_map = selection.addressing(op, target.shape)
+    result = scatter(op, target, indices, values, index_map, bounds, None)
+    return result if target is a else result.reshape(a.shape)
+
+
+def getitem(
+    a: ArrayLike,
+    key: Any,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    fill_value: ArrayLike = 0,
+    stream: Stream = None,
+) -> mx.array:
+    """`a[key]` by NumPy's rules: integers, slices, None, Ellipsis, index arrays and masks.
+
+    A mask is evaluated, because the result's shape depends on it.
+
+    >>> a = mx.array([[1, -2, 3], [-4, 5, -6]])
+    >>> mi.getitem(a, a > 0).tolist()
+    [1, 3, 5]
+    >>> mi.getitem(a, np.s_[::-1, [True, False, True]]).tolist()
+    [[-4, -6], [1, 3]]
+    """
+    with nullcontext() if stream is None else mx.stream(stream):
+        return read(
+            as_array("getitem", a), key, bounds_of("getitem", mode, wrap_negative), fill_value
+        )
+
+
+def setitem(
+    a: ArrayLike,
+    key: Any,
+    values: ArrayLike,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """A copy of `a` after NumPy's `a[key] = values`. Among duplicate indices the last wins.
+
+    Assigning one value, or one row, through one mask stays lazy and compiles.
+
+    >>> a = mx.array([[1, -2, 3], [-4, 5, -6]])
+    >>> mi.setitem(a, a < 0, 0).tolist()
+    [[1, 0, 3], [0, 5, 0]]
+    >>> mi.setitem(a, ([0, 1], [2, 0]), [30, 40]).tolist()
+    [[1, -2, 30], [40, 5, -6]]
+    """
+    with nullcontext() if stream is None else mx.stream(stream):
+        return write(as_array("setitem", a), key, values, mode, wrap_negative)

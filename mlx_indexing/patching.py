@@ -1,0 +1,182 @@
+"""Routes MLX's own names through this package, and back."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+import mlx_indexing as mi
+from mlx_indexing._arguments import Mode, bounds_of
+from mlx_indexing._native import ext
+from mlx_indexing.indexing import read, write
+
+Function = Callable[..., Any]
+
+_INDEXED = ("take", "take_along_axis", "put_along_axis")
+_SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
+_OTHERS = ("unique", "repeat", "topk", "argpartition", "searchsorted", "arange", "eval")
+_ALIASES = {"cumulative_sum": "cumsum", "cumulative_prod": "cumprod"}
+_ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
+
+_stock_getitem = mx.array.__getitem__
+_stock_setitem = mx.array.__setitem__
+_stock_where = mx.where
+_stock_export_function: Function = mx.export_function
+
+# The patches in force, outermost first, and what the outermost one replaced.
+_patches: list["Patch"] = []
+_replaced: dict[tuple[object, str], Function] = {}
+_lock = threading.RLock()
+
+
+class _ThreadState(threading.local):
+    exporting = False
+
+
+_thread = _ThreadState()
+
+
+def _has_arrays(key: Any) -> bool:
+    if not isinstance(key, tuple):
+        return isinstance(key, _ARRAY_KEYS)
+    for entry in key:  # noqa: SIM110 - every slice of a patched program pays for this loop
+        if isinstance(entry, _ARRAY_KEYS):
+            return True
+    return False
+
+
+def _where(*args: Any, **kwargs: Any) -> Any:
+    # mx.compile fuses the stock op with its neighbours, and no extension's.
+    if len(args) == 3 and any(isinstance(x, mx.array) and ext.is_tracer(x) for x in args):
+        return _stock_where(*args, **kwargs)
+    return mi.where(*args, **kwargs)
+
+
+def _exporting(export: Function) -> Function:
+    """`export` with the patch lifted in its thread, since MLX cannot save our primitives."""
+
+    def export_stock_ops(*args: Any, **kwargs: Any) -> Any:
+        before, _thread.exporting = _thread.exporting, True
+        try:
+            return export(*args, **kwargs)
+        finally:
+            _thread.exporting = before
+
+    return export_stock_ops
+
+
+def _export_function(file_or_callback: Any, fun: Function, *args: Any, **kwargs: Any) -> None:
+    try:
+        _stock_export_function(file_or_callback, fun, *args, **kwargs)
+    except ValueError as error:
+        if "primitive" not in str(error) or not isinstance(file_or_callback, str | os.PathLike):
+            raise
+        # `fun` may hold arrays that our ops made earlier and nobody has evaluated, such as a
+        # model's table of frequencies. One real call turns those into constants.
+        inputs = {name: x for name, x in kwargs.items() if name not in ("shapeless", "metadata")}
+        mi.eval(fun(*args, **inputs))
+        _stock_export_function(file_or_callback, fun, *args, **kwargs)
+
+
+def _routed(owner: object, name: str, ours: Function) -> Function:
+    stock = _replaced.get((owner, name)) or getattr(owner, name)
+
+    @functools.wraps(stock)
+    def route(*args: Any, **kwargs: Any) -> Any:
+        return (stock if _thread.exporting else ours)(*args, **kwargs)
+
+    return route
+
+
+def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
+    bounds = bounds_of("patch", mode, True)
+
+    def getitem(a: mx.array, key: Any) -> mx.array:
+        if _has_arrays(key) and not _thread.exporting:
+            return read(a, key, bounds, like_mlx=True)
+        return _stock_getitem(a, key)
+
+    def setitem(a: mx.array, key: Any, values: Any) -> None:
+        if _has_arrays(key) and not _thread.exporting:
+            # Assigning to the Ellipsis makes `a` the new array, with no copy.
+            key, values = ..., write(a, key, values, mode, wrap_negative=True, like_mlx=True)
+        _stock_setitem(a, key, values)
+
+    ops: dict[str, Function] = {name: getattr(mi, name) for name in _SCANS + _OTHERS}
+    ops |= {name: functools.partial(getattr(mi, name), mode=mode) for name in _INDEXED}
+    ops |= {alias: ops[name] for alias, name in _ALIASES.items()} | {"where": _where}
+    return {
+        **{(mx, name): _routed(mx, name, op) for name, op in ops.items()},
+        **{(mx.array, name): _routed(mx.array, name, ops[name]) for name in _SCANS},
+        (mx.array, "__getitem__"): getitem,
+        (mx.array, "__setitem__"): setitem,
+        (mx, "export_function"): _exporting(_export_function),
+        (mx.FunctionExporter, "__call__"): _exporter_call,
+    }
+
+
+_exporter_call = _exporting(mx.FunctionExporter.__call__)
+
+
+def _apply_innermost() -> None:
+    functions = _replacements(_patches[-1].mode) if _patches else dict(_replaced)
+    for (owner, name), function in functions.items():
+        _replaced.setdefault((owner, name), vars(owner)[name])
+        setattr(owner, name, function)
+    if not _patches:
+        _replaced.clear()
+
+
+class Patch:
+    """What `patch` returns. Leaving its `with` block restores what was there before it."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            if self in _patches:
+                del _patches[_patches.index(self) :]
+                _apply_innermost()
+
+
+def patch(mode: Mode = "raise") -> Patch:
+    """Routes `mlx.core`'s ops of the same names, and `a[key]` with arrays, through this package.
+
+    It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
+    block. `mode` says what an index out of bounds does, and `mx.eval` reports recorded faults.
+
+    >>> a = mx.array([3, -1, 4])
+    >>> with mi.patch():
+    ...     a[a > 0].tolist()
+    [3, 4]
+    >>> with mi.patch(mode="clip"):
+    ...     a[mx.array([7])].tolist()
+    [4]
+    """
+    bounds_of("patch", mode, True)
+    with _lock:
+        _patches.append(Patch(mode))
+        _apply_innermost()
+        return _patches[-1]
+
+
+def unpatch() -> None:
+    """Undoes every `patch`. It does nothing if there is none.
+
+    >>> stock = mx.take
+    >>> _ = mi.patch()
+    >>> mi.unpatch()
+    >>> mx.take is stock
+    True
+    """
+    with _lock:
+        _patches.clear()
+        _apply_innermost()

@@ -1,0 +1,82 @@
+"""The benchmark's cases, checks and reports. Nothing here asserts a time."""
+
+import json
+import math
+
+import mlx.core as mx
+import pytest
+
+import mlx_indexing as mi
+from mlx_indexing import bench
+from mlx_indexing.bench.case import Case, Job, Variant
+from mlx_indexing.bench.measure import Result, measure
+from mlx_indexing.bench.report import summarise
+
+
+@pytest.mark.parametrize("op", bench.OPS)
+def test_each_op_agrees_with_a_peer(op):
+    case = next(case for case in bench.CASES if case.op == op and case.size == "cache")
+    result = measure(case, ["mlx", "numpy"], seed=1, budget=0)
+    assert (result.failure, result.peer_errors) == (None, {})
+    assert result.fastest_peer
+
+
+def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
+    def wrong(draw):
+        return Job((draw.values(100),), ours=mi.cumprod, mlx=mx.cumsum)
+
+    monkeypatch.setattr(bench, "CASES", [Case("cumsum", "cache", Variant(), wrong)])
+    assert bench.main(["--seconds", "0"]) == 1
+    assert "FAILED cumsum cache: our result agrees with no peer's" in capsys.readouterr().out
+
+
+def test_the_seed_decides_the_shapes():
+    case = next(case for case in bench.CASES if case.size == "cache")
+    first, again, other = (case.job(seed).inputs[0].shape for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_summary_takes_the_fastest_peer_of_each_case():
+    summary = summarise(
+        [
+            Result("a", "cache", "", seconds={"ours": 1, "mlx": 16, "jax": 2}),
+            Result("a", "large", "", seconds={"ours": 1, "mlx": 8, "jax": 9}),
+            Result("a", "tiny", "", seconds={"ours": 3, "mlx": 2}),
+            Result("b", "cache", "", seconds={"ours": 1, "mlx": 99}, failure="wrong"),
+        ]
+    )
+    assert summary["overall"] == pytest.approx(
+        {"cases": 2, "vs_fastest": 4, "vs_mlx": math.sqrt(128)}
+    )
+    assert summary["worst"][0] == {"case": "a cache", "peer": "jax", "speedup": 2}
+    assert summary["tiny_cost"] == {"a tiny": 1.5}
+
+
+def test_table_and_json(tmp_path, capsys):
+    path = tmp_path / "results.json"
+    options = ["--sizes", "tiny,cache", "--peers", "mlx", "--seconds", "0", "--json", str(path)]
+    assert bench.main(["gather_2d", *options]) == 0
+    cases = json.loads(path.read_text())["cases"]
+    assert [(case["size"], list(case["seconds"])) for case in cases] == [
+        ("tiny", ["ours", "mlx"]),
+        ("cache", ["ours", "mlx"]),
+    ]
+    assert "2/2 gather_2d" in capsys.readouterr().out
+
+
+def test_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    path = tmp_path / "chart.svg"
+    assert (
+        bench.main(["gather_2d", "--sizes", "cache", "--seconds", "0", "--chart", str(path)]) == 0
+    )
+    assert "gather_2d" in path.read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments", ["tak", "--sizes small", "--chart chart.txt", "nonzero --sizes tiny", "--seed -1"]
+)
+def test_bad_arguments_stop_before_measuring(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        bench.main(arguments.split())
+    assert capsys.readouterr().out == ""
