@@ -110,7 +110,7 @@ def test_a_compiled_function_recovers(backend):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda x, ids: mi.take(x, ids),
+        lambda x, ids: mi.take(x, ids, 0),
         lambda x, ids: mi.embedding(x, ids),
         lambda x, ids: mi.take_along_axis(x, ids[:, None], 0),
         lambda x, ids: mi.gather_nd(x, ids[:, None]),

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from tests.table import for_ops
-from tests.table.arrays import ALL_DTYPES, FLOAT32, INT32, INTEGERS, mx_dtype, to_mx, to_np
+from tests.table.arrays import ALL_DTYPES, FLOAT32, INT32, INTEGERS, NUMBERS, mx_dtype, to_mx, to_np
 from tests.table.checks import assert_close, fetch, leaves, naming
 from tests.table.record import Call
 
 SHAPES = ((), (4,), (1, 4), (2, 3), (2, 1, 3), (0,), (2, 0))
 AXES = ({}, *({"axis": axis} for axis in (None, 0, 1, -1)))
-SCALARS = (True, 2, 2**40, 2.5, 1j)
+SCALARS = (True, 2, 2.5, 1j)
 
 
 def arrays(shapes=SHAPES, dtypes=(FLOAT32,)):
@@ -55,6 +55,8 @@ def where_calls():
     operands = [*every_dtype(), *SCALARS]
     yield from combine([np.array([True, False, True]), True], operands, operands)
     yield from combine(operands, [1], [2.5])
+    # Beside a bool array MLX truncates such an integer to int32, which is not worth copying.
+    yield from combine([False], [*arrays([(2,)], NUMBERS), *SCALARS], [2**40])
 
 
 def unique_calls():
@@ -124,8 +126,8 @@ def test_every_call_that_mlx_accepts(op):
             stock = call.apply(getattr(mx, op.name), operands)
         except (TypeError, ValueError, IndexError, RuntimeError):
             continue
-        if op.indexed and call.args[0].size == 0 and np.size(call.args[1]):
-            continue  # Any index into an empty axis is out of bounds, which MLX does not check.
+        if op.indexed and call.args[0].size == 0 and any(map(np.size, call.args[1:3])):
+            continue  # MLX checks neither the indices nor the values that meet an empty array.
         accepted += 1
         with naming(op, call):
             ours = op.run(call, operands)

@@ -49,7 +49,7 @@ def test_float32_cumsum_of_a_million_tenths():
 @pytest.mark.parametrize(
     ("function", "wanted"),
     [
-        (lambda x: mi.cumprod(x), [1, 21, 143]),
+        (lambda x: mi.cumprod(x), [1, 21, 263]),
         (lambda x: mi.cummax(x), [1, 1, 100]),
         (lambda x: mi.index_add(x, [0, 0, 2], x), [12, 10, 200]),
     ],

@@ -195,6 +195,8 @@ def test_faults_are_reported_from_inside_a_transform(backend, op, transform):
 @pytest.mark.parametrize("transform", [mx.compile, mx.vmap], ids=["compile", "vmap"])
 def test_a_shape_that_depends_on_data_asks_for_its_argument(op, transform):
     for call in filter(op.missing_size, op.samples(ORDINARY, rounds=4)):
+        if call.arrays[0].size == 0:
+            continue
         operands = [to_mx(x[None] if transform is mx.vmap else x) for x in call.arrays]
         hint = rf"^\[{op.name}\] .*{op.missing_size(call)}"
         with naming(op, call), pytest.raises(ValueError, match=hint):

@@ -39,7 +39,7 @@ def take_along_axis(a, indices, axis=-1, *, fill_value=0, **bounds):
     shape = np.broadcast_shapes(with_axis(a.shape, axis, 1), indices.shape)
     a = np.broadcast_to(a, with_axis(shape, axis, a.shape[axis]))
     coordinates = list(np.indices(shape, sparse=True))
-    coordinates[axis] = resolve(np.broadcast_to(indices, shape), a.shape[axis], **bounds)
+    coordinates[axis] = resolve(indices, a.shape[axis], **bounds)
     return _pick(a, coordinates, fill_value)
 
 
@@ -102,7 +102,7 @@ def points_into(g, sizes, as_tuple, batch=()):
     shape = (*batch, *g.index_shape(int(np.prod(sizes))))
     if not as_tuple:
         return np.stack([g.indices(shape, size) for size in sizes], -1), shape
-    shapes = [shape] + [shape if batch else g.broadcastable(shape) for _ in sizes[1:]]
+    shapes = [shape] + [shape if batch or 0 in shape else g.broadcastable(shape) for _ in sizes[1:]]
     return tuple(map(g.indices, shapes, sizes)), shape
 
 

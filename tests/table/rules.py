@@ -62,8 +62,8 @@ def identity(reduce, dtype):
 
 def update(a, slots, values, reduce=None, include_self=True):
     """`a` with `values` assigned to, or combined into, the flat positions `slots`."""
-    values = np.broadcast_to(np.asarray(values), slots.shape)[slots != SKIPPED]
-    slots = slots[slots != SKIPPED]
+    slots, values = np.broadcast_arrays(slots, values)
+    slots, values = slots[slots != SKIPPED], values[slots != SKIPPED]
     if reduce is None:
         out = a.flatten()
         out[slots] = values.astype(a.dtype)

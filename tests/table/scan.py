@@ -105,8 +105,10 @@ def build_linear_scan(g, shape, axis, extra):
     options |= {"initial": _initial(g, shape, axis, g.data)} if "initial" in extra else {}
     options |= {"resets": _resets(g, shape, axis)} if "resets" in extra else {}
     a_shape, b_shape = [g.broadcastable(shape), shape][:: g.choose(1, 1, -1)]
-    # A factor that is broadcast along the axis compounds, so it must start nearer to one.
-    a = g.factors(a_shape, shape[axis] if a_shape == shape else shape[axis] ** 2)
+    a = g.factors(a_shape, shape[axis])
+    if a_shape != shape:
+        # A factor that is broadcast along the axis compounds, and so does its rounding error.
+        a = np.array(0.9 * widen(a) / np.maximum(abs(widen(a)), 0.9)).astype(a.dtype)
     return Call(a, g.data(b_shape), axis=g.spell(axis, shape), **options)
 
 

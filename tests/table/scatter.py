@@ -27,8 +27,8 @@ def _reduction(g, reduce):
 
 def scatter_reduce(a, indices, values, axis=0, reduce="sum", include_self=True, **bounds):
     if axis is not None:
-        indices = np.broadcast_to(indices, np.broadcast_shapes(indices.shape, np.shape(values)))
-        shape = np.broadcast_shapes(with_axis(a.shape, axis % a.ndim, 1), indices.shape)
+        others = with_axis(a.shape, axis % a.ndim, 1)
+        shape = np.broadcast_shapes(others, indices.shape, np.shape(values))
         a = np.broadcast_to(a, with_axis(shape, axis % a.ndim, a.shape[axis]))
     slots = gathered_slots(gather.take_along_axis, a, indices, axis, **bounds)
     return update(a, slots, values, reduce, include_self)
