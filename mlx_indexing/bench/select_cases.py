@@ -167,7 +167,8 @@ def top_k(d: Draw, width: int, k: int) -> Job:
         scores = d.distinct(rows * width, rows * width).reshape(rows, width)
         return replace(job, inputs=(scores.astype(np.float32),))
     return replace(
-        job, canonical=lambda values, i: np.stack([values, np.take_along_axis(job.inputs[0], i, -1)])
+        job,
+        canonical=lambda values, i: np.stack([values, np.take_along_axis(job.inputs[0], i, -1)]),
     )
 
 
