@@ -38,7 +38,7 @@ class Embedding(mlx.nn.Embedding):
         if padding_idx is not None:
             if not -num_embeddings <= padding_idx < num_embeddings:
                 raise IndexError(
-                    f"[Embedding] padding_idx {padding_idx} is out of bounds for {num_embeddings} rows"
+                    f"[Embedding] padding_idx {padding_idx} is outside {num_embeddings} rows"
                 )
             self.weight[padding_idx] = 0
 
