@@ -115,6 +115,14 @@ class TestOneBadIndex:
         ids = place(np.array([2, -1, 2, 0]))
         assert mi.bincount(ids, length=3, mode="drop").tolist() == [1, 0, 2]
 
+    def test_the_extremes_of_64_bits_overflow_nothing(self, backend, place):
+        row = np.arange(3, dtype=np.float32)
+        for extreme in map(np.array, (2**63 - 1, 2**63 - 2, 1 - 2**63, -(2**63), 2**64 - 1)):
+            check(BY_NAME["bincount"], Call(extreme[None], length=3), place)
+            for mode in MODES:
+                check(BY_NAME["take"], Call(row, extreme, mode=mode), place)
+                check(BY_NAME["slice_assign"], Call(row, row[1:] + 5, extreme, mode=mode), place)
+
     def test_negative_repeat_counts(self, backend, place):
         with pytest.raises((ValueError, IndexError), match=r"^\[repeat\]"):
             mi.eval(mi.repeat(mx.arange(3), place(np.array([2, -1, 2])), size=3))

@@ -1,6 +1,7 @@
 """A long life of mixed calls and caught faults."""
 
 import gc
+import os
 import resource
 import sys
 
@@ -60,7 +61,8 @@ def test_100_000_calls_with_1000_faults(pytestconfig):
         print(*endure())
     """
     # A sanitizer's quarantine of freed memory would look like growth.
-    output = process.output_of(script, ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=1")
+    sanitizer_options = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"
+    output = process.output_of(script, ASAN_OPTIONS=sanitizer_options)
     array_bytes, objects, process_bytes = map(int, output.split())
     assert array_bytes < 1 << 12
     assert objects < 2000

@@ -63,13 +63,16 @@ def test_seeded_text_repeats(llm):
     assert text(1) == text(1) != text(2)
 
 
-def test_batch_generation(llm):
-    response = mlx_lm.batch_generate(
-        *llm,
-        [llm[1].encode(prompt) for prompt in PROMPTS],
-        max_tokens=STEPS,
-        sampler=mi.make_sampler(temp=0.2, top_p=0.5, seed=0),
-        logits_processors=mi.make_logits_processors(repetition_penalty=1.1),
+def test_batch_generation_gives_the_texts_of_mlx_lm(llm):
+    ours, theirs = (
+        mlx_lm.batch_generate(
+            *llm,
+            [llm[1].encode(prompt) for prompt in PROMPTS],
+            max_tokens=STEPS,
+            sampler=module.make_sampler(temp=0.7, top_p=0.9, top_k=1),
+            logits_processors=module.make_logits_processors(repetition_penalty=1.1),
+        ).texts
+        for module in (mi, mlx_lm.sample_utils)
     )
-    assert "Paris" in response.texts[0]
-    assert "time" in response.texts[1]
+    assert ours == theirs
+    assert "Paris" in ours[0]

@@ -144,13 +144,6 @@ def test_compile_does_not_merge_calls_that_differ_only_in_options(op):
                 assert_matches(op, twin, fetch(result))
 
 
-def may_fix_a_shape(op, call):
-    """Calls that must restore a shape after flattening, or lay one array out by another's."""
-    beyond_plain = {"initial", "resets", "include_self", "size"} & call.kwargs.keys()
-    restores_shape = op.indexed == "scatter" and call.kwargs.get("axis", 0) is None
-    return not op.shapeless or beyond_plain or restores_shape or call.kwargs.get("reduce") == "mean"
-
-
 @for_ops(takes_arrays)
 def test_shapeless_compile(backend, op):
     for turn, recipe in enumerate(lazy_recipes(op)):
@@ -165,7 +158,8 @@ def test_shapeless_compile(backend, op):
             try:
                 outputs = fetch(compiled(*map(to_mx, second.arrays)))
             except (ValueError, RuntimeError):
-                if not may_fix_a_shape(op, second):
+                # Comparing whole slices, which MLX's unique cannot do, depends on their width.
+                if op.shapeless and not (op.name == "unique" and "axis" in second.kwargs):
                     raise
             else:
                 assert_matches(op, second, outputs)
