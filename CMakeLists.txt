@@ -38,7 +38,8 @@ add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing -fno
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csrc/primitives/*.cpp)
 nanobind_add_module(_ext NB_STATIC NOMINSIZE NB_DOMAIN mlx ${sources})
-target_link_libraries(_ext PRIVATE mlx)
+find_package(Threads REQUIRED)
+target_link_libraries(_ext PRIVATE mlx Threads::Threads)
 
 # Levels are linked from the lowest up. Where several hold the same inline function of the standard
 # library, the linker keeps the first, which every CPU that calls it can run.
@@ -63,9 +64,4 @@ if(APPLE)
   set_target_properties(
     mlx PROPERTIES INTERFACE_LINK_LIBRARIES
                    "-framework Metal;-framework Foundation;-framework QuartzCore")
-else()
-  find_package(OpenMP)
-  if(OpenMP_FOUND)
-    target_link_libraries(_ext PRIVATE OpenMP::OpenMP_CXX)
-  endif()
 endif()

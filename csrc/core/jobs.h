@@ -126,6 +126,9 @@ struct CompactJob {
     return collapse(space_of({&out, &mask, &values, &source}, 0, batch_dims));
   }
   int64_t length() const { return product(mask.shape, batch_dims); }
+  int64_t capacity() const {
+    return output == Output::count ? 0 : source ? source.length() : out.length();
+  }
   auto fields() { return std::tie(mask, values, source, out, output, batch_dims, fill, checked); }
 };
 

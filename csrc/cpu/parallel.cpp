@@ -1,60 +1,111 @@
 #include "cpu/parallel.h"
 
 #include <atomic>
-#include <new>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
 #include <thread>
 
-#if defined(__APPLE__)
+#ifdef __APPLE__
 #include <dispatch/dispatch.h>
-#elif defined(_OPENMP)
-#include <omp.h>
+#else
+#include <sched.h>
 #endif
 
 namespace mi::cpu {
 
 namespace {
 
-int default_thread_count() {
-#if defined(_OPENMP) && !defined(__APPLE__)
-  return omp_get_max_threads();
-#else
-  return std::max(1, int(std::thread::hardware_concurrency()));
-#endif
-}
-
-std::atomic<int> configured_threads = default_thread_count();
-
 struct Queue {
   int64_t count;
   void (*task)(void*, int64_t);
   void* context;
-  std::atomic<int64_t> next = 0;
+  std::atomic<int64_t> started = 0, finished = 0;
   std::atomic<bool> out_of_memory = false;
+
+  void drain() {
+    for (int64_t i = started++; i < count; i = started++) {
+      try {
+        task(context, i);
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+      }
+      ++finished;
+    }
+  }
 };
 
-void drain(void* shared, size_t) {
-  Queue& queue = *static_cast<Queue*>(shared);
-  try {
-    for (int64_t i = queue.next++; i < queue.count; i = queue.next++) queue.task(queue.context, i);
-  } catch (const std::bad_alloc&) {
-    queue.out_of_memory = true;
-  }
+#ifdef __APPLE__
+
+int usable_cores() { return int(std::thread::hardware_concurrency()); }
+
+void drain_together(const std::shared_ptr<Queue>& queue, int threads) {
+  dispatch_apply_f(threads, DISPATCH_APPLY_AUTO, queue.get(),
+                   [](void* shared, size_t) { static_cast<Queue*>(shared)->drain(); });
 }
 
-void drain_together(Queue& queue, int threads) {
-#if defined(__APPLE__)
-  dispatch_apply_f(threads, DISPATCH_APPLY_AUTO, &queue, drain);
-#elif defined(_OPENMP)
-#pragma omp parallel num_threads(threads)
-  drain(&queue, 0);
 #else
-  // ThreadSanitizer cannot see into OpenMP, so its build takes this branch.
-  if (threads == 1) return drain(&queue, 0);
-  std::thread helper(drain, &queue, 0);
-  drain_together(queue, threads - 1);
-  helper.join();
-#endif
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
+
+// Helpers are invited to a queue, but only the tasks that they start are waited for. OpenMP waits
+// for every thread of its team, which stalls a short job for a whole time slice on a busy machine.
+class Helpers {
+ public:
+  void invite(const std::shared_ptr<Queue>& queue, int count) {
+    std::unique_lock lock(mutex_);
+    try {
+      for (; threads_ < count; ++threads_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      // The job gets done by the threads that exist.
+    }
+    std::erase_if(invitations_, [](const auto& old) { return old->started >= old->count; });
+    invitations_.insert(invitations_.end(), count, queue);
+    has_invitations_ = true;
+    lock.unlock();
+    while (count-- > 0) invited_.notify_one();
+  }
+
+ private:
+  [[noreturn]] void serve() {
+    for (;;) {
+      // Jobs come in bursts, and waking a thread takes about this long.
+      auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+      while (!has_invitations_ && std::chrono::steady_clock::now() < patience)
+        std::this_thread::yield();
+      std::unique_lock lock(mutex_);
+      invited_.wait(lock, [this] { return !invitations_.empty(); });
+      std::shared_ptr<Queue> queue = std::move(invitations_.front());
+      invitations_.pop_front();
+      has_invitations_ = !invitations_.empty();
+      lock.unlock();
+      queue->drain();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable invited_;
+  std::deque<std::shared_ptr<Queue> > invitations_;
+  std::atomic<bool> has_invitations_ = false;
+  int threads_ = 0;
+};
+
+void drain_together(const std::shared_ptr<Queue>& queue, int threads) {
+  // Never freed: its threads run until the process ends.
+  static Helpers& helpers = *new Helpers;
+  helpers.invite(queue, threads - 1);
+  queue->drain();
+  while (queue->finished < queue->count) std::this_thread::yield();
+}
+
+#endif
+
+std::atomic<int> configured_threads = std::max(1, usable_cores());
 
 }  // namespace
 
@@ -63,9 +114,13 @@ int thread_count() { return configured_threads; }
 void set_thread_count(int count) { configured_threads = count; }
 
 void run_tasks(int64_t count, int threads, void (*task)(void*, int64_t), void* context) {
-  Queue queue{count, task, context};
-  threads > 1 ? drain_together(queue, threads) : drain(&queue, 0);
-  if (queue.out_of_memory) throw std::bad_alloc();
+  if (threads <= 1) {
+    for (int64_t i = 0; i < count; ++i) task(context, i);
+    return;
+  }
+  std::shared_ptr<Queue> queue(new Queue{count, task, context});
+  drain_together(queue, threads);
+  if (queue->out_of_memory) throw std::bad_alloc();
 }
 
 }  // namespace mi::cpu

@@ -62,7 +62,10 @@ int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds) {
   int64_t total = indices.size();
   if (total == 0) return -1;
   int64_t end = counts_from_end(bounds, indices.type) ? size : 0;
-  if (bounds.mode == Mode::truncate) size = INT64_MAX;
+  auto is_fine = [&](int64_t index) {
+    if (bounds.mode != Mode::truncate) return is_inside(from_start(index, end), size);
+    return from_start(index, end) >= 0 || indices.type == Type::u64;
+  };
   Reader reader(indices);
   Buffer<int64_t> rows, wide;
   for (int64_t first = 0; first < total; first += kBlock) {
@@ -71,7 +74,7 @@ int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds) {
         with_indices(reader.line(first, count, rows), count, wide, [&](const auto* block) {
           if (all_inside(block, count, size, end)) return count;
           int64_t i = 0;
-          while (i < count && is_inside(from_start(block[i], end), size)) ++i;
+          while (i < count && is_fine(block[i])) ++i;
           return i;
         });
     if (bad < count) return first + bad;

@@ -30,9 +30,7 @@ class Compaction {
         values_(job.values ? job.values : job.mask, job.batch_dims),
         length_(job.length()),
         chunks_(std::max<int64_t>(1, ceil_div(length_, kChunk))),
-        capacity_(job.output == expanded ? job.source.length()
-                  : job.output == count  ? 0
-                                         : job.out.length()),
+        capacity_(job.capacity()),
         ends_(size_of(batches_) * chunks_) {}
 
   bool run() {

@@ -116,7 +116,8 @@ class LineFolder {
   MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals) {
     int64_t used = 0;
     while (begin < end) {
-      if (begin < first_ || begin >= last_) stage(begin);
+      // Windows lie on a fixed grid, so rounding does not depend on where a thread starts.
+      if (begin < first_ || begin >= last_) stage(begin / kBlock * kBlock);
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
         row_loop_({job_.data.at(line_[kData]), offsets_.items + from,

@@ -1,0 +1,286 @@
+#include "primitives/node.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "cpu/levels.h"
+#include "cpu/pages.h"
+#include "mlx/backend/cpu/encoder.h"
+#include "primitives/composition.h"
+
+namespace mi {
+
+namespace {
+
+Tensor view(const array& a, int slot) {
+  Tensor tensor{nullptr, type_of(a.dtype()), Dims(a.shape().begin(), a.shape().end()),
+                Dims(a.strides().begin(), a.strides().end()), slot};
+  if (a.data_shared_ptr() && a.size() > 0) {
+    tensor.data = const_cast<char*>(a.data<char>());
+    tensor.origin = a.offset();
+  }
+  return tensor;
+}
+
+Tensors views(const Arrays& arrays, size_t first_slot) {
+  Tensors tensors;
+  for (const array& a : arrays) tensors.push_back(view(a, int(first_slot++)));
+  return tensors;
+}
+
+}  // namespace
+
+std::string text_of(const Dims& shape) {
+  std::string text = "(";
+  for (int64_t size : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(size);
+  return text + (shape.size() == 1 ? ",)" : ")");
+}
+
+mx::Shape checked_shape(const std::string& op, const Dims& shape, mx::Dtype dtype) {
+  double bytes = dtype.size();
+  for (int64_t size : shape) bytes *= double(size);
+  if (bytes > 1 << 26) {
+    rlimit limit;
+    getrlimit(RLIMIT_AS, &limit);
+    double memory = std::min(double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE)),
+                             double(limit.rlim_cur));
+    if (bytes > memory) {
+      throw error<OutOfMemory>(op, "a result of shape ", text_of(shape), " needs ", bytes / 1e9,
+                               " GB, but this process can have only ", memory / 1e9, " GB");
+    }
+  }
+  if (std::any_of(shape.begin(), shape.end(), [](int64_t size) { return size > INT32_MAX; })) {
+    throw error<std::invalid_argument>(op, "a result of shape ", text_of(shape),
+                                       " has an axis beyond MLX's limit of ", INT32_MAX);
+  }
+  return {shape.begin(), shape.end()};
+}
+
+Node::Node(const Call& call)
+    : mx::Primitive(call.stream), call_(call), log_(FaultLog::of_this_thread()) {}
+
+Arrays Node::apply(const std::function<std::shared_ptr<Node>(const Call&)>& make,
+                   const Operands& operands, const std::vector<mx::Dtype>& dtypes,
+                   const Call& call) {
+  std::shared_ptr<Node> node = make(call);
+  Arrays inputs;
+  node->dtypes_ = dtypes;
+  for (const Maybe& operand : operands) {
+    node->present_.push_back(operand.has_value());
+    if (operand) inputs.push_back(*operand);
+  }
+  std::vector<mx::Shape> shapes = node->output_shapes(inputs);
+  Arrays outputs = dtypes.size() == 1 ? Arrays{array(shapes[0], dtypes[0], node, inputs)}
+                                      : array::make_arrays(shapes, dtypes, node, inputs);
+
+  // The stream is fixed when the graph is built, so a job that the GPU cannot do moves now.
+  bool on_gpu = call.stream.device == mx::Device::gpu;
+  std::shared_ptr<Backend> backend =
+      on_gpu ? std::shared_ptr<Backend>(metal_backend(), [](Backend*) {}) : host().stand_in;
+  if (backend &&
+      backend->accepts(node->job(node->tensors(inputs), views(outputs, inputs.size())))) {
+    node->backend_ = backend;
+  } else if (on_gpu) {
+    return apply(make, operands, dtypes, {call.op, mx::default_stream(mx::Device::cpu)});
+  }
+  return outputs;
+}
+
+void Node::check_now(const array& result) {
+  auto& node = static_cast<Node&>(result.primitive());
+  std::vector<int> suspects = node.suspects();
+  size_t limit = node.backend_ ? size_t(1) << 20 : SIZE_MAX;
+  for (int i : suspects) {
+    const array& input = result.inputs()[node.input_index(i)];
+    if (!input.is_available() || input.size() > limit) return;
+  }
+  if (suspects.empty()) return;
+  if (Fault fault = node.diagnose(node.tensors(result.inputs()))) std::rethrow_exception(fault);
+}
+
+void Node::eval_cpu(const Arrays& inputs, Arrays& outputs) { evaluate(inputs, outputs); }
+
+void Node::eval_gpu(const Arrays& inputs, Arrays& outputs) { evaluate(inputs, outputs); }
+
+void Node::evaluate(const Arrays& inputs, Arrays& outputs) {
+  allocate(inputs, outputs);
+  Tensors in = tensors(inputs);
+  Job work = job(in, views(outputs, inputs.size()));
+  auto self = shared_from_this();
+  std::vector<int> suspected = suspects();
+  if (!suspected.empty()) log_->watch(stream());
+
+  if (!backend_) {
+    // MLX keeps the inputs alive until the task has run.
+    return mx::cpu::get_command_encoder(stream()).dispatch(
+        [self, work = std::move(work), in = std::move(in), checks = !suspected.empty()] {
+          try {
+            if (cpu::kernels().run(work) && checks) self->log_->record(self->diagnose(in));
+          } catch (const std::bad_alloc&) {
+            self->log_->record(fault<OutOfMemory>(self->call_.op, "ran out of working memory"));
+          }
+        });
+  }
+
+  if (!gpu::supports(work)) {
+    throw error<std::invalid_argument>(call_.op,
+                                       "these shapes are too large for the GPU kernel that was "
+                                       "chosen when the function was compiled");
+  }
+  // A kernel only raises the flag. The CPU then finds the fault in the same memory.
+  std::function<void()> done;
+  if (!suspected.empty()) {
+    std::vector<std::shared_ptr<array::Data>> held;
+    for (int i : suspected) held.push_back(inputs[input_index(i)].data_shared_ptr());
+    done = [self, held, in] {
+      if (self->log_->is_flagged()) self->log_->record(self->diagnose(in));
+    };
+  }
+  Arrays arrays = inputs;
+  arrays.insert(arrays.end(), outputs.begin(), outputs.end());
+  arrays.push_back(log_->gpu_flag());
+  backend_->run(work, gpu::plan(work, int(arrays.size())), arrays, stream(), done);
+}
+
+std::vector<mx::Shape> Node::output_shapes(const Arrays& inputs) {
+  std::vector<mx::Shape> result;
+  for (const Dims& shape : shapes(tensors(inputs))) {
+    result.push_back(checked_shape(call_.op, shape, dtypes_[result.size()]));
+  }
+  return result;
+}
+
+Arrays Node::vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
+                 const Arrays& outputs) {
+  Operands gradients;
+  if (is_inexact(type_of(dtypes_.back())))
+    gradients = pull_back(spread(primals), cotangents, outputs);
+  gradients.resize(present_.size());
+  Operands by_input;
+  for (size_t i = 0; i < present_.size(); ++i) {
+    if (present_[i]) by_input.push_back(gradients[i]);
+  }
+  Arrays result;
+  for (int input : argnums) {
+    const array& primal = primals[input];
+    result.push_back(by_input[input] ? sum_to(*by_input[input], primal, call_)
+                                     : zeros_like(primal, call_));
+  }
+  return result;
+}
+
+Arrays Node::jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) {
+  Operands moved(present_.size()), result;
+  for (int i = 0; i < int(present_.size()); ++i) {
+    auto found = std::find(argnums.begin(), argnums.end(), input_index(i));
+    if (!present_[i]) continue;
+    const array& primal = primals[input_index(i)];
+    moved[i] = found == argnums.end()
+                   ? zeros_like(primal, call_)
+                   : mx::astype(tangents[found - argnums.begin()], primal.dtype(), call_);
+  }
+  if (is_inexact(type_of(dtypes_.back()))) result = push_forward(spread(primals), moved);
+  result.resize(dtypes_.size());
+  Arrays outputs = array::make_arrays(output_shapes(primals), dtypes_, shared_from_this(), primals);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i] =
+        result[i] ? mx::astype(*result[i], dtypes_[i], call_) : zeros_like(outputs[i], call_);
+  }
+  return outputs;
+}
+
+std::pair<Arrays, std::vector<int>> Node::vmap(const Arrays& inputs, const std::vector<int>& axes) {
+  Operands operands = spread(inputs);
+  Dims ranks;
+  for (int i = 0; i < int(operands.size()); ++i) {
+    ranks.push_back(operands[i] ? int(operands[i]->ndim()) - (axes[input_index(i)] >= 0) : 0);
+  }
+  for (int i = 0; i < int(operands.size()); ++i) {
+    if (!operands[i]) continue;
+    int axis = axes[input_index(i)];
+    array front = axis < 0 ? mx::expand_dims(*operands[i], 0, call_)
+                           : mx::moveaxis(*operands[i], axis, 0, call_);
+    operands[i] = pad_rank(front, aligned_rank(i, ranks) + 1, 1, call_);
+  }
+  Arrays outputs = batched(operands);
+  bool is_mapped = std::any_of(axes.begin(), axes.end(), [](int axis) { return axis >= 0; });
+  for (array& output : outputs) {
+    if (!is_mapped) output = mx::squeeze(output, 0, call_);
+  }
+  return {outputs, std::vector<int>(outputs.size(), is_mapped ? 0 : -1)};
+}
+
+void Node::merge_size(int64_t& common, int64_t size, const Tensors& in) const {
+  if (size == 1 || size == common) return;
+  if (std::exchange(common, size) == 1) return;
+  std::string shapes;
+  for (const Tensor& tensor : in) {
+    if (tensor) shapes += (shapes.empty() ? "" : ", ") + text_of(tensor.shape);
+  }
+  throw error<std::invalid_argument>(call_.op, "the shapes ", shapes, " do not broadcast together");
+}
+
+void Node::merge_shape(Dims& common, const Dims& shape, const Tensors& in) const {
+  if (shape.size() > common.size()) common.insert(common.begin(), shape.size() - common.size(), 1);
+  for (size_t d = 0; d < shape.size(); ++d) {
+    merge_size(common[common.size() - shape.size() + d], shape[d], in);
+  }
+}
+
+int Node::input_index(int i) const {
+  return int(std::count(present_.begin(), present_.begin() + i, true));
+}
+
+void Node::allocate(const Arrays&, Arrays& outputs) const {
+  for (array& out : outputs) allocate_new(out);
+}
+
+void Node::allocate_new(array& out) const {
+  out.set_data(mx::allocator::malloc(out.nbytes()));
+  if (out.size() == 0) return;
+  if (!out.buffer().ptr())
+    throw error<OutOfMemory>(call_.op, "could not allocate ", out.nbytes(), " bytes");
+  if (!backend_) cpu::prefer_huge_pages(out.data<char>(), out.nbytes());
+}
+
+bool Node::take_over(const array& input, array& out) const {
+  // A small view must not keep a large buffer alive.
+  bool fits = input.shape() == out.shape() && input.itemsize() == out.itemsize() &&
+              out.size() > 0 && input.flags().row_contiguous && input.is_donatable() &&
+              input.buffer_size() <= 2 * out.nbytes() + (16 << 10);
+  if (fits) out.copy_shared_buffer(input, out.strides(), input.flags(), out.size());
+  return fits;
+}
+
+void Node::allocate_like(const array& model, array& out) const {
+  allocate_new(out);
+  if (model.flags().row_contiguous || model.shape() != out.shape() || out.size() == 0) return;
+  Tensor layout = view(model, 0);
+  Space walk = in_memory_order(space_of({&layout}, 0, layout.rank()));
+  if (walk.size() > 1 || walk[0].step[0] != 1) return;
+  out.copy_shared_buffer(out, model.strides(), {true, false, model.flags().col_contiguous},
+                         out.size());
+}
+
+bool Node::is_same_call(const Node& other) const {
+  return call_.op == other.call_.op && call_.stream == other.call_.stream &&
+         present_ == other.present_ && dtypes_ == other.dtypes_;
+}
+
+Operands Node::spread(const Arrays& inputs) const {
+  Operands operands;
+  auto next = inputs.begin();
+  for (bool present : present_) operands.push_back(present ? Maybe(*next++) : std::nullopt);
+  return operands;
+}
+
+Tensors Node::tensors(const Arrays& inputs) const {
+  Tensors result(present_.size());
+  for (int i = 0, slot = 0; i < int(present_.size()); ++i) {
+    if (present_[i]) result[i] = view(inputs[slot], slot);
+    slot += present_[i];
+  }
+  return result;
+}
+
+}  // namespace mi

@@ -1,0 +1,139 @@
+// What all of our primitives share: evaluation on either backend, fault reporting, and the
+// bookkeeping of MLX's transforms. A subclass gives its shapes, its job and its derivatives.
+#pragma once
+
+#include "core/jobs.h"
+#include "mlx/ops.h"
+#include "mlx/primitives.h"
+#include "primitives/backend.h"
+#include "primitives/faults.h"
+
+namespace mi {
+
+using mx::array;
+using Arrays = std::vector<array>;
+using Maybe = std::optional<array>;
+// A primitive's operands keep their places even where optional ones are left out.
+using Operands = std::vector<Maybe>;
+using Tensors = std::vector<Tensor>;
+
+// Where an op comes from: the public function that errors name, and the stream.
+struct Call {
+  std::string op;
+  mx::Stream stream;
+  operator mx::StreamOrDevice() const { return stream; }
+};
+
+class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
+ public:
+  explicit Node(const Call& call);
+
+  // `make(call)` builds the primitive, whose outputs have `dtypes`.
+  static Arrays apply(const std::function<std::shared_ptr<Node>(const Call&)>& make,
+                      const Operands& operands, const std::vector<mx::Dtype>& dtypes,
+                      const Call& call);
+
+  // Raises now what the kernel of `result` would find later, if its indices are already computed.
+  static void check_now(const array& result);
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) final;
+  void eval_gpu(const Arrays& inputs, Arrays& outputs) final;
+  Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
+             const Arrays& outputs) final;
+  Arrays jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) final;
+  std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs,
+                                           const std::vector<int>& axes) override;
+  std::vector<mx::Shape> output_shapes(const Arrays& inputs) final;
+
+ protected:
+  // Also rejects operands whose shapes do not fit together.
+  virtual std::vector<Dims> shapes(const Tensors& in) const = 0;
+  virtual Job job(const Tensors& in, const Tensors& out) const = 0;
+  // Gives the outputs their memory: by default, new and row-major.
+  virtual void allocate(const Arrays& inputs, Arrays& outputs) const;
+
+  // The operands in which `diagnose` looks for a fault.
+  virtual std::vector<int> suspects() const { return {}; }
+  virtual Fault diagnose(const Tensors&) const { return nullptr; }
+
+  // These are asked only where an output is inexact. What they leave out is zero.
+  virtual Operands pull_back(const Operands&, const Arrays& /*cotangents*/,
+                             const Arrays& /*outputs*/) const {
+    return {};
+  }
+  virtual Operands push_forward(const Operands&, const Operands& /*tangents*/) const { return {}; }
+
+  // The op on operands that each have one more leading dimension, which broadcasts.
+  virtual Arrays batched(const Operands& in) const = 0;
+  // The rank to which operand `i` is padded before that dimension is added.
+  virtual int aligned_rank(int i, const Dims& ranks) const { return int(ranks[i]); }
+
+  // Broadcasts `size` into `common`.
+  void merge_size(int64_t& common, int64_t size, const Tensors& in) const;
+  // Broadcasts `shape` into `common`, aligned at the last dimension.
+  void merge_shape(Dims& common, const Dims& shape, const Tensors& in) const;
+
+  // The index of operand `i` in MLX's list of inputs.
+  int input_index(int i) const;
+  bool has(int i) const { return i < int(present_.size()) && present_[i]; }
+
+  void allocate_new(array& out) const;
+  // Takes over the buffer of a row-major input of the same size that nobody else holds.
+  bool take_over(const array& input, array& out) const;
+  // New memory, laid out like that of `model` where that has the same shape and no gaps.
+  void allocate_like(const array& model, array& out) const;
+
+  bool is_same_call(const Node& other) const;
+
+  const Call call_;
+
+ private:
+  Operands spread(const Arrays& inputs) const;
+  Tensors tensors(const Arrays& inputs) const;
+  void evaluate(const Arrays& inputs, Arrays& outputs);
+
+  std::vector<bool> present_;
+  std::vector<mx::Dtype> dtypes_;
+  std::shared_ptr<FaultLog> log_;
+  std::shared_ptr<Backend> backend_;  // null for the CPU kernels
+};
+
+// A Node whose behaviour is fixed by a comparable struct.
+template <typename Params>
+class NodeWith : public Node {
+ public:
+  NodeWith(const Call& call, const Params& params) : Node(call), params_(params) {}
+
+  bool is_equivalent(const mx::Primitive& other) const final {
+    auto& twin = static_cast<const NodeWith&>(other);
+    return is_same_call(twin) && params_ == twin.params_;
+  }
+
+ protected:
+  const Params params_;
+};
+
+template <typename Primitive, typename Params>
+Arrays make(const Params& params, const Operands& operands, const std::vector<mx::Dtype>& dtypes,
+            const Call& call) {
+  return Node::apply([&](const Call& where) { return std::make_shared<Primitive>(where, params); },
+                     operands, dtypes, call);
+}
+
+std::string text_of(const Dims& shape);
+
+// Refuses a result that MLX cannot describe or this process cannot hold.
+mx::Shape checked_shape(const std::string& op, const Dims& shape, mx::Dtype dtype);
+
+inline Type type_of(mx::Dtype dtype) { return Type(dtype.val()); }
+inline bool operator==(Bounds a, Bounds b) {
+  return a.mode == b.mode && a.wrap_negative == b.wrap_negative;
+}
+
+inline Dims without_last(const Dims& dims) { return {dims.begin(), dims.end() - 1}; }
+inline Dims followed_by(Dims dims, int64_t last) {
+  dims.push_back(last);
+  return dims;
+}
+
+}  // namespace mi

@@ -1,0 +1,138 @@
+// The functions that put our primitives into a graph. core/jobs.h says what each computes.
+#pragma once
+
+#include "primitives/node.h"
+
+namespace mi {
+
+// Bit d stands for dimension d.
+using DimSet = uint64_t;
+
+inline DimSet dims_below(int rank) { return (DimSet(1) << rank) - 1; }
+
+// How an array and its indices lie in the iteration space, which is the shape of a gather's result
+// and of a scatter's updates.
+struct IndexMap {
+  int rank;             // of the iteration space
+  DimSet indexed_axes;  // the array's axes that the indices address
+  DimSet array_dims;    // where the array's other axes lie
+  DimSet index_dims;    // where the indices' axes lie
+  bool packed = false;  // one index array holds the coordinates on its last axis
+  bool flat = false;    // one index addresses `indexed_axes` together, in row-major order
+  int batch_dims = 0;   // leading dimensions that vmap added
+
+  bool operator==(const IndexMap&) const = default;
+
+  // For indices of the array's own rank.
+  static IndexMap along(int rank, int axis) {
+    DimSet indexed = DimSet(1) << axis;
+    return {rank, indexed, dims_below(rank) & ~indexed, dims_below(rank)};
+  }
+
+  IndexMap batched() const {
+    return {rank + 1, indexed_axes << 1, array_dims << 1 | 1, index_dims << 1 | 1, packed,
+            flat,     batch_dims + 1};
+  }
+};
+
+inline constexpr Bounds kDrop = {Mode::fill, false};
+
+struct GatherParams {
+  IndexMap map;
+  Bounds bounds;
+  uint64_t fill = 0;
+  bool operator==(const GatherParams&) const = default;
+};
+array gather(const array& a, const Arrays& indices, const GatherParams& params, const Call& call);
+
+struct ScatterParams {
+  IndexMap map;
+  Bounds bounds;
+  Fold fold;
+  bool include_self = true;
+  bool unique = false;
+  DimSet growing = 0;  // the dimensions along which `a` and the indices may be broadcast
+  bool operator==(const ScatterParams&) const = default;
+};
+array scatter(const array& a, const Arrays& indices, const array& updates,
+              const ScatterParams& params, const Call& call);
+
+array select(const array& condition, const array& x, const array& y, const Call& call);
+
+struct ScanParams {
+  Fold fold;
+  int axis;
+  bool reverse = false, inclusive = true;
+  bool operator==(const ScanParams&) const = default;
+};
+// The operands have one rank, and `initial` has size 1 along the axis.
+array scan(const array& x, const Maybe& coefficients, const Maybe& initial, const Maybe& resets,
+           const ScanParams& params, const Call& call);
+
+array arange(uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype, const Call& call);
+// Counts from `start` through the dimensions `dims` of `like`. The others have size 1.
+array iota(const array& like, DimSet dims, int64_t start, const Call& call);
+
+struct SegmentParams {
+  Fold fold;
+  int axis;
+  bool mean = false;
+  Bounds bounds = kDrop;
+  int batch_dims = 0;
+  bool operator==(const SegmentParams&) const = default;
+};
+// `offsets`, `rows`, `weights` and `mask` have data's rank, or just the batch dimensions and the
+// axis.
+array segment_reduce(const array& data, const array& offsets, const Maybe& rows,
+                     const Maybe& weights, const Maybe& mask, const Maybe& initial,
+                     const SegmentParams& params, const Call& call);
+
+// There are `entries` entries or, if `like` is given, as many as it has along `axis`. With
+// `bounded`, no offset may exceed that number.
+struct SegmentIdsParams {
+  int64_t entries = 0;
+  int axis = 0;
+  bool bounded = true;
+  bool operator==(const SegmentIdsParams&) const = default;
+};
+array segment_ids(const array& offsets, const Maybe& like, const SegmentIdsParams& params,
+                  const Call& call);
+
+struct CompactParams {
+  CompactJob::Output output;
+  int batch_dims = 0;
+  int64_t size = 0;
+  uint64_t fill = 0;
+  bool checked = false;
+  bool operator==(const CompactParams&) const = default;
+};
+array compact(const array& mask, const Maybe& values, const Maybe& source,
+              const CompactParams& params, const Call& call);
+
+struct TopKParams {
+  int64_t k;  // in a partition, a negative k counts from the end, as size + k + 1
+  bool largest, partition;
+  bool operator==(const TopKParams&) const = default;
+};
+array top_k(const array& x, const TopKParams& params, const Call& call);
+
+// A negative `groups` sorts plain values.
+struct SortParams {
+  int64_t groups = -1;
+  Bounds bounds = kDrop;
+  bool operator==(const SortParams&) const = default;
+};
+Arrays sort(const array& x, const SortParams& params, const Call& call);
+
+// The sequence's leading dimensions broadcast with the first ones of `values`.
+array search(const array& sequence, const array& values, bool right, const Call& call);
+
+struct SampleParams {
+  int32_t min_tokens;
+  FilterOrder order;
+  bool operator==(const SampleParams&) const = default;
+};
+// The operands of SampleJob, in its order. Without a key the result flags the removed tokens.
+Arrays sample(const Operands& operands, const SampleParams& params, const Call& call);
+
+}  // namespace mi

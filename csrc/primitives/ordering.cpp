@@ -1,0 +1,106 @@
+// TopK, Sort and Search give positions along the last axis, so they have no derivatives.
+#include "primitives/indexing.h"
+
+namespace mi {
+
+namespace {
+
+class TopK : public NodeWith<TopKParams> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "IndexingTopK"; }
+
+ protected:
+  int64_t k(const Tensor& x) const {
+    return params_.k < 0 ? x.length() + params_.k + 1 : params_.k;
+  }
+
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    int64_t length = in[0].length();
+    if (k(in[0]) > length || k(in[0]) < params_.partition) {
+      throw error<std::invalid_argument>(call_.op, "k=", params_.k,
+                                         " does not fit an axis with size ", length);
+    }
+    return {followed_by(without_last(in[0].shape), params_.partition ? length : params_.k)};
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    return TopKJob{in[0], out[0], k(in[0]), params_.largest, params_.partition};
+  }
+
+  Arrays batched(const Operands& in) const override { return {top_k(*in[0], params_, call_)}; }
+};
+
+class Sort : public NodeWith<SortParams> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "IndexingSort"; }
+
+ protected:
+  bool groups_ids() const { return params_.groups >= 0; }
+
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    const Dims& shape = in[0].shape;
+    reject_empty_axis(call_.op, in[0], params_.groups, 0, params_.bounds);
+    return {shape, groups_ids() ? followed_by(without_last(shape), params_.groups + 1) : shape};
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    return SortJob{in[0], out[0], groups_ids() ? Tensor{} : out[1],
+                   groups_ids() ? out[1] : Tensor{}, params_.bounds};
+  }
+
+  std::vector<int> suspects() const override { return index_suspects(params_.bounds, 0, 1); }
+
+  Fault diagnose(const Tensors& in) const override {
+    return first_index_fault(call_.op, in, {params_.groups}, {0}, params_.bounds);
+  }
+
+  Arrays batched(const Operands& in) const override { return sort(*in[0], params_, call_); }
+};
+
+class Search : public NodeWith<bool> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "IndexingSearch"; }
+
+ protected:
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    Dims shape = in[1].shape;
+    for (int d = 0; d + 1 < in[0].rank(); ++d) merge_size(shape[d], in[0].shape[d], in);
+    return {shape};
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    int batch = in[0].rank() - 1;
+    Tensor values = in[1].broadcast_to(out[0].shape), result = out[0];
+    if (values.can_merge(batch)) values = values.merged(batch), result = result.merged(batch);
+    Tensor sequence =
+        IndexLayout::place(in[0], dims_below(batch) | DimSet(1) << (result.rank() - 1),
+                           followed_by(without_last(result.shape), in[0].length()));
+    return SearchJob{sequence, values, result, params_};
+  }
+
+  Arrays batched(const Operands& in) const override {
+    return {search(*in[0], *in[1], params_, call_)};
+  }
+};
+
+}  // namespace
+
+array top_k(const array& x, const TopKParams& params, const Call& call) {
+  return make<TopK>(params, {x}, {params.partition ? mx::uint32 : mx::int32}, call)[0];
+}
+
+Arrays sort(const array& x, const SortParams& params, const Call& call) {
+  if (params.groups < 0) return make<Sort>(params, {x}, {mx::uint32, mx::bool_}, call);
+  return make<Sort>(params, {x}, {mx::int32, mx::int32}, call);
+}
+
+array search(const array& sequence, const array& values, bool right, const Call& call) {
+  mx::Dtype dtype = mx::promote_types(sequence.dtype(), values.dtype());
+  return make<Search>(right, {mx::astype(sequence, dtype, call), mx::astype(values, dtype, call)},
+                      {mx::uint32}, call)[0];
+}
+
+}  // namespace mi

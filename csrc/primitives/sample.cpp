@@ -1,0 +1,115 @@
+#include "cpu/levels.h"
+#include "primitives/composition.h"
+
+namespace mi {
+
+namespace {
+
+using enum SampleJob::Operand;
+
+class Sample : public NodeWith<SampleParams> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "IndexingSample"; }
+
+ protected:
+  Dims row_shape(const Tensors& in) const {
+    Dims shape = without_last(in[kLogits].shape);
+    for (int i : {kTemperature, kTopK, kTopP, kMinP}) merge_shape(shape, in[i].shape, in);
+    if (in[kKey]) merge_shape(shape, without_last(in[kKey].shape), in);
+    return shape;
+  }
+
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    if (in[kLogits].length() == 0)
+      throw error<std::invalid_argument>(call_.op, "the vocabulary is empty");
+    Dims rows = row_shape(in);
+    if (in[kKey]) return {rows, rows};
+    return {followed_by(rows, in[kLogits].length())};
+  }
+
+  SampleJob inputs_of(const Tensors& in) const {
+    Dims rows = row_shape(in);
+    auto per_row = [&](int i) { return in[i].broadcast_to(rows); };
+    auto lines = [&](int i) { return in[i].broadcast_to(followed_by(rows, in[i].length())); };
+    return {lines(kLogits),
+            per_row(kTemperature),
+            per_row(kTopK),
+            per_row(kTopP),
+            per_row(kMinP),
+            lines(kKey),
+            {},
+            {},
+            {},
+            params_.min_tokens,
+            params_.order};
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    SampleJob work = inputs_of(in);
+    (in[kKey] ? work.tokens : work.removed) = out[0];
+    if (in[kKey]) work.logprobs = out[1];
+    return work;
+  }
+
+  std::vector<int> suspects() const override {
+    std::vector<int> operands;
+    for (int i = kLogits; i < kKey; ++i) {
+      if (has(i)) operands.push_back(i);
+    }
+    return operands;
+  }
+
+  Fault diagnose(const Tensors& in) const override {
+    SampleJob work = inputs_of(in);
+    int64_t row = cpu::kernels().first_bad_row(work);
+    if (row < 0) return nullptr;
+    return fault<std::invalid_argument>(
+        call_.op, "row ", row,
+        " cannot be sampled: its logits hold NaN or nothing above -inf, or its settings are "
+        "outside "
+        "0 <= temperature < inf, 0 <= top_k, 0 <= top_p <= 1, 0 <= min_p <= 1");
+  }
+
+  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    return pull_back_through([this](const Operands& x) { return logprobs(x); }, in, cotangents[1]);
+  }
+
+  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+    return {std::nullopt,
+            push_forward_through([this](const Operands& x) { return logprobs(x); }, in, tangents)};
+  }
+
+  int aligned_rank(int i, const Dims& ranks) const override {
+    return int(ranks[kLogits]) - (i != kLogits && i != kKey);
+  }
+
+  Arrays batched(const Operands& in) const override { return sample(in, params_, call_); }
+
+ private:
+  array logprobs(Operands in) const {
+    array tokens = mx::expand_dims(sample(in, params_, call_)[0], -1, call_);
+    in[kKey].reset();
+    array removed = sample(in, params_, call_)[0], scaled = widen(*in[kLogits], call_);
+    if (const Maybe& temperature = in[kTemperature]) {
+      array divisor = select(*temperature, *temperature, array(1.0f), call_);
+      // A removed logit may be -inf, which would spoil the temperature's derivative.
+      scaled = select(removed, array(0.0f), scaled, call_);
+      scaled = mx::divide(scaled, mx::expand_dims(divisor, -1, call_), call_);
+    }
+    scaled = select(removed, array(-INFINITY), scaled, call_);
+    int rank = int(scaled.ndim());
+    array chosen = gather(scaled, {tokens}, {IndexMap::along(rank, rank - 1), kDrop}, call_);
+    return mx::squeeze(mx::subtract(chosen, mx::logsumexp(scaled, -1, true, call_), call_), -1,
+                       call_);
+  }
+};
+
+}  // namespace
+
+Arrays sample(const Operands& operands, const SampleParams& params, const Call& call) {
+  if (!operands[kKey]) return make<Sample>(params, operands, {mx::bool_}, call);
+  return make<Sample>(params, operands, {mx::uint32, mx::float32}, call);
+}
+
+}  // namespace mi

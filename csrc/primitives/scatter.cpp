@@ -1,0 +1,188 @@
+#include "primitives/indexing.h"
+
+namespace mi {
+
+namespace {
+
+enum Operand { kArray, kUpdates, kIndices };
+
+class Scatter : public IndexingNode<ScatterParams> {
+ public:
+  Scatter(const Call& call, const ScatterParams& params) : IndexingNode(call, params, kIndices) {}
+  const char* name() const override { return "IndexingScatter"; }
+
+ protected:
+  Dims update_shape(const Tensors& in) const {
+    Dims gathered = iteration_shape(in), shape = gathered;
+    merge_shape(shape, in[kUpdates].shape, in);
+    bool fits = shape.size() == gathered.size();
+    for (size_t d = 0; fits && d < shape.size(); ++d) {
+      fits = shape[d] == gathered[d] || (params_.growing >> d & 1);
+    }
+    if (fits) return shape;
+    throw error<std::invalid_argument>(call_.op, "values of shape ", text_of(in[kUpdates].shape),
+                                       " do not broadcast to ", text_of(gathered));
+  }
+
+  // The iteration dimension of each axis of the array, or -1 for an indexed axis.
+  std::vector<int> dims_of_axes(int rank) const {
+    std::vector<int> dims;
+    DimSet left = params_.map.array_dims;
+    for (int axis = 0; axis < rank; ++axis) {
+      bool indexed = params_.map.indexed_axes >> axis & 1;
+      dims.push_back(indexed ? -1 : std::countr_zero(left));
+      if (!indexed) left &= left - 1;
+    }
+    return dims;
+  }
+
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    Dims updates = update_shape(in), shape = in[kArray].shape;
+    std::vector<int> dims = dims_of_axes(in[kArray].rank());
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (dims[axis] >= 0 && (params_.growing >> dims[axis] & 1)) shape[axis] = updates[dims[axis]];
+    }
+    return {shape};
+  }
+
+  void allocate(const Arrays& inputs, Arrays& outputs) const override {
+    if (!take_over(inputs[kArray], outputs[0])) allocate_new(outputs[0]);
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    bool in_place = out[0].data && out[0].data == in[kArray].data;
+    // A sum of booleans is their maximum.
+    Fold fold = params_.fold == Fold::sum && out[0].type == Type::bool_ ? Fold::max : params_.fold;
+    return ScatterJob{
+        layout(out[0], in).indexing(in[kUpdates].broadcast_to(update_shape(in)), params_.bounds),
+        in_place ? Tensor{} : in[kArray].broadcast_to(out[0].shape),
+        out[0],
+        fold,
+        params_.include_self,
+        params_.unique};
+  }
+
+  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    const array& cotangent = cotangents[0];
+    array of_updates = at_updates(cotangent, in);
+    if (params_.fold == Fold::assign) {
+      return {without_touched(cotangent, in),
+              params_.unique ? of_updates
+                             : select(survivors(cotangent, of_updates, in), of_updates,
+                                      array(0, cotangent.dtype()), call_)};
+    }
+    array of_array = params_.include_self ? cotangent : without_touched(cotangent, in);
+    if (params_.fold == Fold::sum) return {of_array, of_updates};
+    auto [array_slope, update_slope] = slopes(in);
+    return {times(of_array, mx::conjugate(array_slope, call_)),
+            times(of_updates, mx::conjugate(update_slope, call_))};
+  }
+
+  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+    if (params_.fold == Fold::assign || params_.fold == Fold::sum) {
+      return {into(*tangents[kArray], *tangents[kUpdates], params_.fold, params_.include_self, in)};
+    }
+    auto [array_slope, update_slope] = slopes(in);
+    return {into(times(*tangents[kArray], array_slope), times(*tangents[kUpdates], update_slope),
+                 Fold::sum, params_.include_self, in)};
+  }
+
+  Arrays batched(const Operands& in) const override {
+    ScatterParams params = params_;
+    params.map = params.map.batched();
+    params.growing = params.growing << 1 | 1;
+    return {scatter(*in[kArray], indices_of(in), *in[kUpdates], params, call_)};
+  }
+
+ private:
+  array into(const array& base, const array& updates, Fold fold, bool include_self,
+             const Operands& in) const {
+    ScatterParams params = params_;
+    params.fold = fold;
+    params.include_self = include_self;
+    return scatter(base, indices_of(in), updates, params, call_);
+  }
+
+  // For each update, the entry of `slots` where it lands, or 0 if it is dropped.
+  array at_updates(const array& slots, const Operands& in) const {
+    return spread_like(gather(slots, indices_of(in), {params_.map, params_.bounds}, call_),
+                       *in[kUpdates], call_);
+  }
+
+  array without_touched(const array& slots, const Operands& in) const {
+    return into(slots, array(0, slots.dtype()), Fold::assign, true, in);
+  }
+
+  array times(const array& value, const array& slope) const {
+    return mx::multiply(widen(value, call_), slope, call_);
+  }
+
+  // Flags the updates that no later one overwrites, by scattering their numbers. Dimensions that
+  // only the array spans are left at size 1.
+  array survivors(const array& slots, const array& updates, const Operands& in) const {
+    const IndexMap& map = params_.map;
+    DimSet varying_axes = 0;
+    std::vector<int> dims = dims_of_axes(int(slots.ndim()));
+    for (size_t axis = 0; axis < dims.size(); ++axis) {
+      if (dims[axis] < 0 || (map.index_dims >> dims[axis] & 1)) varying_axes |= DimSet(1) << axis;
+    }
+    array numbers = iota(updates, dims_below(map.rank) & ~map.array_dims, 1, call_);
+    array table =
+        spread_like(array(0, numbers.dtype()), iota(slots, varying_axes, 0, call_), call_);
+    array last = gather(into(table, numbers, Fold::assign, true, in), indices_of(in),
+                        {map, params_.bounds}, call_);
+    return mx::equal(last, numbers, call_);
+  }
+
+  // The derivative of each slot by its old value, and by each update that lands in it.
+  std::pair<array, array> slopes(const Operands& in) const {
+    array a = widen(*in[kArray], call_), updates = widen(*in[kUpdates], call_);
+    array zero(0, a.dtype()), one(1, a.dtype());
+    // A dropped update may be NaN, which must not reach its own slope.
+    updates = select(at_updates(spread_like(array(true), a, call_), in), updates, one, call_);
+    auto folded = [&](const array& base, const array& values, Fold fold) {
+      return into(base, values, fold, params_.include_self, in);
+    };
+    auto choose = [&](const array& flags, const array& x, const array& y) {
+      return select(flags, x, y, call_);
+    };
+    auto equal = [&](const array& x, const array& y) { return mx::equal(x, y, call_); };
+    auto count = [&](const array& flags) { return mx::astype(flags, a.dtype(), call_); };
+
+    if (params_.fold != Fold::prod) {
+      array best = folded(a, updates, params_.fold);
+      array a_ties = count(equal(a, best)),
+            update_ties = count(equal(updates, at_updates(best, in)));
+      array ties = folded(a_ties, update_ties, Fold::sum);
+      array share = mx::divide(one, choose(ties, ties, one), call_);
+      return {times(a_ties, share), times(update_ties, at_updates(share, in))};
+    }
+
+    // The product of the other factors, with zeros kept out of the division. A lone zero among
+    // them enters as itself, not as a constant, so that second derivatives are right too.
+    array nonzero = folded(choose(a, a, one), choose(updates, updates, one), Fold::prod);
+    array zeros = folded(count(equal(a, zero)), count(equal(updates, zero)), Fold::sum);
+    array zero_sum = folded(choose(a, zero, a), choose(updates, zero, updates), Fold::sum);
+    auto others = [&](const array& own, const array& product, const array& number,
+                      const array& sum) {
+      array other_zeros = mx::subtract(number, count(equal(own, zero)), call_);
+      array lone_zero = mx::subtract(sum, choose(own, zero, own), call_);
+      array factor = choose(other_zeros, choose(equal(other_zeros, one), lone_zero, zero), one);
+      return times(mx::divide(product, choose(own, own, one), call_), factor);
+    };
+    return {
+        others(a, nonzero, zeros, zero_sum),
+        others(updates, at_updates(nonzero, in), at_updates(zeros, in), at_updates(zero_sum, in))};
+  }
+};
+
+}  // namespace
+
+array scatter(const array& a, const Arrays& indices, const array& updates,
+              const ScatterParams& params, const Call& call) {
+  Operands operands = {a, mx::astype(updates, a.dtype(), call)};
+  operands.insert(operands.end(), indices.begin(), indices.end());
+  return make<Scatter>(params, operands, {a.dtype()}, call)[0];
+}
+
+}  // namespace mi

@@ -1,0 +1,270 @@
+#include "cpu/levels.h"
+#include "primitives/indexing.h"
+
+namespace mi {
+
+namespace {
+
+Fault offsets_fault(const std::string& op, const Tensor& offsets, int64_t limit) {
+  int64_t position = cpu::kernels().first_bad_offset(offsets, limit);
+  if (position < 0) return nullptr;
+  int64_t offset = cpu::kernels().integer_at(offsets, position);
+  std::string text =
+      offsets.type == Type::u64 ? std::to_string(uint64_t(offset)) : std::to_string(offset);
+  return fault<std::out_of_range>(
+      op, "offset ", text, " (at position ", position,
+      ") is out of bounds: offsets start from 0 or more, never fall",
+      limit == INT64_MAX ? "" : ", and stay within size " + std::to_string(limit));
+}
+
+class SegmentIds : public NodeWith<SegmentIdsParams> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "IndexingSegmentIds"; }
+
+ protected:
+  int64_t entries(const Tensors& in) const {
+    return in[1] ? in[1].shape[params_.axis] : params_.entries;
+  }
+  int64_t limit(const Tensors& in) const { return params_.bounded ? entries(in) : INT64_MAX; }
+
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    Dims shape = followed_by(without_last(in[0].shape), entries(in));
+    // Under vmap, `like` may be the only operand with a batch.
+    if (shape.size() > 1 && in[1]) merge_size(shape[0], in[1].shape[0], in);
+    return {shape};
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    return SegmentIdsJob{
+        in[0].broadcast_to(followed_by(without_last(out[0].shape), in[0].length())), out[0],
+        limit(in)};
+  }
+
+  std::vector<int> suspects() const override { return {0}; }
+  Fault diagnose(const Tensors& in) const override {
+    return offsets_fault(call_.op, in[0], limit(in));
+  }
+
+  Arrays batched(const Operands& in) const override {
+    return {
+        segment_ids(*in[0], in[1], {params_.entries, params_.axis + 1, params_.bounded}, call_)};
+  }
+};
+
+enum Operand { kData, kOffsets, kRows, kWeights, kMask, kInitial };
+
+class SegmentReduce : public NodeWith<SegmentParams> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "IndexingSegmentReduce"; }
+
+ protected:
+  // The dimensions of `data` that an operand of this rank spans.
+  DimSet dims_of(int operand_rank, int rank) const {
+    return operand_rank == rank ? dims_below(rank)
+                                : dims_below(params_.batch_dims) | DimSet(1) << params_.axis;
+  }
+
+  int64_t entries(const Tensors& in) const {
+    return in[kRows] ? in[kRows].length() : in[kData].shape[params_.axis];
+  }
+
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    Dims shape = in[kData].shape;
+    reject_empty_axis(call_.op, in[kRows], shape[params_.axis], 0, params_.bounds);
+    shape[params_.axis] = entries(in);
+    for (int i : {kOffsets, kRows, kWeights, kMask}) {
+      DimSet dims = dims_of(in[i].rank(), int(shape.size()));
+      for (int64_t size : in[i].shape) {
+        int d = std::countr_zero(std::exchange(dims, dims & (dims - 1)));
+        if (d != params_.axis || i != kOffsets) merge_size(shape[d], size, in);
+      }
+    }
+    if (in[kOffsets].length() == 0 || shape[params_.axis] != entries(in)) {
+      throw error<std::invalid_argument>(
+          call_.op, "needs at least one offset, and one weight or mask entry for each of the ",
+          entries(in), " entries");
+    }
+    shape[params_.axis] = in[kOffsets].length() - 1;
+    merge_shape(shape, in[kInitial].shape, in);
+    return {shape};
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    auto view = [&](const Tensor& tensor, int64_t length) {
+      Dims shape = out[0].shape;
+      shape[params_.axis] = length;
+      if (!tensor) return tensor;
+      return IndexLayout::place(tensor, dims_of(tensor.rank(), out[0].rank()), shape)
+          .with_last(params_.axis);
+    };
+    return SegmentJob{view(in[kData], in[kData].shape[params_.axis]),
+                      view(in[kOffsets], in[kOffsets].length()),
+                      view(in[kRows], entries(in)),
+                      view(in[kWeights], entries(in)),
+                      view(in[kMask], entries(in)),
+                      in[kInitial].broadcast_to(out[0].shape).with_last(params_.axis),
+                      out[0].with_last(params_.axis),
+                      params_.fold,
+                      params_.mean,
+                      params_.bounds};
+  }
+
+  std::vector<int> suspects() const override {
+    std::vector<int> operands = index_suspects(params_.bounds, kRows, has(kRows));
+    operands.push_back(kOffsets);
+    return operands;
+  }
+
+  Fault diagnose(const Tensors& in) const override {
+    Fault found = offsets_fault(call_.op, in[kOffsets], entries(in));
+    if (found || !in[kRows] || params_.bounds.mode != Mode::raise) return found;
+    return first_index_fault(call_.op, {in[kRows]}, {in[kData].shape[params_.axis]}, {0},
+                             params_.bounds);
+  }
+
+  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    if (params_.fold != Fold::sum) {
+      return pull_back_through([this](const Operands& x) { return unfused(x); }, in, cotangents[0]);
+    }
+    return pull_back_sum(in, cotangents[0]);
+  }
+
+  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+    return {push_forward_through([this](const Operands& x) { return unfused(x); }, in, tangents)};
+  }
+
+  int aligned_rank(int i, const Dims& ranks) const override {
+    return int(ranks[i == kInitial ? kData : i]);
+  }
+
+  Arrays batched(const Operands& in) const override {
+    SegmentParams params = params_;
+    ++params.axis, ++params.batch_dims;
+    return {segment_reduce(*in[kData], *in[kOffsets], in[kRows], in[kWeights], in[kMask],
+                           in[kInitial], params, call_)};
+  }
+
+ private:
+  // Gives an operand the rank of `data`.
+  array aligned(const array& side, const array& data) const {
+    if (side.ndim() == data.ndim()) return side;
+    array before = pad_rank(side, params_.axis + 1, params_.batch_dims, call_);
+    return pad_rank(before, int(data.ndim()), params_.axis + 1, call_);
+  }
+
+  array along_axis(const array& source, const array& positions, Bounds bounds,
+                   uint64_t fill = 0) const {
+    return gather(source, {positions},
+                  {IndexMap::along(int(source.ndim()), params_.axis), bounds, fill}, call_);
+  }
+
+  // Each entry's segment. It is out of bounds where the entry takes no part.
+  array entry_segments(const Operands& in) const {
+    const array& data = *in[kData];
+    SegmentIdsParams count{0, in[kRows] ? params_.batch_dims : params_.axis};
+    array ids = aligned(segment_ids(*in[kOffsets], in[kRows].value_or(data), count, call_), data);
+    if (in[kMask]) ids = select(aligned(*in[kMask], data), ids, array(-1), call_);
+    if (!in[kRows]) return ids;
+    array exists = along_axis(iota(data, DimSet(1) << params_.axis, 1, call_),
+                              aligned(*in[kRows], data), params_.bounds);
+    return select(exists, ids, array(-1), call_);
+  }
+
+  array entry_values(const Operands& in) const {
+    const array& data = *in[kData];
+    return in[kRows] ? along_axis(data, aligned(*in[kRows], data), params_.bounds) : data;
+  }
+
+  // How many entries take part in each segment.
+  array sizes(const Operands& in, const array& ids, mx::Dtype dtype) const {
+    array counts =
+        segment_reduce(mx::greater_equal(ids, array(0), call_), *in[kOffsets], {}, {}, {}, {},
+                       {Fold::sum, params_.axis, false, kDrop, params_.batch_dims}, call_);
+    return mx::astype(counts, dtype, call_);
+  }
+
+  array unfused(const Operands& in) const {
+    array values = widen(entry_values(in), call_), ids = entry_segments(in);
+    if (in[kWeights]) values = mx::multiply(values, aligned(*in[kWeights], values), call_);
+    array zero(0, values.dtype()), one(1, values.dtype());
+    array initial = mx::astype(in[kInitial].value_or(zero), values.dtype(), call_);
+    array fused = segment_reduce(*in[kData], *in[kOffsets], in[kRows], in[kWeights], in[kMask],
+                                 in[kInitial], params_, call_);
+    int rank = int(values.ndim());
+    array result = scatter(spread_like(initial, fused, call_), {ids}, values,
+                           {IndexMap::along(rank, params_.axis), kDrop, params_.fold,
+                            in[kInitial] && !params_.mean, false, dims_below(rank)},
+                           call_);
+    if (!params_.mean) return result;
+    array count = sizes(in, ids, values.dtype());
+    return mx::divide(result, select(count, count, one, call_), call_);
+  }
+
+  Operands pull_back_sum(const Operands& in, const array& cotangent) const {
+    const array& data = *in[kData];
+    array ids = entry_segments(in), per_segment = cotangent;
+    Operands gradients(kInitial + 1);
+    gradients[kInitial] = cotangent;
+    if (params_.mean) {
+      array count = sizes(in, ids, widen(cotangent, call_).dtype());
+      gradients[kInitial] = select(count, array(0, cotangent.dtype()), cotangent, call_);
+      per_segment =
+          mx::divide(cotangent, select(count, count, array(1, count.dtype()), call_), call_);
+    }
+    array per_entry = along_axis(per_segment, ids, kDrop);
+    Maybe weights;
+    if (in[kWeights]) {
+      weights = mx::conjugate(mx::astype(*in[kWeights], per_segment.dtype(), call_), call_);
+      array values = mx::conjugate(widen(entry_values(in), call_), call_);
+      std::vector<int> others;
+      for (int d = params_.batch_dims; d < int(per_entry.ndim()); ++d) {
+        if (d != params_.axis) others.push_back(d);
+      }
+      gradients[kWeights] = mx::sum(mx::multiply(per_entry, values, call_), others, false, call_);
+      per_entry = mx::multiply(per_entry, aligned(*weights, data), call_);
+    }
+    if (!in[kRows]) {
+      gradients[kData] = per_entry;
+    } else if (params_.batch_dims > 0 || is_tracing_shapeless()) {
+      gradients[kData] = scatter(
+          spread_like(array(0, per_entry.dtype()), data, call_), {aligned(*in[kRows], data)},
+          per_entry, {IndexMap::along(int(data.ndim()), params_.axis), params_.bounds, Fold::sum},
+          call_);
+    } else {
+      // Grouping the entries by row makes this another fused reduction, with no gathered temporary.
+      Arrays groups = sort(*in[kRows], {data.shape(params_.axis), params_.bounds}, call_);
+      auto regroup = [&](const array& side) {
+        return gather(mx::flatten(side, call_), {groups[0]}, {IndexMap::along(1, 0), kDrop}, call_);
+      };
+      gradients[kData] = segment_reduce(per_segment, groups[1], regroup(ids),
+                                        weights ? Maybe(regroup(*weights)) : weights, {}, {},
+                                        {Fold::sum, params_.axis}, call_);
+    }
+    return gradients;
+  }
+};
+
+}  // namespace
+
+array segment_ids(const array& offsets, const Maybe& like, const SegmentIdsParams& params,
+                  const Call& call) {
+  // An operand has to be evaluated, so `like` is one only where its shape may change.
+  SegmentIdsParams fixed = params;
+  if (like) fixed.entries = like->shape(params.axis);
+  Maybe operand =
+      like && is_tracing_shapeless() ? Maybe(mx::stop_gradient(*like, call)) : std::nullopt;
+  return make<SegmentIds>(fixed, {offsets, operand}, {mx::int32}, call)[0];
+}
+
+array segment_reduce(const array& data, const array& offsets, const Maybe& rows,
+                     const Maybe& weights, const Maybe& mask, const Maybe& initial,
+                     const SegmentParams& params, const Call& call) {
+  mx::Dtype dtype =
+      data.dtype() == mx::bool_ && params.fold == Fold::sum ? mx::int32 : data.dtype();
+  return make<SegmentReduce>(params, {data, offsets, rows, weights, mask, initial}, {dtype},
+                             call)[0];
+}
+
+}  // namespace mi

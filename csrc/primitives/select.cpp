@@ -1,0 +1,60 @@
+#include "primitives/composition.h"
+
+namespace mi {
+
+namespace {
+
+enum Operand { kCondition, kX, kY };
+
+class Select : public NodeWith<std::monostate> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "IndexingSelect"; }
+
+ protected:
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    Dims shape;
+    for (const Tensor& operand : in) merge_shape(shape, operand.shape, in);
+    return {shape};
+  }
+
+  void allocate(const Arrays& inputs, Arrays& outputs) const override {
+    if (take_over(inputs[kX], outputs[0]) || take_over(inputs[kY], outputs[0])) return;
+    allocate_like(inputs[inputs[kX].shape() == outputs[0].shape() ? kX : kY], outputs[0]);
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    const Dims& shape = out[0].shape;
+    return SelectJob{in[kCondition].broadcast_to(shape), in[kX].broadcast_to(shape),
+                     in[kY].broadcast_to(shape), out[0]};
+  }
+
+  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    array zero(0, cotangents[0].dtype());
+    return {std::nullopt, select(*in[kCondition], cotangents[0], zero, call_),
+            select(*in[kCondition], zero, cotangents[0], call_)};
+  }
+
+  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+    return {select(*in[kCondition], *tangents[kX], *tangents[kY], call_)};
+  }
+
+  int aligned_rank(int, const Dims& ranks) const override {
+    return int(*std::max_element(ranks.begin(), ranks.end()));
+  }
+
+  Arrays batched(const Operands& in) const override {
+    return {select(*in[kCondition], *in[kX], *in[kY], call_)};
+  }
+};
+
+}  // namespace
+
+array select(const array& condition, const array& x, const array& y, const Call& call) {
+  mx::Dtype dtype = mx::promote_types(x.dtype(), y.dtype());
+  return make<Select>(std::monostate{},
+                      {condition, mx::astype(x, dtype, call), mx::astype(y, dtype, call)}, {dtype},
+                      call)[0];
+}
+
+}  // namespace mi

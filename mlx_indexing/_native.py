@@ -1,0 +1,39 @@
+"""Loads the extension, once it is certain to match the installed MLX."""
+
+import importlib
+import os
+import warnings
+
+import mlx.core as mx
+
+BUILT_FOR_MLX = "0.32.5"
+SIMD_LEVELS = ("baseline", "neon", "avx2", "avx512")
+
+# MLX's ABI changes between patch releases. A mismatch loads, and then hangs or corrupts memory.
+if mx.__version__ != BUILT_FOR_MLX:
+    raise ImportError(
+        f"mlx_indexing needs MLX {BUILT_FOR_MLX}, but MLX {mx.__version__} is installed. "
+        f"Run `pip install mlx=={BUILT_FOR_MLX}` (on Linux also mlx-cpu=={BUILT_FOR_MLX}), "
+        "or reinstall an mlx_indexing that was built for your MLX."
+    )
+
+import mlx_indexing._ext as ext  # noqa: E402
+
+__all__ = ["ext", "metal_kernels"]
+
+metal_kernels = importlib.import_module("mlx_indexing.metal_kernels")
+ext.set_host(
+    metal_kernels.library_source,
+    lambda message: warnings.warn(message, RuntimeWarning, stacklevel=2),
+)
+
+
+def _cap_simd_level(cap: str) -> None:
+    if cap not in SIMD_LEVELS:
+        raise ImportError(f"MLX_INDEXING_SIMD must be one of {SIMD_LEVELS}, but is {cap!r}")
+    lowest, *higher = ext.simd_levels()
+    allowed = [level for level in higher if SIMD_LEVELS.index(level) <= SIMD_LEVELS.index(cap)]
+    ext.set_simd_level([lowest, *allowed][-1])
+
+
+_cap_simd_level(os.environ.get("MLX_INDEXING_SIMD") or SIMD_LEVELS[-1])

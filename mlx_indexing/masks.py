@@ -1,0 +1,244 @@
+"""Choosing, counting and compacting by a mask. Any non-zero entry of a mask is true."""
+
+from collections.abc import Sequence
+from typing import overload
+
+import mlx.core as mx
+
+from mlx_indexing._arguments import (
+    CLIP,
+    DROP,
+    RAISE,
+    SUM,
+    WRAP,
+    ArrayLike,
+    Mode,
+    Stream,
+    as_array,
+    as_pair,
+    as_size,
+    axis_of,
+    bounds_of,
+    cast,
+    check_broadcasts,
+    concrete,
+)
+from mlx_indexing._index_maps import slices_map
+from mlx_indexing._native import ext
+from mlx_indexing.gather import take_slices
+
+# CompactJob::Output in csrc/core/jobs.h.
+_COUNT, _COORDINATES, _SELECTED, _EXPANDED = range(4)
+
+
+def count_true(op: str, mask: mx.array, stream: Stream, batch_dims: int = 0) -> mx.array:
+    return ext.compact(op, mask, None, None, _COUNT, batch_dims, 0, None, False, stream)
+
+
+def result_size(op: str, mask: mx.array, size: int | None, stream: Stream) -> int:
+    if size is not None:
+        return as_size(op, "size", size)
+    return as_size(op, "the result's size", concrete(op, "size", count_true(op, mask, stream)))
+
+
+def _fill_constant(
+    op: str, fill_value: ArrayLike, dtype: mx.Dtype, stream: Stream
+) -> mx.array | None:
+    """The fill as a constant of the kernel, or None if it is an array that may be lazy."""
+    fill = cast(op, fill_value, dtype, stream)
+    check_broadcasts(op, "fill_value", fill.shape, ())
+    return None if isinstance(fill_value, mx.array) else fill
+
+
+def pad_after(
+    op: str, values: mx.array, mask: mx.array, fill_value: ArrayLike, stream: Stream, axis: int = 0
+) -> mx.array:
+    """`values` with `fill_value` after as many entries along `axis` as `mask` has true ones."""
+    found = mx.less(
+        ext.iota(op, values, 1 << axis, stream), count_true(op, mask, stream), stream=stream
+    )
+    return ext.select(op, found, values, cast(op, fill_value, values.dtype, stream), stream)
+
+
+def compacted(
+    op: str,
+    mask: mx.array,
+    values: mx.array | None,
+    size: int | None,
+    fill_value: ArrayLike,
+    stream: Stream,
+) -> mx.array:
+    """`values` at the true entries of `mask` or, without values, their coordinates as columns."""
+    output, dtype = (_COORDINATES, mx.int32) if values is None else (_SELECTED, values.dtype)
+    fill = _fill_constant(op, fill_value, dtype, stream)
+    size = result_size(op, mask, size, stream)
+    result = ext.compact(op, mask, values, None, output, 0, size, fill, False, stream)
+    return (
+        pad_after(op, result, mask, fill_value, stream, result.ndim - 1) if fill is None else result
+    )
+
+
+@overload
+def where(
+    condition: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    stream: Stream = None,
+) -> tuple[mx.array, ...]: ...
+@overload
+def where(
+    condition: ArrayLike, x: ArrayLike, y: ArrayLike, *, stream: Stream = None
+) -> mx.array: ...
+def where(
+    condition: ArrayLike,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    stream: Stream = None,
+) -> mx.array | tuple[mx.array, ...]:
+    """`x` where `condition` is true and `y` elsewhere. With a condition alone, `nonzero`.
+
+    >>> mi.where([True, False], [1, 2], -1).tolist()
+    [1, -1]
+    """
+    op = "where"
+    if x is None and y is None:
+        return _nonzero(op, condition, size, fill_value, stream)
+    if x is None or y is None or size is not None:
+        raise ValueError(f"[{op}] takes either both x and y, or neither and perhaps a size")
+    return ext.select(op, as_array(op, condition), *as_pair(op, x, y), stream)
+
+
+def masked_fill(
+    a: ArrayLike, mask: ArrayLike, value: ArrayLike, *, stream: Stream = None
+) -> mx.array:
+    """`a` with `value` where `mask` is true. It keeps the dtype and shape of `a`.
+
+    >>> mi.masked_fill(mx.array([1.0, 2.0]), [False, True], float("-inf")).tolist()
+    [1.0, -inf]
+    """
+    op = "masked_fill"
+    a, mask = as_array(op, a), as_array(op, mask)
+    value = cast(op, value, a.dtype, stream)
+    result = ext.select(op, mask, value, a, stream)
+    if result.shape != a.shape:
+        check_broadcasts(op, "mask", mask.shape, a.shape)
+        check_broadcasts(op, "value", value.shape, a.shape)
+    return result
+
+
+def masked_count(
+    mask: ArrayLike, axis: int | Sequence[int] | None = None, *, stream: Stream = None
+) -> mx.array:
+    """The number of true entries, in all or along `axis`.
+
+    >>> mi.masked_count([[True, False], [True, True]], axis=1).tolist()
+    [1, 2]
+    """
+    op = "masked_count"
+    mask = as_array(op, mask)
+    if axis is None:
+        return count_true(op, mask, stream)
+    axes = sorted(axis_of(op, d, mask) for d in (axis if isinstance(axis, Sequence) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"[{op}] axis={axis} names an axis twice")
+    if len(axes) == 1 and axes[0] < mask.ndim - 1 and not ext.is_tracing_shapeless():
+        # Adding whole rows reads the mask in memory order.
+        flags, whole = cast(op, mask, mx.bool_, stream), mx.array([0, mask.shape[axes[0]]])
+        counts = ext.segment_reduce(
+            op, flags, whole, None, None, None, None, SUM, axes[0], False, DROP, stream
+        )
+        return mx.squeeze(counts, axes[0], stream=stream)
+    kept = [d for d in range(mask.ndim) if d not in axes]
+    return count_true(op, mx.transpose(mask, kept + axes, stream=stream), stream, len(kept))
+
+
+def masked_select(
+    a: ArrayLike,
+    mask: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    stream: Stream = None,
+) -> mx.array:
+    """The entries of `a` where `mask` is true, in row-major order. The two broadcast together.
+
+    `size` fixes the length, by truncating or by padding with `fill_value`, and keeps the op lazy.
+
+    >>> mi.masked_select(mx.array([1, 2, 3]), [True, False, True], size=3).tolist()
+    [1, 3, 0]
+    """
+    op = "masked_select"
+    a, mask = as_array(op, a), as_array(op, mask)
+    try:
+        mask = mx.broadcast_arrays(mask, a, stream=stream)[0]
+    except ValueError:
+        raise ValueError(
+            f"[{op}] the shapes {a.shape}, {mask.shape} do not broadcast together"
+        ) from None
+    return compacted(op, mask, a, size, fill_value, stream)
+
+
+def masked_scatter(
+    a: ArrayLike, mask: ArrayLike, source: ArrayLike, *, mode: Mode = "raise", stream: Stream = None
+) -> mx.array:
+    """`a` with its true places filled, in row-major order, from the flattened `source`.
+
+    Reading past the end of `source` is out of bounds.
+
+    >>> mi.masked_scatter(mx.array([1, 2, 3]), [True, False, True], [8, 9]).tolist()
+    [8, 2, 9]
+    """
+    op = "masked_scatter"
+    a, mask, bounds = as_array(op, a), as_array(op, mask), bounds_of(op, mode, False)
+    check_broadcasts(op, "mask", mask.shape, a.shape)
+    source = mx.flatten(cast(op, source, a.dtype, stream), stream=stream)
+    if bounds[0] in (CLIP, WRAP):
+        places = ext.iota(op, mx.flatten(a, stream=stream), 1, stream)
+        source = ext.gather(
+            op, source, [places], slices_map(op, source, places, 0), bounds, None, stream
+        )
+    return ext.compact(op, mask, a, source, _EXPANDED, 0, 0, None, bounds[0] == RAISE, stream)
+
+
+def _nonzero(
+    op: str, a: ArrayLike, size: int | None, fill_value: ArrayLike, stream: Stream
+) -> tuple[mx.array, ...]:
+    a = as_array(op, a)
+    if a.ndim == 0:
+        raise ValueError(f"[{op}] needs at least one dimension, but got shape ()")
+    columns = compacted(op, a, None, size, fill_value, stream)
+    if a.ndim == 1:
+        return (mx.squeeze(columns, 0, stream=stream),)
+    if ext.is_tracing_shapeless():
+        # MLX's slices cannot be compiled without shapes.
+        return tuple(take_slices(op, columns, mx.array(d), 0, stream) for d in range(a.ndim))
+    return tuple(mx.unstack(columns, stream=stream))
+
+
+def nonzero(
+    a: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0, stream: Stream = None
+) -> tuple[mx.array, ...]:
+    """The positions of the non-zero entries: one int32 array for each axis.
+
+    >>> [axis.tolist() for axis in mi.nonzero([[0, 5], [7, 0]])]
+    [[0, 1], [1, 0]]
+    """
+    return _nonzero("nonzero", a, size, fill_value, stream)
+
+
+def argwhere(
+    a: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0, stream: Stream = None
+) -> mx.array:
+    """The positions of the non-zero entries: one int32 row for each entry.
+
+    >>> mi.argwhere([[0, 5], [7, 0]], size=3, fill_value=-1).tolist()
+    [[0, 1], [1, 0], [-1, -1]]
+    """
+    op = "argwhere"
+    return mx.transpose(
+        compacted(op, as_array(op, a), None, size, fill_value, stream), stream=stream
+    )

@@ -1,0 +1,151 @@
+"""Counting up and repeating."""
+
+import math
+import numbers
+import struct
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_indexing._arguments import (
+    DROP,
+    INEXACT,
+    MAX_SIZE,
+    SUM,
+    ArrayLike,
+    Stream,
+    as_array,
+    as_indices,
+    as_size,
+    axis_of,
+    concrete,
+)
+from mlx_indexing._index_maps import slices_map
+from mlx_indexing._native import ext
+from mlx_indexing.gather import gather, take_slices
+
+_WORD = 2**64
+_NUMPY_FLOATS = {mx.float16: np.float16, mx.float32: np.float32, mx.complex64: np.float32}
+
+
+def _number(value: Any) -> int | float:
+    if type(value) is int or type(value) is float:
+        return value
+    if isinstance(value, mx.array) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"[arange] start, stop and step must be real numbers, but got {value!r}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def _rounded(value: float, dtype: mx.Dtype) -> float:
+    if dtype == mx.float64:
+        return float(value)
+    if dtype == mx.bfloat16:
+        return float(mx.array(float(value), dtype))
+    return float(_NUMPY_FLOATS[dtype](value))
+
+
+def _length(start: float, stop: float, step: float) -> int:
+    if step == 0 or not (math.isfinite(start) and math.isfinite(stop)) or math.isnan(step):
+        raise ValueError(f"[arange] cannot count from {start} to {stop} in steps of {step}")
+    if math.isinf(step):
+        return int(start < stop if step > 0 else start > stop)
+    if type(start) is type(stop) is type(step) is int:
+        length = -((start - stop) // step)
+    else:
+        length = (stop - start) / step
+    if length > MAX_SIZE:
+        raise ValueError(f"[arange] {length} elements are more than MLX's limit of {MAX_SIZE}")
+    return math.ceil(max(length, 0))
+
+
+def arange(
+    start: float | None = None,
+    stop: float | None = None,
+    step: float | mx.Dtype | None = None,
+    dtype: mx.Dtype | None = None,
+    *,
+    stream: Stream = None,
+) -> mx.array:
+    """The numbers from `start` up to `stop`, in steps of `step`. One argument alone is `stop`.
+
+    Element `i` is `start + i * (dtype(start + step) - dtype(start))`, so errors do not add up.
+
+    >>> mi.arange(1, 2, 0.25).tolist()
+    [1.0, 1.25, 1.5, 1.75]
+    """
+    if isinstance(step, mx.Dtype):
+        # MLX's other signature: arange(stop, step, dtype).
+        stop, step, dtype = None, stop, step
+    if start is None or stop is None:
+        start, stop = 0, stop if start is None else start
+    first, last, stride = _number(start), _number(stop), 1 if step is None else _number(step)
+    length = _length(first, last, stride)
+    if dtype is None:
+        if float in (type(first), type(last), type(stride)):
+            dtype = mx.float32
+        else:
+            fits = min(first, last, stride) >= ~MAX_SIZE and max(first, last, stride) <= MAX_SIZE
+            dtype = mx.int32 if fits else mx.int64
+    if dtype == mx.bool_:
+        raise ValueError("[arange] cannot count in dtype bool")
+    second = first + stride if length > 1 else first
+    if dtype in INEXACT:
+        origin = _rounded(first, dtype)
+        words = struct.unpack("2Q", struct.pack("2d", origin, _rounded(second, dtype) - origin))
+    else:
+        words = int(first) % _WORD, (int(second) - int(first)) % _WORD
+    return ext.arange("arange", words[0], words[1], length, dtype, stream)
+
+
+def repeat(
+    a: ArrayLike,
+    repeats: ArrayLike,
+    axis: int | None = None,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    stream: Stream = None,
+) -> mx.array:
+    """Each slice along `axis`, or each element, `repeats` times: one count, or one for each.
+
+    `size` fixes the length, by truncating or by padding with `fill_value`, and keeps the op lazy.
+
+    >>> mi.repeat(mx.array([1, 2, 3]), [2, 0, 1]).tolist()
+    [1, 1, 3]
+    """
+    op = "repeat"
+    a = as_array(op, a)
+    a, axis = (mx.flatten(a, stream=stream), 0) if axis is None else (a, axis_of(op, axis, a))
+    if isinstance(repeats, int | np.integer) and size is None:
+        times = as_size(op, "repeats", repeats)
+        as_size(op, "the result's size", times * a.shape[axis])
+        zeros = mx.broadcast_to(mx.array(0), (times,), stream=stream)
+        copies = take_slices(
+            op, mx.expand_dims(a, axis + 1, stream=stream), zeros, axis + 1, stream
+        )
+        return mx.flatten(copies, axis, axis + 1, stream=stream)
+
+    counts = as_indices(op, repeats, "repeats")
+    if counts.shape not in ((), (1,), (a.shape[axis],)):
+        raise ValueError(
+            f"[{op}] repeats of shape {counts.shape} do not fit axis {axis} of shape {a.shape}"
+        )
+    with mx.stream(stream or mx.default_device()):
+        if counts.size and (size is None or ext.is_available(counts)):
+            least = concrete(op, "size", mx.min(counts)) if size is None else np.array(counts).min()
+            if least < 0:
+                raise ValueError(f"[{op}] repeats cannot be negative, but hold {least}")
+        if counts.itemsize == 8:
+            # No result is longer, and the sum cannot overflow.
+            counts = mx.minimum(counts, MAX_SIZE + 1)
+        entries = mx.flatten(ext.iota(op, a, 1 << axis, None))
+        counts = mx.broadcast_arrays(mx.stop_gradient(counts).astype(mx.int64), entries)[0]
+        padded = mx.concatenate([mx.array([0], mx.int64), counts])
+        offsets = ext.scan(op, padded, None, None, None, SUM, 0, False, True, None)
+        if size is None:
+            size = as_size(op, "the result's size", concrete(op, "size", offsets[-1]))
+        ids = ext.segment_ids(op, offsets, None, as_size(op, "size", size), 0, None)
+        return gather(op, a, [ids], slices_map(op, a, ids, axis), DROP, fill_value, None)

@@ -1,0 +1,251 @@
+"""Drawing tokens from logits, with no sort.
+
+Each setting is one value, or one for each row. All arithmetic is float32.
+"""
+
+import math
+from typing import Literal, TypeAlias, overload
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_indexing._arguments import (
+    ASSIGN,
+    DROP,
+    MAX_SIZE,
+    RAISE,
+    SUM,
+    ArrayLike,
+    Stream,
+    as_array,
+    as_indices,
+    as_int,
+    cast,
+    check_broadcasts,
+)
+from mlx_indexing._index_maps import elements_map
+from mlx_indexing._native import ext
+
+Order: TypeAlias = Literal["mlx_lm", "transformers"]
+
+_ORDERS = ("mlx_lm", "transformers")
+_KERNEL_DTYPES = (mx.float32, mx.bfloat16, mx.float16)
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+def _logits(op: str, logits: ArrayLike, stream: Stream) -> mx.array:
+    logits = as_array(op, logits)
+    if logits.ndim == 0 or logits.dtype == mx.complex64:
+        raise ValueError(
+            f"[{op}] logits must be real, with the vocabulary on their last axis, "
+            f"but have shape {logits.shape} and dtype {logits.dtype}"
+        )
+    return logits if logits.dtype in _KERNEL_DTYPES else logits.astype(mx.float32, stream=stream)
+
+
+def _setting(
+    op: str,
+    name: str,
+    value: ArrayLike,
+    off: float,
+    lowest: float,
+    highest: float,
+    logits: mx.array,
+    stream: Stream,
+) -> mx.array | None:
+    """A setting as an array over the rows, or None where it changes nothing."""
+    is_count = type(off) is int
+    if isinstance(value, int | float):
+        if value == off:
+            return None
+        known = [value]
+    else:
+        value = as_indices(op, value, name) if is_count else cast(op, value, mx.float32, stream)
+        check_broadcasts(op, name, value.shape, logits.shape[:-1])
+        known = np.array(value).ravel().tolist() if ext.is_available(value) else []
+    for item in known:
+        if not lowest <= item <= highest:
+            raise ValueError(f"[{op}] {name} must be between {lowest} and {highest}, but is {item}")
+    if not is_count:
+        return cast(op, value, mx.float32, stream)
+    if not isinstance(value, mx.array):
+        return mx.array(min(as_int(op, name, value), MAX_SIZE))  # type: ignore[arg-type]
+    if value.dtype != mx.int32:
+        value = mx.clip(value.astype(mx.float32, stream=stream), -1, 2**30, stream=stream)
+    return cast(op, value, mx.int32, stream)
+
+
+def _run(
+    op: str,
+    logits: mx.array,
+    temperature: ArrayLike,
+    top_k: ArrayLike,
+    top_p: ArrayLike,
+    min_p: ArrayLike,
+    min_tokens_to_keep: int,
+    order: Order,
+    key: mx.array | None,
+    stream: Stream,
+) -> list[mx.array]:
+    if order not in _ORDERS:
+        raise ValueError(f"[{op}] order must be one of {_ORDERS}, but is {order!r}")
+    least = as_int(op, "min_tokens_to_keep", min_tokens_to_keep)
+    if least < 1:
+        raise ValueError(f"[{op}] min_tokens_to_keep must be at least 1, but is {least}")
+    operands = [
+        logits,
+        _setting(op, "temperature", temperature, 1.0, 0, _LARGEST_FLOAT, logits, stream),
+        _setting(op, "top_k", top_k, 0, 0, math.inf, logits, stream),
+        _setting(op, "top_p", top_p, 1.0, 0, 1, logits, stream),
+        _setting(op, "min_p", min_p, 0.0, 0, 1, logits, stream),
+        key,
+    ]
+    return ext.sample(op, operands, min(least, MAX_SIZE), _ORDERS.index(order), stream)
+
+
+def _keys(op: str, key: ArrayLike | None, logits: mx.array, stream: Stream) -> mx.array:
+    rows = logits.shape[:-1]
+    if key is None:
+        # The kernel hashes a key's bits, so any random words will do.
+        return mx.random.uniform(shape=(*rows, 2), stream=stream)
+    key = as_array(op, key, mx.uint32)
+    if key.dtype != mx.uint32 or key.shape[-1:] != (2,):
+        raise ValueError(
+            f"[{op}] key must be uint32 with a last axis of size 2, as mx.random.key gives, "
+            f"but has shape {key.shape} and dtype {key.dtype}"
+        )
+    check_broadcasts(op, "key", key.shape, (*rows, 2))
+    return key
+
+
+@overload
+def sample(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = ...,
+    top_k: ArrayLike = ...,
+    top_p: ArrayLike = ...,
+    min_p: ArrayLike = ...,
+    min_tokens_to_keep: int = ...,
+    order: Order = ...,
+    key: ArrayLike | None = ...,
+    return_logprobs: Literal[False] = ...,
+    stream: Stream = ...,
+) -> mx.array: ...
+@overload
+def sample(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = ...,
+    top_k: ArrayLike = ...,
+    top_p: ArrayLike = ...,
+    min_p: ArrayLike = ...,
+    min_tokens_to_keep: int = ...,
+    order: Order = ...,
+    key: ArrayLike | None = ...,
+    return_logprobs: Literal[True],
+    stream: Stream = ...,
+) -> tuple[mx.array, mx.array]: ...
+def sample(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    min_tokens_to_keep: int = 1,
+    order: Order = "mlx_lm",
+    key: ArrayLike | None = None,
+    return_logprobs: bool = False,
+    stream: Stream = None,
+) -> mx.array | tuple[mx.array, mx.array]:
+    """A uint32 token for each row of `logits`, and on request its log-probability after filtering.
+
+    A row's token depends only on that row's logits, settings and key. So rows that share one key
+    draw alike: pass `mx.random.split(key, rows)`, or no key, for independent draws.
+
+    >>> logits = mx.array([[0.0, 9.0, 1.0], [5.0, 0.0, 1.0]])
+    >>> mi.sample(logits, temperature=[0.0, 0.8], top_p=0.9).tolist()
+    [1, 0]
+    """
+    op = "sample"
+    logits = _logits(op, logits, stream)
+    if key is None:
+        logits = ext.fix_shape(op, logits, stream)
+    filters = temperature, top_k, top_p, min_p, min_tokens_to_keep, order
+    tokens, logprobs = _run(op, logits, *filters, _keys(op, key, logits, stream), stream)
+    return (tokens, logprobs) if return_logprobs else tokens
+
+
+def filter_logits(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    min_tokens_to_keep: int = 1,
+    order: Order = "mlx_lm",
+    stream: Stream = None,
+) -> mx.array:
+    """`logits` with -inf at the tokens that `sample` cannot draw. The others are unchanged.
+
+    >>> mi.filter_logits([1.0, 3.0, 2.0], top_k=2).tolist()
+    [-inf, 3.0, 2.0]
+    """
+    op = "filter_logits"
+    given = as_array(op, logits)
+    logits = _logits(op, given, stream)
+    filters = temperature, top_k, top_p, min_p, min_tokens_to_keep, order
+    (removed,) = _run(op, logits, *filters, None, stream)
+    kept = given if given.dtype == mx.float64 else logits
+    return ext.select(op, removed, mx.array(-math.inf, kept.dtype), kept, stream)
+
+
+def apply_penalties(
+    logits: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    repetition: ArrayLike = 1.0,
+    presence: ArrayLike = 0.0,
+    frequency: ArrayLike = 0.0,
+    stream: Stream = None,
+) -> mx.array:
+    """`logits` as float32, lowered at the `tokens` of each row's own history, padded with -1.
+
+    A positive logit is divided by `repetition` and a negative one multiplied. Then `presence` is
+    subtracted once, and `frequency` once for each occurrence.
+
+    >>> mi.apply_penalties([4.0, -4.0, 4.0], [0, 1, 1, -1], repetition=2, frequency=1).tolist()
+    [1.0, -10.0, 4.0]
+    """
+    op = "apply_penalties"
+    logits, tokens = _logits(op, logits, stream), as_indices(op, tokens, "tokens")
+    check_broadcasts(op, "tokens", tokens.shape, logits.shape[:-1] + (tokens.shape or (1,))[-1:])
+    index_map = elements_map(op, logits, logits, -1)
+
+    def per_row(name: str, value: ArrayLike, off: float, lowest: float) -> mx.array | None:
+        setting = _setting(op, name, value, off, lowest, _LARGEST_FLOAT, logits, stream)
+        return (
+            setting
+            if setting is None or setting.ndim == 0
+            else mx.expand_dims(setting, -1, stream=stream)
+        )
+
+    factor = per_row("repetition", repetition, 1.0, float(np.finfo(np.float32).tiny))
+    once = per_row("presence", presence, 0.0, -_LARGEST_FLOAT)
+    each = per_row("frequency", frequency, 0.0, -_LARGEST_FLOAT)
+    # Padding reads from the end of the row here, and is dropped when written back.
+    seen = ext.gather(op, logits, [tokens], index_map, (RAISE, True), None, stream)
+    with mx.stream(stream or mx.default_device()):
+        seen, result = seen.astype(mx.float32), logits.astype(mx.float32)
+        if factor is not None:
+            seen = ext.select(op, seen < 0, seen * factor, seen / factor, None)
+        if once is not None:
+            seen = seen - once
+        result = ext.scatter(
+            op, result, [tokens], seen, index_map, DROP, ASSIGN, True, False, 0, None
+        )
+        if each is None:
+            return result
+        return ext.scatter(op, result, [tokens], -each, index_map, DROP, SUM, True, False, 0, None)

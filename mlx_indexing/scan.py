@@ -1,0 +1,196 @@
+"""Running folds.
+
+`initial` seeds the fold: a scalar, or one value for each line. The fold starts afresh, without
+`initial`, at each element where `resets` is true. `resets` broadcasts to the input, or is 1-D along
+the axis.
+"""
+
+import mlx.core as mx
+
+from mlx_indexing._arguments import (
+    AFFINE,
+    INEXACT,
+    LOGADDEXP,
+    MAX,
+    MIN,
+    PROD,
+    SUM,
+    ArrayLike,
+    Stream,
+    along,
+    as_array,
+    as_pair,
+    axis_of,
+    cast,
+    check_broadcasts,
+    with_rank,
+)
+from mlx_indexing._native import ext
+
+
+def _scan(
+    op: str,
+    fold: int,
+    a: ArrayLike,
+    axis: int | None,
+    reverse: bool,
+    inclusive: bool,
+    initial: ArrayLike | None,
+    resets: ArrayLike | None,
+    stream: Stream,
+    dtype: mx.Dtype | None = None,
+    coefficients: mx.array | None = None,
+) -> mx.array:
+    x = as_array(op, a) if dtype is None else cast(op, a, dtype, stream)
+    flags = None if resets is None else as_array(op, resets)
+    if axis is None:
+        if flags is not None and flags.ndim > 1:
+            check_broadcasts(op, "resets", flags.shape, x.shape)
+            flags = mx.flatten(mx.broadcast_arrays(flags, x, stream=stream)[0], stream=stream)
+        x, axis = mx.flatten(x, stream=stream), 0
+    axis = axis_of(op, axis, x)
+    if flags is not None:
+        flags = (
+            along(flags, axis, x.ndim, stream)
+            if flags.ndim == 1
+            else with_rank(flags, x.ndim, stream)
+        )
+        check_broadcasts(op, "resets", flags.shape, x.shape)
+    seed = None
+    if initial is not None:
+        seed = cast(
+            op, initial, mx.int32 if (x.dtype, fold) == (mx.bool_, SUM) else x.dtype, stream
+        )
+        if seed.ndim < x.ndim:
+            seed = mx.expand_dims(with_rank(seed, x.ndim - 1, stream), axis, stream=stream)
+        check_broadcasts(op, "initial", seed.shape, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return ext.scan(
+        op, x, coefficients, seed, flags, fold, axis, bool(reverse), bool(inclusive), stream
+    )
+
+
+def cumsum(
+    a: ArrayLike,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    inclusive: bool = True,
+    initial: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    dtype: mx.Dtype | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """The running sum along `axis`, or of the flattened array. Booleans sum to int32.
+
+    >>> mi.cumsum([1, 2, 3, 4], initial=10, resets=[0, 0, 1, 0]).tolist()
+    [11, 13, 3, 7]
+    """
+    return _scan("cumsum", SUM, a, axis, reverse, inclusive, initial, resets, stream, dtype)
+
+
+def cumprod(
+    a: ArrayLike,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    inclusive: bool = True,
+    initial: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    dtype: mx.Dtype | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """The running product.
+
+    >>> mi.cumprod([2, 3, 4], inclusive=False).tolist()
+    [1, 2, 6]
+    """
+    return _scan("cumprod", PROD, a, axis, reverse, inclusive, initial, resets, stream, dtype)
+
+
+def cummax(
+    a: ArrayLike,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    inclusive: bool = True,
+    initial: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """The running maximum. A NaN stays to the end.
+
+    >>> mi.cummax([1, 3, 2]).tolist()
+    [1, 3, 3]
+    """
+    return _scan("cummax", MAX, a, axis, reverse, inclusive, initial, resets, stream)
+
+
+def cummin(
+    a: ArrayLike,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    inclusive: bool = True,
+    initial: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """The running minimum. A NaN stays to the end.
+
+    >>> mi.cummin([1, 3, 2], reverse=True).tolist()
+    [1, 2, 2]
+    """
+    return _scan("cummin", MIN, a, axis, reverse, inclusive, initial, resets, stream)
+
+
+def logcumsumexp(
+    a: ArrayLike,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    inclusive: bool = True,
+    initial: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """`log(cumsum(exp(a)))`, without overflow. Integers give float32.
+
+    >>> [round(y, 2) for y in mi.logcumsumexp([1000.0, 1000.0]).tolist()]
+    [1000.0, 1000.69]
+    """
+    op = "logcumsumexp"
+    a = as_array(op, a)
+    dtype = None if a.dtype in INEXACT else mx.float32
+    return _scan(op, LOGADDEXP, a, axis, reverse, inclusive, initial, resets, stream, dtype)
+
+
+def linear_scan(
+    a: ArrayLike,
+    b: ArrayLike,
+    axis: int = -1,
+    *,
+    initial: ArrayLike | None = None,
+    reverse: bool = False,
+    resets: ArrayLike | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """The recurrence `h[t] = a[t] * h[t-1] + b[t]`, from `h[-1] = initial` or 0.
+
+    `a` and `b` broadcast together and may be complex. Integers give float32.
+
+    >>> mi.linear_scan(0.5, [4.0, 0.0, 1.0]).tolist()
+    [4.0, 2.0, 2.0]
+    """
+    op = "linear_scan"
+    a, b = as_pair(op, a, b)
+    dtype = mx.result_type(a, b)
+    dtype = dtype if dtype in INEXACT else mx.float32
+    try:
+        terms = mx.broadcast_arrays(cast(op, b, dtype, stream), a, stream=stream)[0]
+    except ValueError:
+        raise ValueError(
+            f"[{op}] the shapes {a.shape}, {b.shape} do not broadcast together"
+        ) from None
+    gates = with_rank(cast(op, a, dtype, stream), terms.ndim, stream)
+    axis = axis_of(op, axis, terms)
+    return _scan(op, AFFINE, terms, axis, reverse, True, initial, resets, stream, None, gates)

@@ -1,0 +1,320 @@
+"""Writing and combining at indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_indexing._arguments import (
+    ASSIGN,
+    CLIP,
+    MAX_SIZE,
+    RAISE,
+    SUM,
+    TRUNCATE,
+    WRAP,
+    ArrayLike,
+    Bounds,
+    IndexMap,
+    Mode,
+    Reduce,
+    Stream,
+    as_array,
+    as_indices,
+    as_int,
+    as_size,
+    as_vector,
+    axis_of,
+    bounds_of,
+    cast,
+    concrete,
+    fold_of,
+    mean_of,
+    spread,
+    widened,
+)
+from mlx_indexing._index_maps import coordinates_map, dims, elements_map, slices_map
+from mlx_indexing._native import ext
+
+
+def scatter(
+    op: str,
+    a: mx.array,
+    indices: Sequence[mx.array],
+    values: ArrayLike,
+    index_map: IndexMap,
+    bounds: Bounds,
+    stream: Stream,
+    reduce: Reduce | None = None,
+    include_self: bool = True,
+    *,
+    broadcasts: bool = False,
+    unique: bool = False,
+) -> mx.array:
+    """With `broadcasts`, the values may enlarge the indices, and either of them the array."""
+    updates, rank = cast(op, values, a.dtype, stream), index_map[0]
+    if updates.ndim > rank and math.prod(updates.shape[: updates.ndim - rank]) == 1:
+        updates = mx.squeeze(updates, list(range(updates.ndim - rank)), stream=stream)
+    fold = ASSIGN if reduce is None else fold_of(op, reduce)
+    options = (
+        index_map,
+        bounds,
+        fold,
+        bool(include_self),
+        unique,
+        dims(0, rank) if broadcasts else 0,
+    )
+    if reduce != "mean":
+        return ext.scatter(op, a, indices, updates, *options, stream)
+    total = ext.scatter(
+        op, cast(op, a, widened(a.dtype), stream), indices, updates, *options, stream
+    )
+    ones = spread(1, mx.int32, updates, stream)
+    count = ext.scatter(op, spread(1, mx.int32, a, stream), indices, ones, *options, stream)
+    return mean_of(total, count, a.dtype, stream)
+
+
+def put_along_axis(
+    a: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    axis: int | None = None,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """`a` with one element assigned for each index: the inverse of `take_along_axis`.
+
+    Among duplicate indices the last wins.
+
+    >>> mi.put_along_axis(mx.array([[1, 2], [3, 4]]), [[1], [0]], 0, axis=1).tolist()
+    [[1, 0], [0, 4]]
+    """
+    op = "put_along_axis"
+    a, indices = as_array(op, a), as_indices(op, indices)
+    index_map, bounds = elements_map(op, a, indices, axis), bounds_of(op, mode, wrap_negative)
+    return scatter(op, a, [indices], values, index_map, bounds, stream, broadcasts=True)
+
+
+def scatter_reduce(
+    a: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    axis: int | None = 0,
+    reduce: Reduce = "sum",
+    include_self: bool = True,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """`put_along_axis` that combines by "sum", "prod", "min", "max" or "mean".
+
+    With `include_self=False`, a slot that receives updates ignores its old value.
+
+    >>> mi.scatter_reduce(mx.zeros(2), [0, 0], [3, 4], reduce="min", include_self=False).tolist()
+    [3.0, 0.0]
+    """
+    op = "scatter_reduce"
+    a, indices = as_array(op, a), as_indices(op, indices)
+    index_map, bounds = elements_map(op, a, indices, axis), bounds_of(op, mode, wrap_negative)
+    return scatter(
+        op, a, [indices], values, index_map, bounds, stream, reduce, include_self, broadcasts=True
+    )
+
+
+def _into_slices(
+    op: str,
+    a: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    axis: int | None,
+    mode: Mode,
+    wrap_negative: bool,
+    stream: Stream,
+    reduce: Reduce | None,
+    include_self: bool = True,
+) -> mx.array:
+    a, indices = as_array(op, a), as_indices(op, indices)
+    index_map, bounds = slices_map(op, a, indices, axis), bounds_of(op, mode, wrap_negative)
+    return scatter(op, a, [indices], values, index_map, bounds, stream, reduce, include_self)
+
+
+def index_put(
+    a: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    axis: int | None = 0,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """`a` with whole slices assigned: the inverse of `take`.
+
+    >>> mi.index_put(mx.array([[1, 2], [3, 4]]), [1], [[7, 8]]).tolist()
+    [[1, 2], [7, 8]]
+    """
+    return _into_slices("index_put", a, indices, values, axis, mode, wrap_negative, stream, None)
+
+
+def index_add(
+    a: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    axis: int | None = 0,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """`a` with whole slices added. Duplicate indices accumulate.
+
+    >>> mi.index_add(mx.array([0, 0, 0]), [2, 0, 2], [1, 2, 3]).tolist()
+    [2, 0, 4]
+    """
+    return _into_slices("index_add", a, indices, values, axis, mode, wrap_negative, stream, "sum")
+
+
+def index_reduce(
+    a: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    axis: int | None = 0,
+    reduce: Reduce = "sum",
+    include_self: bool = True,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """`index_put` that combines, with the `reduce` and `include_self` of `scatter_reduce`.
+
+    >>> mi.index_reduce(mx.zeros(2), [1, 1], [2, 4], reduce="mean", include_self=False).tolist()
+    [0.0, 3.0]
+    """
+    return _into_slices(
+        "index_reduce", a, indices, values, axis, mode, wrap_negative, stream, reduce, include_self
+    )
+
+
+def scatter_nd(
+    a: ArrayLike,
+    indices: ArrayLike | tuple[ArrayLike, ...],
+    values: ArrayLike,
+    reduce: Reduce | None = None,
+    include_self: bool = True,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """The inverse of `gather_nd`. `reduce=None` assigns.
+
+    >>> mi.scatter_nd(mx.array([[1, 2], [3, 4]]), [[1, 0], [1, 0]], [5, 6], "sum").tolist()
+    [[1, 2], [14, 4]]
+    """
+    op = "scatter_nd"
+    a, bounds = as_array(op, a), bounds_of(op, mode, wrap_negative)
+    arrays, index_map = coordinates_map(op, a, indices, 0)
+    return scatter(op, a, arrays, values, index_map, bounds, stream, reduce, include_self)
+
+
+def slice_assign(
+    a: ArrayLike,
+    values: ArrayLike,
+    start: ArrayLike,
+    axis: int = 0,
+    step: int = 1,
+    *,
+    mode: Mode = "raise",
+    wrap_negative: bool = True,
+    stream: Stream = None,
+) -> mx.array:
+    """`a` with `values` written along `axis`, at positions `start + i * step`.
+
+    `start` is one integer, or one for each entry of axis 0, as a batched KV cache needs. A negative
+    start counts from the end. A slice that does not fit is out of bounds.
+
+    >>> mi.slice_assign(mx.zeros((2, 3), mx.int32), [[1, 2], [3, 4]], [0, 1], axis=1).tolist()
+    [[1, 2, 0], [0, 3, 4]]
+    """
+    op = "slice_assign"
+    a, start, step = as_array(op, a), as_indices(op, start, "starts"), as_int(op, "step", step)
+    axis, bounds = axis_of(op, axis, a), bounds_of(op, mode, False)
+    a, values = (ext.fix_shape(op, x, stream) for x in (a, cast(op, values, a.dtype, stream)))
+    if not 0 < abs(step) <= MAX_SIZE:
+        raise ValueError(f"[{op}] step must be non-zero and fit in 32 bits, but is {step}")
+    if start.ndim > 0 and (axis == 0 or start.shape not in ((1,), a.shape[:1])):
+        raise ValueError(
+            f"[{op}] start must be one integer or, unless axis is 0, one per row: "
+            f"got shape {start.shape} for axis {axis} of shape {a.shape}"
+        )
+    count = values.shape[axis - a.ndim] if values.ndim >= a.ndim - axis else 1
+    end = a.shape[axis] if wrap_negative else 0
+
+    def positions(xp: Any, first: Any) -> Any:
+        if first.dtype != xp.uint64:
+            first = first.astype(xp.int64)
+        if bounds[0] == WRAP:
+            first = first % max(a.shape[axis], 1)
+        # No array is this long, and sums stay within 64 bits.
+        first = xp.expand_dims(xp.maximum(xp.minimum(first, 2**61).astype(xp.int64), -(2**61)), -1)
+        return first + (first < 0) * end + xp.array(np.arange(count) * step)
+
+    if ext.is_available(start):
+        # Positions that are computed at once are also checked at once.
+        indices = mx.array(positions(np, np.array(start)))
+    else:
+        with mx.stream(stream or mx.default_device()):
+            indices = positions(mx, mx.stop_gradient(start))
+    index_map = (
+        a.ndim,
+        1 << axis,
+        dims(0, a.ndim) ^ 1 << axis,
+        start.ndim | 1 << axis,
+        False,
+        False,
+    )
+    unique = bounds[0] not in (CLIP, WRAP)
+    return scatter(op, a, [indices], values, index_map, bounds, stream, unique=unique)
+
+
+def bincount(
+    a: ArrayLike,
+    weights: ArrayLike | None = None,
+    minlength: int = 0,
+    *,
+    length: int | None = None,
+    mode: Mode = "raise",
+    wrap_negative: bool = False,
+    stream: Stream = None,
+) -> mx.array:
+    """How often each value occurs in the 1-D `a` (int32), or the sum of its `weights`.
+
+    Negative values are out of bounds. `length` fixes the number of bins, which keeps the op lazy;
+    larger values are then left out.
+
+    >>> mi.bincount([0, 2, 2]).tolist()
+    [1, 0, 2]
+    """
+    op = "bincount"
+    a, (how, wraps) = as_vector(op, "values", a), bounds_of(op, mode, wrap_negative)
+    minlength = as_size(op, "minlength", minlength)
+    updates = mx.array(1) if weights is None else as_array(op, weights)
+    if weights is not None and updates.shape != a.shape:
+        raise ValueError(
+            f"[{op}] weights of shape {updates.shape} do not match values of shape {a.shape}"
+        )
+    if length is None:
+        largest = concrete(op, "length", mx.max(a, stream=stream)) if a.size else -1
+        length = as_size(op, "the largest value plus one", max(largest + 1, minlength))
+    dtype = mx.int32 if updates.dtype == mx.bool_ else updates.dtype
+    bins = mx.broadcast_to(mx.array(0, dtype), (as_size(op, "length", length),), stream=stream)
+    bounds = TRUNCATE if how == RAISE else how, wraps
+    return ext.scatter(
+        op, bins, [a], updates, slices_map(op, bins, a, 0), bounds, SUM, True, False, 0, stream
+    )
