@@ -1,4 +1,170 @@
+// The constants that launch plans pass to kernels. Both sides compile these same structs.
+// Steps and offsets count bytes.
 #pragma once
-namespace mi::gpu {
-inline constexpr int kThreads = 256;
-}
+
+#include "bounds.h"
+#include "sampling.h"
+
+namespace mi {
+
+MI_CONSTANT uint32_t kThreads = 256;
+MI_CONSTANT uint32_t kSimdWidth = 32;
+MI_CONSTANT uint32_t kSimdgroups = kThreads / kSimdWidth;
+// Threadgroups in one row of a flat grid, which keeps its width below 2^32 threads.
+MI_CONSTANT uint32_t kGridWidth = 1U << 22;
+// Most kernels give each thread this many elements, so that several loads are in flight.
+MI_CONSTANT int kQuad = 4;
+MI_CONSTANT int kMaxRank = 12;
+MI_CONSTANT int kMaxOperands = kMaxIndexedAxes + 2;
+MI_CONSTANT uint32_t kNoSlot = 0xffffffffU;
+// Each level of partial results folds this many of the level below.
+MI_CONSTANT uint32_t kFanIn = 32;
+// Rows up to this length are ranked directly.
+MI_CONSTANT uint32_t kShortRow = 512;
+
+// An iteration space, in row-major order.
+struct Walk {
+  int64_t rank;
+  int64_t size[kMaxRank];
+  int64_t step[kMaxRank][kMaxOperands];
+};
+
+// How an operand is read along a line.
+struct Strand {
+  Type type;
+  int32_t present;
+  int64_t step;
+  int64_t origin;  // of the bound pointer within its buffer, which decides alignment
+};
+
+// The walk's operands are those of Indexing in csrc/core/jobs.h.
+struct IndexArgs {
+  Walk walk;
+  int64_t total;
+  int64_t size[kMaxIndexedAxes];
+  int64_t stride[kMaxIndexedAxes];
+  Type type[kMaxIndexedAxes];
+  Bounds bounds;
+  int32_t count;
+  int32_t unit;  // bytes moved at a time
+  uint64_t fill;
+  int64_t scatters;
+  int64_t slot_bytes;
+};
+
+// Updates as `positions` rows of `columns` units. The walk's one operand is the updates.
+struct UpdateArgs {
+  Walk walk;
+  int64_t positions, columns, column_step;
+  int32_t unit;
+  Type type;
+  int64_t include_self;
+};
+
+// Lines of `length` elements, each cut into `quads` pieces for as many threads.
+template <int kOperands>
+struct LineArgs {
+  Walk lines;
+  Strand strand[kOperands];
+  int64_t count, length, quads;
+};
+
+enum SelectOperand { kSelectOut, kSelectCondition, kSelectX, kSelectY };
+using SelectArgs = LineArgs<4>;
+
+struct ArangeArgs {
+  int64_t size;
+  uint64_t start, step;  // a float's bits for inexact types
+  Type type;
+  int32_t unused;
+};
+
+enum ScanOperand { kScanOut, kScanX, kScanCoefficients, kScanInitial, kScanResets };
+struct ScanArgs {
+  LineArgs<5> on;
+  int64_t span;  // the quads of a threadgroup, or the steps of a thread
+  int32_t has_totals, inclusive;
+};
+
+// Partial results over `tile` entries, then over kFanIn times as many, and so on, for each line.
+struct PyramidArgs {
+  int64_t lines, tile, tiles, levels;
+};
+
+enum SegmentOperand {
+  kSegmentOut,
+  kSegmentData,
+  kSegmentInitial,
+  kSegmentOffsets,
+  kSegmentRows,
+  kSegmentWeights,
+  kSegmentMask
+};
+struct SegmentArgs {
+  LineArgs<7> on;  // `length` counts the segments
+  int64_t entries, rows;
+  int64_t inner;  // lines that lie side by side in the output
+  Bounds bounds;
+  int64_t mean;
+};
+
+// `on.length` counts the entries.
+struct SegmentIdsArgs {
+  LineArgs<2> on;
+  int64_t offsets, limit;
+};
+
+// The operands of both walks are those of CompactJob, and `output` is its Output.
+struct CompactArgs {
+  Walk batches, entries;
+  Strand mask, values;
+  int64_t length, span, spans, capacity, source_step;
+  int64_t shape[kMaxRank];
+  uint64_t fill;
+  int32_t rank, width, output, checked;
+};
+
+// Rows of keys. The walk's first operand is the data.
+struct RowArgs {
+  Walk rows;
+  Strand data;
+  int64_t count;
+  uint32_t length;
+  uint32_t span, spans;  // a threadgroup takes `span` entries of a row
+  uint32_t key_bits;     // the keys' leading bits, which are all that differ
+  int64_t flip;          // -1 reverses the order
+};
+
+struct SortArgs {
+  int64_t rows;
+  uint32_t length, span, spans, shift;
+  uint32_t kept;      // how many of the sorted positions are written
+  uint32_t numbered;  // the positions count up from 0 and are not read
+};
+
+struct GroupArgs {
+  int64_t groups;
+  Bounds bounds;
+};
+
+struct SearchArgs {
+  LineArgs<3> on;  // out, sequence, values
+  int64_t sequence_length, right;
+};
+
+// One step of the threshold search. `search` says which of a row's cuts it is for.
+enum CutSearch { kTopKSearch, kLeastSearch, kTopPSearch, kSearches };
+struct CutArgs {
+  uint32_t pass, search, k, partition;
+};
+
+// The rows' operands are those of SampleJob.
+struct SampleArgs {
+  int64_t key_step;
+  int32_t present[5];  // by operand
+  int32_t min_tokens;
+  FilterOrder order;
+  float mass_scale;  // masses are integers, so that their sums do not depend on the order
+};
+
+}  // namespace mi

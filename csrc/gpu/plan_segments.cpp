@@ -1,0 +1,59 @@
+// SegmentReduce and SegmentIds.
+#include "gpu/planner.h"
+
+namespace mi::gpu {
+
+Pyramid::Pyramid(int64_t lines, int64_t entries) {
+  // Tiles grow with the job, which keeps the pyramid to a few megabytes.
+  int64_t tile = std::max<int64_t>(kFanIn, ceil_div(lines * entries, kFullGrid * kThreads));
+  shape = {lines, tile, entries / tile, 0};
+  for (int64_t tiles = shape.tiles; tiles >= 2; tiles /= kFanIn) ++shape.levels;
+}
+
+void Pyramid::build(Planner& planner, const std::string& library, const char* kernel,
+                    Type accumulator, std::vector<Binding> bindings) {
+  if (shape.levels == 0) return;
+  int64_t row_bytes = shape.lines * (accumulator == Type::c64 ? 12 : 2 * width_of(accumulator));
+  memory = planner.scratch(shape.tiles * kFanIn / (kFanIn - 1) * row_bytes);
+  bindings.insert(bindings.begin(), memory);
+  planner.per_thread(library, kernel, shape.tiles * shape.lines, bindings);
+  Binding level = memory;
+  for (PyramidArgs below = shape; --below.levels > 0; below.tiles /= kFanIn) {
+    planner.per_thread(library, "raise_pyramid", below.tiles / kFanIn * below.lines,
+                       {level, constants(below)});
+    level.offset += below.tiles * row_bytes;
+  }
+}
+
+void add(Planner& planner, const SegmentJob& job) {
+  if (job.out.size() == 0) return planner.suspect_fault();
+  Operands operands = {&job.out,  &job.data,    &job.initial, &job.offsets,
+                       &job.rows, &job.weights, &job.mask};
+  SegmentArgs args{line_args<7>(operands, job.lines()),
+                   job.entries(),
+                   job.data.length(),
+                   job.out.step(),
+                   job.bounds,
+                   job.mean};
+  std::string library = fold_library("reduce", job.fold, job.out.type);
+  Pyramid pyramid(args.on.count, args.entries);
+  std::vector<Binding> bindings = {input(job.data),         input(job.offsets), input(job.rows),
+                                   input(job.weights),      input(job.mask),    constants(args),
+                                   constants(pyramid.shape)};
+  pyramid.build(planner, library, "fold_segment_tiles", accumulator_of(job.fold, job.out.type),
+                bindings);
+  bindings.insert(bindings.begin(), output(job.out));
+  bindings.insert(bindings.end(), {input(pyramid.memory), input(job.initial), planner.flag()});
+  planner.per_thread(library, "fold_segments", job.out.size(), bindings);
+}
+
+void add(Planner& planner, const SegmentIdsJob& job) {
+  if (job.out.size() == 0) return planner.suspect_fault();
+  Operands operands = {&job.out, &job.offsets};
+  SegmentIdsArgs args{line_args<2>(operands, lines_of(operands)), job.offsets.length(), job.limit};
+  planner.per_thread("elementwise", "find_segments",
+                     args.on.count * std::max(args.on.length, args.offsets),
+                     {output(job.out), input(job.offsets), constants(args), planner.flag()});
+}
+
+}  // namespace mi::gpu

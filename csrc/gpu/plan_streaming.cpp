@@ -1,0 +1,128 @@
+// Select, Arange, Scan and Compact.
+#include <bit>
+
+#include "gpu/planner.h"
+
+namespace mi::gpu {
+
+namespace {
+
+// No State of a scan, with its flag, is larger.
+constexpr int64_t kLinkBytes = 32;
+
+// The same elements from the other end.
+Tensor reversed(Tensor tensor) {
+  if (!tensor) return tensor;
+  tensor.shift += (tensor.length() - 1) * tensor.step() * tensor.width();
+  tensor.strides.back() *= -1;
+  return tensor;
+}
+
+}  // namespace
+
+void add(Planner& planner, const SelectJob& job) {
+  if (job.out.size() == 0) return;
+  Operands operands = {&job.out, &job.condition, &job.x, &job.y};
+  Space lines = in_memory_order(space_of(operands, 0, job.out.rank()));
+  Dim along = take_dim(lines, lines.size() - 1);
+  SelectArgs args = line_args<4>(operands, lines, along);
+  planner.per_thread(
+      "elementwise", "select_quads", args.count * args.quads,
+      {output(job.out), input(job.condition), input(job.x), input(job.y), constants(args)});
+}
+
+void add(Planner& planner, const ArangeJob& job) {
+  auto narrowed = [&](uint64_t bits) {
+    return is_inexact(job.out.type) ? std::bit_cast<uint32_t>(float(std::bit_cast<double>(bits)))
+                                    : bits;
+  };
+  ArangeArgs args{job.out.size(), narrowed(job.start), narrowed(job.step), job.out.type, 0};
+  planner.per_thread("elementwise", "count_up", ceil_div(args.size, kQuad * kThreads) * kThreads,
+                     {output(job.out), constants(args)});
+}
+
+void add(Planner& planner, const ScanJob& job) {
+  if (job.out.size() == 0) return;
+  std::vector<Tensor> tensors = {job.out, job.x, job.coefficients, job.initial, job.resets};
+  Operands operands;
+  for (Tensor& tensor : tensors) {
+    if (job.reverse) tensor = reversed(tensor);
+    operands.push_back(&tensor);
+  }
+  Space lines = in_memory_order(space_of(operands, 0, job.out.rank() - 1));
+  ScanArgs args{line_args<5>(operands, lines), 0, 0, job.inclusive};
+  int64_t count = args.on.count, length = args.on.length, quads = args.on.quads;
+
+  bool by_columns = job.out.step() != 1 && lines.back().size >= 8;
+  int64_t spans;
+  if (by_columns) {
+    // Each thread also folds the totals of the spans before its own, so spans are few and long.
+    int64_t wanted = std::max<int64_t>(1, kFullGrid * kThreads / 2 / count);
+    args.span = round_up(
+        std::max({ceil_div(length, wanted), int64_t(std::sqrt(length)), int64_t(32)}), kQuad);
+    spans = ceil_div(length, args.span);
+  } else {
+    // Spans of whole lines need no first dispatch.
+    bool whole_lines = quads <= 4 * kThreads || count >= kFullGrid / 4;
+    args.span = whole_lines
+                    ? quads * std::max<int64_t>({1, kThreads / quads, count / (8 * kFullGrid)})
+                    : round_up(ceil_div(count * quads, kFullGrid), kThreads);
+    spans = ceil_div(count * quads, args.span);
+  }
+  args.has_totals = by_columns ? spans > 1 : args.span % quads != 0 && spans > 1;
+
+  std::string library = fold_library("scan", job.fold, job.out.type);
+  std::vector<Binding> bindings = {unused()};
+  for (int i = kScanX; i <= kScanResets; ++i) bindings.push_back(input(tensors[i]));
+  bindings.push_back(constants(args));
+  if (args.has_totals) {
+    bindings[0] = planner.scratch((spans - 1) * (by_columns ? count : 1) * kLinkBytes);
+    by_columns ? planner.per_thread(library, "fold_columns", (spans - 1) * count, bindings)
+               : planner.per_span(library, "fold_spans", spans - 1, 1, bindings);
+  }
+  bindings.push_back(input(bindings[0]));
+  bindings[0] = output(tensors[kScanOut]);
+  by_columns ? planner.per_thread(library, "scan_columns", spans * count, bindings)
+             : planner.per_span(library, "scan_spans", spans, 1, bindings);
+}
+
+void add(Planner& planner, const CompactJob& job) {
+  using enum CompactJob::Output;
+  if (job.out.size() == 0) {
+    if (job.checked) planner.suspect_fault();
+    return;
+  }
+  Tensor none;
+  Space batches = job.batches();
+  Space entries =
+      collapse(space_of({&none, &job.mask, &job.values}, job.batch_dims, job.mask.rank()));
+  Operands operands = {&job.out, &job.mask, &job.values, &job.source};
+  int64_t rows = size_of(batches);
+  Spans spans(rows, job.length(), 2048, kFullGrid);
+
+  CompactArgs args{};
+  args.batches = walk_of(in_bytes(batches, operands));
+  args.entries = walk_of(in_bytes(entries, operands));
+  args.mask = strand_of(job.mask, entries.back().step[CompactJob::kMask]);
+  args.values = strand_of(job.values, entries.back().step[CompactJob::kValues]);
+  args.length = job.length();
+  args.span = spans.size;
+  args.spans = spans.count;
+  args.capacity = job.capacity();
+  args.source_step = job.source.step() * job.source.width();
+  std::copy(job.mask.shape.begin() + job.batch_dims, job.mask.shape.end(), args.shape);
+  args.fill = job.fill;
+  args.rank = job.mask.rank() - job.batch_dims;
+  args.width = job.out.width();
+  args.output = int32_t(job.output);
+  args.checked = job.checked;
+
+  Binding counts = planner.scratch(8 * rows * spans.count);
+  planner.per_span("compact", "count_spans", spans.count, rows,
+                   {counts, input(job.mask), constants(args)});
+  planner.per_span("compact", "write_spans", job.output == count ? 1 : spans.count, rows,
+                   {output(job.out), input(job.mask), constants(args), input(counts),
+                    input(job.values), input(job.source), planner.flag()});
+}
+
+}  // namespace mi::gpu

@@ -1,0 +1,52 @@
+// Which work a thread has, and where its operands lie.
+#pragma once
+
+#include "shared/arguments.h"
+
+using namespace metal;
+
+namespace mi {
+
+// In a flat grid, the thread's number, or its first of kQuad items that lie kThreads apart.
+inline long thread_number(uint2 group, uint tid) {
+  return (long(group.y) * kGridWidth + group.x) * kThreads + tid;
+}
+inline long first_item(uint2 group, uint tid) { return thread_number(group, 0) * kQuad + tid; }
+
+struct Split {
+  long quotient;
+  long remainder;
+};
+
+// 64-bit division is many times slower, so only large arrays pay for it.
+inline Split split(long value, long divisor) {
+  long quotient =
+      (value | divisor) >> 32 == 0 ? long(uint(value) / uint(divisor)) : value / divisor;
+  return {quotient, value - quotient * divisor};
+}
+
+template <int kCount>
+struct Offsets {
+  long of[kCount];
+};
+
+// The offsets of the first kCount operands at a position of the walk.
+template <int kCount>
+inline Offsets<kCount> locate(constant Walk& walk, long position) {
+  Offsets<kCount> at = {};
+  for (int d = int(walk.rank) - 1; d > 0; --d) {
+    Split parts = split(position, walk.size[d]);
+    for (int i = 0; i < kCount; ++i) at.of[i] += parts.remainder * walk.step[d][i];
+    position = parts.quotient;
+  }
+  for (int i = 0; i < kCount; ++i) at.of[i] += position * walk.step[0][i];
+  return at;
+}
+
+inline Bounds bounds_of(constant Bounds& bounds) { return {bounds.mode, bounds.wrap_negative}; }
+
+inline void raise_flag(device atomic_uint* flag) {
+  atomic_store_explicit(flag, 1U, memory_order_relaxed);
+}
+
+}  // namespace mi

@@ -1,0 +1,97 @@
+// Scans across a simdgroup and across a threadgroup, for any operator.
+#pragma once
+
+#include "grid.h"
+#include "shared/operators.h"
+
+namespace mi {
+
+// Metal shuffles nothing wider than 32 bits, so larger values go in pieces.
+template <typename T>
+struct Shuffle {
+  static inline T from(T value, ushort lane) { return simd_shuffle(value, lane); }
+};
+
+template <>
+struct Shuffle<ulong> {
+  static inline ulong from(ulong value, ushort lane) {
+    uint high = simd_shuffle(uint(value >> 32), lane);
+    return ulong(high) << 32 | simd_shuffle(uint(value), lane);
+  }
+};
+
+template <>
+struct Shuffle<long> {
+  static inline long from(long value, ushort lane) {
+    return long(Shuffle<ulong>::from(ulong(value), lane));
+  }
+};
+
+template <>
+struct Shuffle<Complex> {
+  static inline Complex from(Complex value, ushort lane) {
+    return {simd_shuffle(value.re, lane), simd_shuffle(value.im, lane)};
+  }
+};
+
+template <typename A, typename B>
+struct Shuffle<Pair<A, B>> {
+  static inline Pair<A, B> from(Pair<A, B> value, ushort lane) {
+    return {Shuffle<A>::from(value.first, lane), Shuffle<B>::from(value.second, lane)};
+  }
+};
+
+// The fold of this lane's state and those of the lanes below it.
+template <typename Op>
+inline typename Op::State simd_scan(typename Op::State state, uint lane) {
+  for (uint distance = 1; distance < kSimdWidth; distance *= 2) {
+    typename Op::State below =
+        Shuffle<typename Op::State>::from(state, ushort((lane - distance) % kSimdWidth));
+    if (lane >= distance) state = Op::combine(below, state);
+  }
+  return state;
+}
+
+template <typename State>
+struct Prefix {
+  State before;  // the fold of `seed` and the states of the threads below
+  State total;   // the fold of all states, without `seed`
+};
+
+// All threads of the threadgroup call this together. `totals` has kSimdgroups entries.
+template <typename Op>
+inline Prefix<typename Op::State> group_scan(typename Op::State state, typename Op::State seed,
+                                             threadgroup typename Op::State* totals, uint tid) {
+  using State = typename Op::State;
+  uint lane = tid % kSimdWidth;
+  uint simdgroup = tid / kSimdWidth;
+  state = simd_scan<Op>(state, lane);
+  State below = Shuffle<State>::from(state, ushort((lane - 1) % kSimdWidth));
+  if (lane == kSimdWidth - 1) totals[simdgroup] = state;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  State total = totals[0];
+  for (uint i = 1; i < kSimdgroups; ++i) {
+    if (i == simdgroup) seed = Op::combine(seed, total);
+    State next = totals[i];
+    total = Op::combine(total, next);
+  }
+  // The next call writes `totals` again.
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (lane > 0) seed = Op::combine(seed, below);
+  return {seed, total};
+}
+
+template <typename T>
+inline Prefix<T> group_sum(T value, threadgroup T* totals, uint tid) {
+  return group_scan<Sum<T>>(value, T(0), totals, tid);
+}
+
+// The sum of the first `count` of `values`.
+template <typename T>
+inline T sum_of(const device T* values, long count, threadgroup T* totals, uint tid) {
+  T sum = 0;
+  for (long i = tid; i < count; i += kThreads) sum += values[i];
+  return group_sum(sum, totals, tid).total;
+}
+
+}  // namespace mi
