@@ -149,10 +149,12 @@ void define_ops(nb::module_& m) {
                                       {Fold(fold), axis, mean, bounds_of(bounds)}, call));
       });
   define_op(
-      m, "segment_ids",
-      +[](const Call& call, In offsets, Optional like, int64_t entries, int axis) {
-        return checked(
-            segment_ids(constant(offsets, call), like, {entries, axis, like.has_value()}, call));
+      m, "segment_ids", +[](const Call& call, In offsets, int64_t entries) {
+        return checked(segment_ids(constant(offsets, call), {}, {entries, 0, false}, call));
+      });
+  define_op(
+      m, "segment_softmax", +[](const Call& call, In data, In offsets, int axis) {
+        return checked(segment_softmax(data, constant(offsets, call), axis, call));
       });
   define_op(
       m, "compact",

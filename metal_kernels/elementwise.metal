@@ -67,3 +67,42 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
   long passed = offsets_up_to(offsets + at.of[1], args.on.strand[1], args.offsets, i);
   store_as(out + at.of[0] + i * args.on.strand[0].step, int(passed - 1));
 }
+
+// The two elementwise steps of a segment softmax: against each segment's maximum, then its sum.
+template <bool kNormalizes>
+inline void relate_to_segment(device char* out, const device char* data, const device char* offsets,
+                              const device char* folded, constant SoftmaxArgs& args, long number) {
+  Split column = split(number, args.inner);
+  Split entry = split(column.quotient, args.on.length);
+  long line = entry.quotient * args.inner + column.remainder;
+  if (line >= args.on.count) return;
+  constant Strand* strands = args.on.strand;
+  Offsets<4> at = locate<4>(args.on.lines, line);
+  long segment =
+      offsets_up_to(offsets + at.of[2], strands[2], args.segments + 1, entry.remainder) - 1;
+  float result = 0.0f;
+  if (is_inside(segment, args.segments)) {
+    float value = load<float>(data + at.of[1], strands[1], entry.remainder);
+    float fold = load<float>(folded + at.of[3], strands[3], segment);
+    result = kNormalizes ? value / fold : precise::exp(value - fold);
+  }
+  store(out + at.of[0] + entry.remainder * strands[0].step, strands[0].type, result);
+}
+
+kernel void weigh_entries(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
+                          const device char* offsets [[buffer(2)]],
+                          const device char* folded [[buffer(3)]],
+                          constant SoftmaxArgs& args [[buffer(4)]],
+                          uint2 group [[threadgroup_position_in_grid]],
+                          uint tid [[thread_index_in_threadgroup]]) {
+  relate_to_segment<false>(out, data, offsets, folded, args, thread_number(group, tid));
+}
+
+kernel void normalize_entries(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
+                              const device char* offsets [[buffer(2)]],
+                              const device char* folded [[buffer(3)]],
+                              constant SoftmaxArgs& args [[buffer(4)]],
+                              uint2 group [[threadgroup_position_in_grid]],
+                              uint tid [[thread_index_in_threadgroup]]) {
+  relate_to_segment<true>(out, data, offsets, folded, args, thread_number(group, tid));
+}

@@ -61,8 +61,9 @@ def segment_reduce(
     stream: Stream,
     /,
 ) -> array: ...
-def segment_ids(
-    op: str, offsets: array, like: array | None, entries: int, axis: int, stream: Stream, /
+def segment_ids(op: str, offsets: array, entries: int, stream: Stream, /) -> array: ...
+def segment_softmax(
+    op: str, data: array, offsets: array, axis: int, stream: Stream, /
 ) -> array: ...
 def compact(
     op: str,

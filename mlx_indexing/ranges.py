@@ -147,5 +147,5 @@ def repeat(
         offsets = ext.scan(op, padded, None, None, None, SUM, 0, False, True, None)
         if size is None:
             size = as_size(op, "the result's size", concrete(op, "size", offsets[-1]))
-        ids = ext.segment_ids(op, offsets, None, as_size(op, "size", size), 0, None)
+        ids = ext.segment_ids(op, offsets, as_size(op, "size", size), None)
         return gather(op, a, [ids], slices_map(op, a, ids, axis), DROP, fill_value, None)

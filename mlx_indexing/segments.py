@@ -173,20 +173,8 @@ def segment_softmax(
         raise TypeError(f"[{op}] needs real numbers, but got dtype {data.dtype}")
     axis = axis_of(op, axis, data)
     offsets = _offsets(op, offsets, data, axis, mode, stream)
-    dtype = data.dtype if data.dtype in INEXACT else mx.float32
-    x = cast(op, data, widened(dtype), stream)
-    ids = ext.segment_ids(op, offsets, x, 0, axis, stream)
-
-    def per_entry(values: mx.array, reduce: Reduce, outside: float) -> mx.array:
-        folded = _reduce(op, values, offsets, reduce, axis, stream)
-        fill = mx.array(outside, x.dtype)
-        return ext.gather(op, folded, [ids], slices_map(op, folded, ids, axis), DROP, fill, stream)
-
-    largest = per_entry(mx.stop_gradient(x, stream=stream), "max", float("inf"))
-    weights = mx.exp(mx.subtract(x, largest, stream=stream), stream=stream)
-    return mx.divide(weights, per_entry(weights, "sum", 1), stream=stream).astype(
-        dtype, stream=stream
-    )
+    data = data if data.dtype in INEXACT else cast(op, data, mx.float32, stream)
+    return ext.segment_softmax(op, data, offsets, axis, stream)
 
 
 def group_by(

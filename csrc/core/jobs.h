@@ -105,6 +105,13 @@ struct SegmentIdsJob {
   auto fields() { return std::tie(offsets, out, limit); }
 };
 
+// Along the last dimension, the softmax within each segment, and 0 outside them. `out` is row-major
+// with the axis in its original place, as in SegmentJob.
+struct SegmentSoftmaxJob {
+  Tensor data, offsets, out;
+  auto fields() { return std::tie(data, offsets, out); }
+};
+
 // Visits the non-zero entries of `mask` in row-major order, once for each entry of its first
 // `batch_dims` dimensions. `out` is row-major.
 struct CompactJob {
@@ -173,7 +180,8 @@ struct SampleJob {
   }
 };
 
-using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
-                         SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob>;
+using Job =
+    std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob, SegmentIdsJob,
+                 CompactJob, TopKJob, SortJob, SearchJob, SampleJob, SegmentSoftmaxJob>;
 
 }  // namespace mi

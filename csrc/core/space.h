@@ -74,6 +74,15 @@ inline Dim take_dim(Space& space, size_t index) {
   return dim;
 }
 
+// The dimension that steps from one piece of `dim` to the next. Operand `counter`, which must be
+// otherwise unused, counts the entries before a piece.
+inline Dim in_pieces(const Dim& dim, int64_t piece, int counter) {
+  Dim pieces{ceil_div(dim.size, piece), dim.step};
+  pieces.step[counter] = 1;
+  for (int64_t& step : pieces.step) step *= piece;
+  return pieces;
+}
+
 // Walks a non-empty space in row-major order.
 class Cursor {
  public:

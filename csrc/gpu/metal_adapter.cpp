@@ -19,7 +19,7 @@ class MetalBackend : public Backend {
         device.get_library(prefixed(library), [&] { return source; })->functionNames();
     for (NS::UInteger i = 0; i < kernels->count(); ++i) {
       std::string kernel = kernels->object<NS::String>(i)->utf8String();
-      if (pipeline(library, kernel)->maxTotalThreadsPerThreadgroup() < gpu::kThreads) {
+      if (pipeline(library, kernel)->maxTotalThreadsPerThreadgroup() < kThreads) {
         throw std::runtime_error("This GPU cannot run " + kernel + " in full threadgroups.");
       }
     }
@@ -47,7 +47,7 @@ class MetalBackend : public Backend {
         }
       }
       encoder.dispatch_threadgroups(MTL::Size(dispatch.groups[0], dispatch.groups[1], 1),
-                                    MTL::Size(gpu::kThreads, 1, 1));
+                                    MTL::Size(kThreads, 1, 1));
     }
     if (done) {
       encoder.get_command_buffer()->addCompletedHandler([done](MTL::CommandBuffer*) { done(); });

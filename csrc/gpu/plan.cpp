@@ -21,6 +21,9 @@ Names libraries_of(const SegmentJob& job) {
   return {"elementwise", fold_library("reduce", job.fold, job.out.type)};
 }
 Names libraries_of(const SegmentIdsJob&) { return {"elementwise"}; }
+Names libraries_of(const SegmentSoftmaxJob&) {
+  return {"elementwise", "reduce:Max<float>", "reduce:Sum<float>"};
+}
 Names libraries_of(const CompactJob&) { return {"compact", "elementwise"}; }
 Names libraries_of(const TopKJob& job) {
   return {key_library("top_k", job.x.type), key_library("sort", job.x.type)};

@@ -56,4 +56,33 @@ void add(Planner& planner, const SegmentIdsJob& job) {
                      {output(job.out), input(job.offsets), constants(args), planner.flag()});
 }
 
+void add(Planner& planner, const SegmentSoftmaxJob& job) {
+  if (job.out.size() == 0) return planner.suspect_fault();
+  // Row-major float32 scratch with the other dimensions of `out`.
+  auto scratch = [&](int64_t length) {
+    Tensor tensor = job.out;
+    tensor.type = Type::f32;
+    tensor.origin = tensor.shift = 0;
+    tensor.shape.back() = length;
+    for (int d = 0; d + 1 < tensor.rank(); ++d) {
+      if (tensor.strides[d] >= job.out.step() * job.out.length())
+        tensor.strides[d] = tensor.strides[d] / job.out.length() * length;
+    }
+    tensor.slot = planner.scratch(4 * tensor.size()).slot;
+    return tensor;
+  };
+  Tensor folded = scratch(job.offsets.length() - 1), weights = scratch(job.out.length());
+  auto step = [&](Fold fold, const Tensor& from, const char* kernel, const Tensor& to) {
+    add(planner,
+        SegmentJob{from, job.offsets, {}, {}, {}, {}, folded, fold, false, {Mode::fill, false}});
+    Operands operands = {&to, &from, &job.offsets, &folded};
+    planner.per_thread("elementwise", kernel, to.size(),
+                       {output(to), input(from), input(job.offsets), input(folded),
+                        constants(SoftmaxArgs{line_args<4>(operands, lines_of(operands)),
+                                              folded.length(), job.out.step()})});
+  };
+  step(Fold::max, job.data, "weigh_entries", weights);
+  step(Fold::sum, weights, "normalize_entries", job.out);
+}
+
 }  // namespace mi::gpu

@@ -142,6 +142,7 @@ void add(Planner& planner, const ScanJob& job);
 void add(Planner& planner, const ArangeJob& job);
 void add(Planner& planner, const SegmentJob& job);
 void add(Planner& planner, const SegmentIdsJob& job);
+void add(Planner& planner, const SegmentSoftmaxJob& job);
 void add(Planner& planner, const CompactJob& job);
 void add(Planner& planner, const TopKJob& job);
 void add(Planner& planner, const SortJob& job);

@@ -98,6 +98,9 @@ struct SegmentIdsParams {
 array segment_ids(const array& offsets, const Maybe& like, const SegmentIdsParams& params,
                   const Call& call);
 
+// `offsets` has the dimensions that vmap added, which lead `data` too, and the axis.
+array segment_softmax(const array& data, const array& offsets, int axis, const Call& call);
+
 struct CompactParams {
   CompactJob::Output output;
   int batch_dims = 0;

@@ -114,6 +114,13 @@ struct SegmentIdsArgs {
   int64_t offsets, limit;
 };
 
+// The operands are the output, the entries, the offsets, and a float for each segment.
+struct SoftmaxArgs {
+  LineArgs<4> on;
+  int64_t segments;
+  int64_t inner;  // lines that lie side by side in the output
+};
+
 // The operands of both walks are those of CompactJob, and `output` is its Output.
 struct CompactArgs {
   Walk batches, entries;

@@ -22,13 +22,6 @@ MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64
   return is_inside(from_start(lowest, end), size) && is_inside(from_start(highest, end), size);
 }
 
-Dim split(const Dim& dim, int64_t piece, int counter) {
-  Dim pieces{ceil_div(dim.size, piece), dim.step};
-  pieces.step[counter] = 1;
-  for (int64_t& step : pieces.step) step *= piece;
-  return pieces;
-}
-
 }  // namespace
 
 bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
@@ -107,8 +100,8 @@ Tiling::Tiling(const Indexing& at, bool ordered) : tiles(at.space()) {
   // Tiles side by side share cache lines, so those must be few enough to stay.
   bool interleaved = chosen + 1 < tiles.size();
   block = interleaved ? 256 : std::clamp<int64_t>(16 * kLongestLine / row.size, 1, kLongestLine);
-  tiles[chosen] = split(line, block, kEntry);
-  if (row.size > kLongestPiece) tiles.push_back(split(row, kLongestPiece, kColumn));
+  tiles[chosen] = in_pieces(line, block, kEntry);
+  if (row.size > kLongestPiece) tiles.push_back(in_pieces(row, kLongestPiece, kColumn));
 }
 
 bool TileOffsets::move_to(const Cursor& tile) {

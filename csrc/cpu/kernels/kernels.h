@@ -13,6 +13,7 @@ bool run(const ScanJob& job);
 bool run(const ArangeJob& job);
 bool run(const SegmentJob& job);
 bool run(const SegmentIdsJob& job);
+bool run(const SegmentSoftmaxJob& job);
 bool run(const CompactJob& job);
 bool run(const TopKJob& job);
 bool run(const SortJob& job);

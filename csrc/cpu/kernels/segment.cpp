@@ -77,10 +77,7 @@ struct Layout {
     bool shares_entries = !(last[kOffsets] || last[kRows] || last[kWeights] || last[kMask]);
     if (shares_entries && last[kOut] == 1 && last[kData] == 1)
       row = take_dim(lines, lines.size() - 1);
-    Dim pieces{ceil_div(row.size, kBlock), row.step};
-    pieces.step[kColumn] = 1;
-    for (int64_t& step : pieces.step) step *= kBlock;
-    lines.push_back(pieces);
+    lines.push_back(in_pieces(row, kBlock, kColumn));
     columns = std::min(row.size, kBlock);
     for (int64_t step = 1, d = int64_t(lines.size()); d-- > 0; step *= lines[d].size) {
       lines[d].step[kLine] = step;

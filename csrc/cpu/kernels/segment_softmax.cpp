@@ -1,0 +1,205 @@
+// Short segments are staged many at a time, so that the exponentials fill whole vectors. A long one
+// is shared among the threads.
+#include "cpu/kernels/offsets.h"
+#include "cpu/kernels/vector_math.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+enum Operand { kOut, kData, kOffsets, kColumn };
+
+// A staged block holds entries one after another, each as up to a vector's worth of columns.
+template <typename T>
+class Softmax {
+  using V = Vector<T>;
+  static constexpr int64_t kStaged = 4 * kBlock;
+  static constexpr int64_t kLong = 16 * kStaged;
+
+ public:
+  explicit Softmax(const SegmentSoftmaxJob& job)
+      : job_(job), lines_(lines_of({&job.out, &job.data, &job.offsets})) {
+    if (lines_.back().step[kOut] == 1 && lines_.back().step[kOffsets] == 0)
+      row_ = take_dim(lines_, lines_.size() - 1);
+    lines_.push_back(in_pieces(row_, kLanes<T>, kColumn));
+  }
+
+  void run() {
+    int64_t entries = job_.out.length(), bytes = 16 * job_.out.size();
+    // A task takes the segments that start in its stretch of entries, for each piece of the row.
+    int64_t stretches = ceil_div(entries, kStaged), pieces = lines_.back().size;
+    parallel_ranges(size_of(lines_) * stretches, bytes, [&](int64_t task, int64_t last) {
+      for (; task < last; ++task) {
+        Cursor line(lines_, task / (pieces * stretches) * pieces + task % pieces);
+        int64_t begin = task / pieces % stretches * kStaged;
+        stretch(line, begin, std::min(begin + kStaged, entries));
+      }
+    });
+  }
+
+ private:
+  int64_t columns(const Cursor& line) const {
+    return std::min<int64_t>(kLanes<T>, row_.size - line[kColumn]);
+  }
+
+  // Calls move(line, count, place) to carry entries [begin, end) of an operand to or from a block.
+  template <typename F>
+  MI_FUNC void transfer(const Tensor& tensor, Operand operand, const Cursor& line, int64_t begin,
+                        int64_t end, F move) const {
+    Line first = line_at(tensor, line[operand]).from(begin);
+    int64_t width = columns(line), step = row_.step[operand];
+    if (width == 1) return move(first, end - begin, 0);
+    if (first.step == width * step)
+      return move(Line{first.data, first.type, step}, (end - begin) * width, 0);
+    for (int64_t e = 0; e < end - begin; ++e)
+      move(Line{first.from(e).data, first.type, step}, width, e * width);
+  }
+
+  void stage(const Cursor& line, int64_t begin, int64_t end, T* block) const {
+    transfer(job_.data, kData, line, begin, end, [=](Line from, int64_t count, int64_t place) {
+      convert_from(from, count, block + place);
+    });
+  }
+
+  void unstage(const Cursor& line, int64_t begin, int64_t end, const T* block) const {
+    transfer(job_.out, kOut, line, begin, end,
+             [=](Line to, int64_t count, int64_t place) { convert_to(to, count, block + place); });
+  }
+
+  // Each column's fold. A single column lies across the lanes, and its fold fills them all.
+  template <template <typename> class Op>
+  static MI_FUNC V fold(const T* block, int64_t entries, int64_t width) {
+    V neutral = splat(Op<T>::neutral()), total = neutral;
+    if (width > 1) {
+      for (int64_t e = 0; e < entries; ++e)
+        total = Op<V>::combine(total, load<T>(block + e * width));
+      return total;
+    }
+    for (int64_t e = 0; e < entries; e += kLanes<T>) {
+      total =
+          Op<V>::combine(total, lane_numbers<T>() < T(entries - e) ? load<T>(block + e) : neutral);
+    }
+    return splat(fold_lanes<Op, T>(total));
+  }
+
+  // Writes a fold beside each entry. Whole vectors overshoot into places that are written later.
+  static MI_FUNC void spread(V folded, int64_t entries, int64_t width, T* to) {
+    int64_t step = width > 1 ? width : kLanes<T>;
+    for (int64_t i = 0; i < entries * width; i += step) store<T>(to + i, folded);
+  }
+
+  static MI_FUNC void weigh(T* block, const T* tops, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes<T>) {
+      store<T>(block + i, Math<V>::ratio(load<T>(block + i) - load<T>(tops + i), V{}));
+    }
+  }
+
+  static MI_FUNC void normalize(T* block, const T* sums, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes<T>)
+      store<T>(block + i, load<T>(block + i) / load<T>(sums + i));
+  }
+
+  void stretch(const Cursor& line, int64_t begin, int64_t end) const {
+    Line offsets = line_at(job_.offsets, line[kOffsets]);
+    int64_t segments = job_.offsets.length() - 1, most = kStaged / columns(line);
+    clear(line, begin, std::min(end, read_one<int64_t>(offsets)), most);
+    clear(line, std::max(begin, read_one<int64_t>(offsets.from(segments))), end, most);
+    Buffer<int64_t> buffer;
+    int64_t last = offsets_up_to(offsets, segments, end - 1);
+    for (int64_t s = offsets_up_to(offsets, segments, begin - 1); s < last; s += kBlock - 1) {
+      int64_t count = std::min(kBlock - 1, last - s);
+      const int64_t *bounds = read<int64_t>(offsets.from(s), count + 1, buffer),
+                    *stop = bounds + count;
+      while (bounds < stop) {
+        int64_t fitting = std::upper_bound(bounds, stop + 1, bounds[0] + most) - bounds - 1;
+        fitting > 0 ? short_segments(line, bounds, fitting)
+                    : long_segment(line, bounds[0], bounds[1]);
+        bounds += std::max<int64_t>(fitting, 1);
+      }
+    }
+  }
+
+  void clear(const Cursor& line, int64_t begin, int64_t end, int64_t most) const {
+    static constexpr T kZeros[kStaged] = {};
+    for (; begin < end; begin += most) unstage(line, begin, std::min(begin + most, end), kZeros);
+  }
+
+  void short_segments(const Cursor& line, const int64_t* bounds, int64_t count) const {
+    Buffer<T, kStaged> block, beside;
+    int64_t width = columns(line), size = (bounds[count] - bounds[0]) * width;
+    stage(line, bounds[0], bounds[count], block);
+    store<T>(block + size, V{});
+    auto fold_each = [&]<template <typename> class Op>(Operator<Op>) MI_INLINE {
+      for (int64_t s = 0; s < count; ++s) {
+        int64_t place = (bounds[s] - bounds[0]) * width, entries = bounds[s + 1] - bounds[s];
+        spread(fold<Op>(block + place, entries, width), entries, width, beside + place);
+      }
+      store<T>(beside + size, splat(T(1)));
+    };
+    fold_each(Operator<Max>());
+    weigh(block, beside, size);
+    fold_each(Operator<Sum>());
+    normalize(block, beside, size);
+    unstage(line, bounds[0], bounds[count], block);
+  }
+
+  // Each block is weighed against its own maximum first, so that the data is read only twice.
+  void long_segment(const Cursor& line, int64_t begin, int64_t end) const {
+    int64_t width = columns(line), most = kStaged / width, blocks = ceil_div(end - begin, most);
+    auto for_blocks = [&](auto body) {
+      int64_t size = (end - begin) * width;
+      parallel_ranges(blocks, size < kLong ? 0 : 16 * size, [&](int64_t i, int64_t last) {
+        Buffer<T, kStaged> block, beside;
+        for (; i < last; ++i) {
+          int64_t first = begin + i * most, entries = std::min(most, end - first);
+          stage(line, first, first + entries, block);
+          store<T>(block + entries * width, V{});
+          body(i, first, entries, block.items, beside.items);
+        }
+      });
+    };
+    auto weigh_against = [=](V top, int64_t entries, T* block, T* beside) {
+      spread(top, entries, width, beside);
+      store<T>(beside + entries * width, V{});
+      weigh(block, beside, entries * width);
+    };
+    std::vector<T> tops(blocks * kLanes<T>), sums(tops.size());
+    for_blocks([&](int64_t i, int64_t, int64_t entries, T* block, T* beside) {
+      // A block of nothing but -inf has no weight, and must not give NaN.
+      V top = Max<V>::combine(fold<Max>(block, entries, width),
+                              splat(std::numeric_limits<T>::lowest()));
+      weigh_against(top, entries, block, beside);
+      store<T>(&tops[i * kLanes<T>], top);
+      store<T>(&sums[i * kLanes<T>], fold<Sum>(block, entries, width));
+    });
+    V top = fold<Max>(tops.data(), blocks, kLanes<T>);
+    Pair<V, V> sum = {};
+    for (size_t i = 0; i < tops.size(); i += kLanes<T>) {
+      sum = Running<Sum<V>>::push(sum, load<T>(&sums[i]) * Math<V>::ratio(load<T>(&tops[i]), top));
+    }
+    for_blocks([&](int64_t, int64_t first, int64_t entries, T* block, T* beside) {
+      weigh_against(top, entries, block, beside);
+      spread(sum.first, entries, width, beside);
+      normalize(block, beside, entries * width);
+      unstage(line, first, first + entries, block);
+    });
+  }
+
+  const SegmentSoftmaxJob& job_;
+  Space lines_;
+  Dim row_;
+};
+
+}  // namespace
+
+bool run(const SegmentSoftmaxJob& job) {
+  if (job.out.size() == 0) return true;
+  if (first_bad_offset(job.offsets, job.out.length()) >= 0) {
+    fill_line(job.out.data, job.out.width(), fault_bits(job.out.type), job.out.size());
+    return true;
+  }
+  job.out.type == Type::f64 ? Softmax<double>(job).run() : Softmax<float>(job).run();
+  return false;
+}
+
+}  // namespace mi::cpu::MI_LEVEL

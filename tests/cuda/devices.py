@@ -1,0 +1,57 @@
+"""Where a case runs: an NVIDIA GPU, or the Metal emulator in its place."""
+
+import statistics
+
+import numpy as np
+
+
+class Emulated:
+    name = "the Metal emulator"
+
+    def __init__(self):
+        from tests.emulator import Emulator
+
+        self._emulator = Emulator()
+
+    def load(self, job):
+        """Returns a function that runs the job, and one that reads a slot."""
+        arrays = [*job.arrays, np.zeros(1, np.uint32)]
+        operands = [(array.ctypes.data, 0, array.nbytes, 0) for array in arrays]
+        return lambda: self._emulator.run(job.plan, operands), lambda slot: arrays[slot].copy("K")
+
+
+class Cuda:
+    def __init__(self):
+        import cupy
+
+        import metal_kernels
+        from tests.cuda.executor import CudaExecutor
+
+        self._cupy, self._executor = cupy, CudaExecutor()
+        self.name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        # Without a pool, compute-sanitizer sees where each array ends.
+        cupy.cuda.set_allocator(None)
+        self._executor.compile_all(metal_kernels.LIBRARIES)
+
+    def load(self, job):
+        arrays = [*job.arrays, np.zeros(1, np.uint32)]
+        copies = [self._cupy.asarray(array.ravel("K")) for array in arrays]
+        launch = self._executor.prepare(job.plan, [copy.data.ptr for copy in copies])
+        return launch, lambda slot: copies[slot].get().reshape(arrays[slot].shape)
+
+
+def gpu_seconds(torch, work, repeats=9):
+    """The median time on the GPU. A wait is queued first, which hides the cost of launching."""
+    work()
+    times = []
+    for _ in range(repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(2_000_000)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+        if sum(times) > 0.2:
+            break
+    return statistics.median(times)

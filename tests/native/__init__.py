@@ -1,0 +1,1 @@
+"""Parts of csrc that need no MLX, built on their own."""

@@ -1,0 +1,9 @@
+// The launch planner as a C function, for callers that have no MLX.
+#include "core/wire.h"
+#include "gpu/plan.h"
+
+extern "C" const char* plan_as_json(const int64_t* job, int slots) {
+  thread_local std::string json;
+  json = mi::gpu::to_json(mi::gpu::plan(mi::wire::decode(job, nullptr), slots));
+  return json.c_str();
+}
