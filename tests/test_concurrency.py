@@ -133,7 +133,7 @@ def test_exit_with_work_in_flight(ending, status):
 
 @pytest.mark.parametrize("imports", ["torch, mlx_indexing as mi", "mlx_indexing as mi, torch"])
 def test_pytorch_in_the_same_process(imports):
-    """Each brings an OpenMP runtime."""
+    """Each brings its own threads and C++ libraries."""
     pytest.importorskip("torch")
     script = """
         mi.set_num_threads(2)

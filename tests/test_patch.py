@@ -231,5 +231,5 @@ def test_export_of_a_function_that_holds_a_lazy_patched_array(tmp_path):
 
 
 def test_exporting_one_of_our_ops_is_a_clear_error(tmp_path):
-    with pytest.raises(ValueError, match=r"\[export_function\] .*IndexingScan"):
+    with pytest.raises(ValueError, match=r"\[export_function\] .*mlx_indexing\.Scan"):
         mx.export_function(str(tmp_path / "f.mlxfn"), lambda x: mi.cumsum(x), X)

@@ -22,7 +22,7 @@ Dims restricted(Dims shape, DimSet dims) {
 class Arange : public NodeWith<ArangeParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingArange"; }
+  const char* name() const override { return "mlx_indexing.Arange"; }
 
   // The result depends on the operand's shape alone, so it is the same for the whole batch.
   std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs,

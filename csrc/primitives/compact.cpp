@@ -13,7 +13,7 @@ enum Operand { kMask, kValues, kSource };
 class Compact : public NodeWith<CompactParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingCompact"; }
+  const char* name() const override { return "mlx_indexing.Compact"; }
 
  protected:
   Dims mask_shape(const Tensors& in) const {

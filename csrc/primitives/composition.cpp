@@ -36,7 +36,7 @@ class FixShape : public mx::UnaryPrimitive {
                                        "; compile it without shapeless=True");
   }
 
-  const char* name() const override { return "IndexingFixShape"; }
+  const char* name() const override { return "mlx_indexing.FixShape"; }
 
  private:
   std::string op_;

@@ -7,7 +7,7 @@ namespace {
 class Gather : public IndexingNode<GatherParams> {
  public:
   Gather(const Call& call, const GatherParams& params) : IndexingNode(call, params, 1) {}
-  const char* name() const override { return "IndexingGather"; }
+  const char* name() const override { return "mlx_indexing.Gather"; }
 
  protected:
   std::vector<Dims> shapes(const Tensors& in) const override { return {iteration_shape(in)}; }

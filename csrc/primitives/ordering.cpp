@@ -8,7 +8,7 @@ namespace {
 class TopK : public NodeWith<TopKParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingTopK"; }
+  const char* name() const override { return "mlx_indexing.TopK"; }
 
  protected:
   int64_t k(const Tensor& x) const {
@@ -34,7 +34,7 @@ class TopK : public NodeWith<TopKParams> {
 class Sort : public NodeWith<SortParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingSort"; }
+  const char* name() const override { return "mlx_indexing.Sort"; }
 
  protected:
   bool groups_ids() const { return params_.groups >= 0; }
@@ -62,7 +62,7 @@ class Sort : public NodeWith<SortParams> {
 class Search : public NodeWith<bool> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingSearch"; }
+  const char* name() const override { return "mlx_indexing.Search"; }
 
  protected:
   std::vector<Dims> shapes(const Tensors& in) const override {

@@ -10,7 +10,7 @@ using enum SampleJob::Operand;
 class Sample : public NodeWith<SampleParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingSample"; }
+  const char* name() const override { return "mlx_indexing.Sample"; }
 
  protected:
   Dims row_shape(const Tensors& in) const {

@@ -11,7 +11,7 @@ enum Operand { kX, kCoefficients, kInitial, kResets };
 class Scan : public NodeWith<ScanParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingScan"; }
+  const char* name() const override { return "mlx_indexing.Scan"; }
 
  protected:
   std::vector<Dims> shapes(const Tensors& in) const override {

@@ -9,7 +9,7 @@ enum Operand { kArray, kUpdates, kIndices };
 class Scatter : public IndexingNode<ScatterParams> {
  public:
   Scatter(const Call& call, const ScatterParams& params) : IndexingNode(call, params, kIndices) {}
-  const char* name() const override { return "IndexingScatter"; }
+  const char* name() const override { return "mlx_indexing.Scatter"; }
 
  protected:
   Dims update_shape(const Tensors& in) const {

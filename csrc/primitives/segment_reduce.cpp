@@ -9,7 +9,7 @@ enum Operand { kData, kOffsets, kRows, kWeights, kMask, kInitial };
 class SegmentReduce : public NodeWith<SegmentParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingSegmentReduce"; }
+  const char* name() const override { return "mlx_indexing.SegmentReduce"; }
 
  protected:
   // The dimensions of `data` that an operand of this rank spans.

@@ -10,7 +10,7 @@ enum Operand { kData, kOffsets };
 class SegmentSoftmax : public NodeWith<int> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingSegmentSoftmax"; }
+  const char* name() const override { return "mlx_indexing.SegmentSoftmax"; }
 
  protected:
   std::vector<Dims> shapes(const Tensors& in) const override {

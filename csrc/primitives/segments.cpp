@@ -27,7 +27,7 @@ namespace {
 class SegmentIds : public NodeWith<SegmentIdsParams> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingSegmentIds"; }
+  const char* name() const override { return "mlx_indexing.SegmentIds"; }
 
  protected:
   int64_t entries(const Tensors& in) const {

@@ -9,7 +9,7 @@ enum Operand { kCondition, kX, kY };
 class Select : public NodeWith<std::monostate> {
  public:
   using NodeWith::NodeWith;
-  const char* name() const override { return "IndexingSelect"; }
+  const char* name() const override { return "mlx_indexing.Select"; }
 
  protected:
   std::vector<Dims> shapes(const Tensors& in) const override {

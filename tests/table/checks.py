@@ -67,6 +67,9 @@ def assert_close(actual, expected, terms=1, floor=1.0):
 def assert_matches(op, call, outputs, expected=None):
     expected = leaves(op.expected(call) if expected is None else expected)
     terms = max((x.size for x in call.arrays), default=1)
+    if call.kwargs.get("reduce") == "prod" and call.arrays[-1].size == 1:
+        # Products of one repeated factor round alike, so their errors add up instead of cancelling.
+        terms **= 2
     for actual, wanted in zip(outputs, map(np.asarray, expected), strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
         with np.errstate(all="ignore"):

@@ -1,0 +1,23 @@
+"""`python -m mlx_indexing info | selftest | bench [op ...]`."""
+
+import argparse
+import sys
+
+from mlx_indexing import bench, selftest
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m mlx_indexing")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, device, vector level and threads")
+    commands.add_parser("selftest", help="check every kernel that this machine can run")
+    commands.add_parser("bench", help="time the ops beside other libraries", add_help=False)
+    if argv[:1] == ["bench"]:
+        return bench.main(argv[1:])
+    command = parser.parse_args(argv).command
+    print(selftest.info())
+    return selftest.run() if command == "selftest" else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

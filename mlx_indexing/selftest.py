@@ -1,0 +1,166 @@
+"""Checks the installed kernels: each CPU vector level against NumPy, and the GPU against the CPU."""
+
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+import mlx_indexing as mi
+from mlx_indexing._native import ext, metal_kernels
+
+_DTYPES = (
+    mx.float32,
+    mx.float16,
+    mx.bfloat16,
+    mx.int8,
+    mx.int32,
+    mx.int64,
+    mx.uint64,
+    mx.complex64,
+)
+
+
+class Check(NamedTuple):
+    name: str
+    ours: Callable[[], Any]
+    reference: Callable[[], Any]
+
+
+def info() -> str:
+    device = mx.default_device()
+    return "\n".join(
+        f"{name:<14}{value}"
+        for name, value in {
+            "mlx_indexing": mi.__version__,
+            "mlx": mx.__version__,
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+            "system": platform.platform(),
+            "device": f"{device} {mx.device_info(device).get('device_name', '')}",
+            "metal": "available" if mx.metal.is_available() else "not available",
+            "vector level": f"{ext.simd_level()} (of {', '.join(ext.simd_levels())})",
+            "threads": mi.get_num_threads(),
+        }.items()
+    )
+
+
+def _folded_at(fold: np.ufunc, a: Any, ids: Any, values: Any) -> Any:
+    result = a.copy()
+    fold.at(result, ids, values)
+    return result
+
+
+def _assigned(a: Any, key: Any, values: Any) -> Any:
+    result = a.copy()
+    result[key] = values
+    return result
+
+
+def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
+    """The values are small whole numbers, so most results are exact in any dtype."""
+    rng = np.random.default_rng(rows)
+    a = rng.integers(0, 4, (rows, width))
+    if dtype == mx.int8:
+        a *= rng.random(a.shape) < 10 / rows
+    ids, mask = rng.integers(0, rows, rows), rng.random(a.shape) < 0.4
+    offsets = np.array([0, 1, 3, rows // 2, rows])
+    x, flat = mx.array(a).astype(dtype), a.ravel()
+
+    def check(op: str, reference: Callable[[], Any], *args: Any, **options: Any) -> Check:
+        name = f"{op} {options.get('reduce', '')} {dtype} {a.shape}"
+        return Check(name, partial(getattr(mi, op), *args, **options), reference)
+
+    yield check("take", lambda: a[ids], x, ids, axis=0)
+    yield check("gather_2d", lambda: a[ids, ids % width], x, ids, ids % width)
+    yield check("index_put", lambda: _assigned(a, ids, a), x, ids, x)
+    yield check("where", lambda: np.where(mask, a, 7), mask, x, 7)
+    yield check("arange", lambda: np.arange(100), 100, dtype=dtype)
+    for reduce, fold in (("sum", np.add), ("max", np.maximum), ("min", np.minimum)):
+        yield check("index_reduce", partial(_folded_at, fold, a, ids, a), x, ids, x, reduce=reduce)
+        yield check(
+            "segment_reduce", partial(fold.reduceat, a, offsets[:-1]), x, offsets, reduce=reduce
+        )
+        for axis in (0, 1):
+            yield check(f"cum{reduce}", partial(fold.accumulate, a, axis), x, axis)
+    yield check("masked_select", lambda: a[mask], x, mask)
+    yield check("masked_scatter", lambda: _assigned(a, mask, flat[: mask.sum()]), x, mask, x)
+    yield check("argwhere", lambda: np.argwhere(a), x)
+    yield check("topk", lambda: -np.sort(-a, 0)[:5], x, 5, 0)
+    yield check("unique", lambda: np.unique(a), x)
+    yield check("repeat", lambda: np.repeat(a, ids % 3, 0), x, ids % 3, 0)
+    sequence = mx.array([0, 2, 2]).astype(dtype)
+    yield check("searchsorted", lambda: np.searchsorted([0, 2, 2], a), sequence, x)
+    if mx.issubdtype(dtype, mx.floating):
+        yield check("cumprod", lambda: np.cumprod(a % 2, 0), x % 2, 0)
+        yield check("logcumsumexp", lambda: np.logaddexp.accumulate(a, 0), x, 0)
+        yield check("linear_scan", lambda: np.cumsum(a, 1), 1.0, x)
+        yield check("segment_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, [0, rows])
+        yield check("sample", lambda: a.argmax(0), x.T, top_k=1)
+        yield check("filter_logits", lambda: np.where(a == a.max(0), a, -np.inf).T, x.T, top_p=1e-4)
+
+
+def _outcome(compute: Callable[[], Any]) -> np.ndarray[Any, Any]:
+    result = compute()
+    if isinstance(result, mx.array):
+        result = result.astype(mx.complex64, stream=mx.cpu)
+        mi.eval(result)
+    return np.array(result, np.complex64)
+
+
+def _on_cpu(compute: Callable[[], Any]) -> Any:
+    with mx.stream(mx.cpu):
+        return compute()
+
+
+def _report(title: str, checks: dict[str, Callable[[], object]]) -> int:
+    failures = []
+    for name, check in checks.items():
+        try:
+            check()
+        except Exception as error:
+            failures.append(f"  {name}: {type(error).__name__}: {error}")
+    print(f"{title}: {len(checks) - len(failures)} of {len(checks)} passed", *failures, sep="\n")
+    return len(failures)
+
+
+def _compare(actual: Callable[[], Any], expected: Callable[[], Any]) -> None:
+    # One rounding to bfloat16 is the largest difference that any check allows.
+    np.testing.assert_allclose(
+        _outcome(actual), _outcome(expected), rtol=2**-7, atol=1e-6, strict=True
+    )
+
+
+def run() -> int:
+    """Prints a report and returns the exit status."""
+    checks = [
+        check
+        for dtype in _DTYPES
+        for shape in ((37, 5), (9001, 3))
+        for check in _checks_of(dtype, *shape)
+    ]
+    checks = [check._replace(name=f"#{number} {check.name}") for number, check in enumerate(checks)]
+    failures, chosen = 0, ext.simd_level()
+    try:
+        for level in ext.simd_levels():
+            ext.set_simd_level(level)
+            failures += _report(
+                f"CPU ({level}) against NumPy",
+                {c.name: partial(_compare, partial(_on_cpu, c.ours), c.reference) for c in checks},
+            )
+    finally:
+        ext.set_simd_level(chosen)
+    if mx.metal.is_available():
+        libraries = metal_kernels.LIBRARIES
+        failures += _report(
+            "Metal libraries", {name: partial(ext.compile_library, name) for name in libraries}
+        )
+        with mx.stream(mx.gpu):
+            failures += _report(
+                "GPU against CPU",
+                {c.name: partial(_compare, c.ours, partial(_on_cpu, c.ours)) for c in checks},
+            )
+    print("selftest FAILED" if failures else "selftest passed")
+    return int(failures > 0)
