@@ -267,7 +267,7 @@ def slice_assign(
 
     if ext.is_available(start):
         # Positions that are computed at once are also checked at once.
-        indices = mx.array(positions(np, np.array(start)))
+        indices = mx.array(positions(np, np.asarray(start)))
     else:
         with mx.stream(stream or mx.default_device()):
             indices = positions(mx, mx.stop_gradient(start))

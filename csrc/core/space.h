@@ -40,6 +40,7 @@ inline int64_t size_of(const Space& space) {
 // The same walk over as few dimensions as possible, but at least one.
 inline Space collapse(const Space& space) {
   Space merged;
+  merged.reserve(space.size() + 2);
   for (const Dim& dim : space) {
     if (dim.size == 1) continue;
     bool continues = !merged.empty();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 namespace mi::cpu {
@@ -38,6 +39,19 @@ void parallel_ranges(int64_t count, int64_t bytes, F task) {
     int64_t piece = i % lanes * (pieces / lanes) + i / lanes;
     task(bound(piece), bound(piece + 1));
   });
+}
+
+// The least non-negative result of search(i) for i in [0, count), or -1. Results rise with i.
+template <typename F>
+int64_t find_first(int64_t count, int64_t bytes, F search) {
+  std::atomic<uint64_t> least = UINT64_MAX;
+  parallel_ranges(count, bytes, [&](int64_t i, int64_t end) {
+    uint64_t found = UINT64_MAX;
+    while (i < end && found == UINT64_MAX) found = search(i++);
+    for (uint64_t seen = least; found < seen && !least.compare_exchange_weak(seen, found);) {
+    }
+  });
+  return int64_t(least.load());
 }
 
 }  // namespace mi::cpu

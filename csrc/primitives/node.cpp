@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <bit>
+
 #include "cpu/levels.h"
 #include "cpu/pages.h"
 #include "mlx/backend/cpu/encoder.h"
@@ -12,20 +14,56 @@ namespace mi {
 
 namespace {
 
-Tensor view(const array& a, int slot) {
-  Tensor tensor{nullptr, type_of(a.dtype()), Dims(a.shape().begin(), a.shape().end()),
-                Dims(a.strides().begin(), a.strides().end()), slot};
-  if (a.data_shared_ptr() && a.size() > 0) {
-    tensor.data = const_cast<char*>(a.data<char>());
-    tensor.origin = a.offset();
+// What a Tensor needs of an array. Unlike a Tensor, it is copied without allocating.
+struct Layout {
+  explicit Layout(const array& a) : dtype(a.dtype()), shape(a.shape()), strides(a.strides()) {
+    if (!a.data_shared_ptr() || a.size() == 0) return;
+    data = const_cast<char*>(a.data<char>());
+    origin = a.offset();
   }
-  return tensor;
+
+  Tensor view(int slot) const {
+    return {data,
+            type_of(dtype),
+            Dims(shape.begin(), shape.end()),
+            Dims(strides.begin(), strides.end()),
+            slot,
+            origin};
+  }
+
+  mx::Dtype dtype;
+  mx::Shape shape;
+  mx::Strides strides;
+  char* data = nullptr;
+  int64_t origin = 0;
+};
+
+std::vector<Layout> layouts_of(const Arrays& inputs, const Arrays& outputs) {
+  std::vector<Layout> layouts;
+  layouts.reserve(inputs.size() + outputs.size());
+  for (const Arrays* arrays : {&inputs, &outputs}) {
+    for (const array& a : *arrays) layouts.emplace_back(a);
+  }
+  return layouts;
 }
 
-Tensors views(const Arrays& arrays, size_t first_slot) {
-  Tensors tensors;
-  for (const array& a : arrays) tensors.push_back(view(a, int(first_slot++)));
-  return tensors;
+// The operands in their places, from the first slots.
+template <typename T>
+Tensors operand_views(const T* items, uint32_t present, int count) {
+  Tensors views(count);
+  for (int i = 0, slot = 0; i < count; ++i) {
+    if (!(present >> i & 1)) continue;
+    views[i] = Layout(items[slot]).view(slot);
+    ++slot;
+  }
+  return views;
+}
+
+Tensors output_views(const std::vector<Layout>& layouts, size_t count) {
+  Tensors views;
+  for (size_t slot = layouts.size() - count; slot < layouts.size(); ++slot)
+    views.push_back(layouts[slot].view(int(slot)));
+  return views;
 }
 
 }  // namespace
@@ -63,22 +101,28 @@ Arrays Node::apply(const std::function<std::shared_ptr<Node>(const Call&)>& make
                    const Operands& operands, const std::vector<mx::Dtype>& dtypes,
                    const Call& call) {
   std::shared_ptr<Node> node = make(call);
-  Arrays inputs;
+  Arrays inputs, outputs;
+  inputs.reserve(operands.size());
   node->dtypes_ = dtypes;
   for (const Maybe& operand : operands) {
-    node->present_.push_back(operand.has_value());
+    node->present_ |= uint32_t(operand.has_value()) << node->operands_++;
     if (operand) inputs.push_back(*operand);
   }
   std::vector<mx::Shape> shapes = node->output_shapes(inputs);
-  Arrays outputs = dtypes.size() == 1 ? Arrays{array(shapes[0], dtypes[0], node, inputs)}
-                                      : array::make_arrays(shapes, dtypes, node, inputs);
+  if (dtypes.size() == 1) {
+    outputs.emplace_back(std::move(shapes[0]), dtypes[0], node, std::move(inputs));
+  } else {
+    outputs = array::make_arrays(shapes, dtypes, node, inputs);
+  }
 
   // The stream is fixed when the graph is built, so a job that the GPU cannot do moves now.
   bool on_gpu = call.stream.device == mx::Device::gpu;
   std::shared_ptr<Backend> backend =
       on_gpu ? std::shared_ptr<Backend>(metal_backend(), [](Backend*) {}) : host().stand_in;
+  const Arrays& held = outputs[0].inputs();
   if (backend &&
-      backend->accepts(node->job(node->tensors(inputs), views(outputs, inputs.size())))) {
+      backend->accepts(node->job(node->tensors(held),
+                                 output_views(layouts_of(held, outputs), outputs.size())))) {
     node->backend_ = backend;
   } else if (on_gpu) {
     return apply(make, operands, dtypes, {call.op, mx::default_stream(mx::Device::cpu)});
@@ -104,24 +148,28 @@ void Node::eval_gpu(const Arrays& inputs, Arrays& outputs) { evaluate(inputs, ou
 
 void Node::evaluate(const Arrays& inputs, Arrays& outputs) {
   allocate(inputs, outputs);
-  Tensors in = tensors(inputs);
-  Job work = job(in, views(outputs, inputs.size()));
+  auto layouts = layouts_of(inputs, outputs);
   auto self = shared_from_this();
   std::vector<int> suspected = suspects();
   if (!suspected.empty()) log_->watch(stream());
 
   if (!backend_) {
-    // MLX keeps the inputs alive until the task has run.
+    // MLX keeps the arrays' memory alive until the task has run.
     return mx::cpu::get_command_encoder(stream()).dispatch(
-        [self, work = std::move(work), in = std::move(in), checks = !suspected.empty()] {
+        [self, layouts = std::move(layouts), checks = !suspected.empty()] {
           try {
-            if (cpu::kernels().run(work) && checks) self->log_->record(self->diagnose(in));
+            Tensors in = operand_views(layouts.data(), self->present_, self->operands_);
+            bool faulted =
+                cpu::kernels().run(self->job(in, output_views(layouts, self->dtypes_.size())));
+            if (faulted && checks) self->log_->record(self->diagnose(in));
           } catch (const std::bad_alloc&) {
             self->log_->record(fault<OutOfMemory>(self->call_.op, "ran out of working memory"));
           }
         });
   }
 
+  Tensors in = tensors(inputs);
+  Job work = job(in, output_views(layouts, outputs.size()));
   if (!gpu::supports(work)) {
     throw error<std::invalid_argument>(call_.op,
                                        "these shapes are too large for the GPU kernel that was "
@@ -155,10 +203,10 @@ Arrays Node::vjp(const Arrays& primals, const Arrays& cotangents, const std::vec
   Operands gradients;
   if (is_inexact(type_of(dtypes_.back())))
     gradients = pull_back(spread(primals), cotangents, outputs);
-  gradients.resize(present_.size());
+  gradients.resize(operands_);
   Operands by_input;
-  for (size_t i = 0; i < present_.size(); ++i) {
-    if (present_[i]) by_input.push_back(gradients[i]);
+  for (int i = 0; i < operands_; ++i) {
+    if (has(i)) by_input.push_back(gradients[i]);
   }
   Arrays result;
   for (int input : argnums) {
@@ -170,10 +218,10 @@ Arrays Node::vjp(const Arrays& primals, const Arrays& cotangents, const std::vec
 }
 
 Arrays Node::jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) {
-  Operands moved(present_.size()), result;
-  for (int i = 0; i < int(present_.size()); ++i) {
+  Operands moved(operands_), result;
+  for (int i = 0; i < operands_; ++i) {
     auto found = std::find(argnums.begin(), argnums.end(), input_index(i));
-    if (!present_[i]) continue;
+    if (!has(i)) continue;
     const array& primal = primals[input_index(i)];
     moved[i] = found == argnums.end()
                    ? zeros_like(primal, call_)
@@ -227,9 +275,7 @@ void Node::merge_shape(Dims& common, const Dims& shape, const Tensors& in) const
   }
 }
 
-int Node::input_index(int i) const {
-  return int(std::count(present_.begin(), present_.begin() + i, true));
-}
+int Node::input_index(int i) const { return std::popcount(present_ & ((1u << i) - 1)); }
 
 void Node::allocate(const Arrays&, Arrays& outputs) const {
   for (array& out : outputs) allocate_new(out);
@@ -255,7 +301,7 @@ bool Node::take_over(const array& input, array& out) const {
 void Node::allocate_like(const array& model, array& out) const {
   allocate_new(out);
   if (model.flags().row_contiguous || model.shape() != out.shape() || out.size() == 0) return;
-  Tensor layout = view(model, 0);
+  Tensor layout = Layout(model).view(0);
   Space walk = in_memory_order(space_of({&layout}, 0, layout.rank()));
   if (walk.size() > 1 || walk[0].step[0] != 1) return;
   out.copy_shared_buffer(out, model.strides(), {true, false, model.flags().col_contiguous},
@@ -269,18 +315,13 @@ bool Node::is_same_call(const Node& other) const {
 
 Operands Node::spread(const Arrays& inputs) const {
   Operands operands;
-  auto next = inputs.begin();
-  for (bool present : present_) operands.push_back(present ? Maybe(*next++) : std::nullopt);
+  for (int i = 0; i < operands_; ++i)
+    operands.push_back(has(i) ? Maybe(inputs[input_index(i)]) : std::nullopt);
   return operands;
 }
 
 Tensors Node::tensors(const Arrays& inputs) const {
-  Tensors result(present_.size());
-  for (int i = 0, slot = 0; i < int(present_.size()); ++i) {
-    if (present_[i]) result[i] = view(inputs[slot], slot);
-    slot += present_[i];
-  }
-  return result;
+  return operand_views(inputs.data(), present_, operands_);
 }
 
 }  // namespace mi

@@ -75,7 +75,7 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
 
   // The index of operand `i` in MLX's list of inputs.
   int input_index(int i) const;
-  bool has(int i) const { return i < int(present_.size()) && present_[i]; }
+  bool has(int i) const { return present_ >> i & 1; }
 
   void allocate_new(array& out) const;
   // Takes over the buffer of a row-major input of the same size that nobody else holds.
@@ -92,7 +92,8 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   Tensors tensors(const Arrays& inputs) const;
   void evaluate(const Arrays& inputs, Arrays& outputs);
 
-  std::vector<bool> present_;
+  int operands_ = 0;
+  uint32_t present_ = 0;  // bit i stands for operand i
   std::vector<mx::Dtype> dtypes_;
   std::shared_ptr<FaultLog> log_;
   std::shared_ptr<Backend> backend_;  // null for the CPU kernels

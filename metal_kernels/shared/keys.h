@@ -9,16 +9,21 @@ namespace mi {
 MI_CONSTANT uint32_t kNanKey = 0xffffffffU;
 MI_CONSTANT uint32_t kMinusInfinityKey = 0x00800000U;
 
-// `bits` holds a float of the key's own width, and `infinity` that format's infinity.
-template <typename Key>
-MI_FUNC Key float_key(Key bits, Key infinity) {
-  Key sign = ~(~Key(0) >> 1);
-  Key magnitude = bits & ~sign;
-  Key key = bits >= sign ? sign - magnitude : sign + magnitude;
-  return magnitude > infinity ? ~Key(0) : key;
+MI_CONSTANT uint32_t kFloatInfinity = 0x7f800000U;
+
+// `bits` holds a float as wide as a Word, or a vector of them. `infinite` is that format's
+// infinity.
+template <typename Bits, typename Word>
+MI_FUNC Bits float_key(Bits bits, Word infinite) {
+  Word sign = ~(~Word(0) >> 1);
+  Bits magnitude = bits & ~sign;
+  Bits key = bits >= sign ? sign - magnitude : sign + magnitude;
+  return magnitude > infinite ? ~Bits{} : key;
 }
 
-MI_FUNC uint32_t key_of(float value) { return float_key(MI_BITS_AS(uint32_t, value), 0x7f800000U); }
+MI_FUNC uint32_t key_of(float value) {
+  return float_key(MI_BITS_AS(uint32_t, value), uint32_t(kFloatInfinity));
+}
 MI_FUNC uint32_t key_of(int32_t value) { return uint32_t(value) ^ 0x80000000U; }
 MI_FUNC uint32_t key_of(uint32_t value) { return value; }
 MI_FUNC uint64_t key_of(int64_t value) { return uint64_t(value) ^ 0x8000000000000000UL; }

@@ -37,9 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--sizes",
         type=_some_of(list(ELEMENTS)),
-        default=["tiny", "cache", "large"],
-        help="comma-separated: tiny (1,000 calls, against stock MLX only), cache (1 MB), "
-        "large (48 MB), huge (1 GB); default all but huge",
+        default=["tiny", "small", "cache", "large"],
+        help="comma-separated: tiny (1,000 calls, against stock MLX only), small (1 MB), "
+        "cache (8 MB), large (48 MB), huge (1 GB); default all but huge",
     )
     add(
         "--peers",

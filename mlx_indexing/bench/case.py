@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 Data = NDArray[Any]
 Expression = Callable[..., Any]
 
-# Roughly the elements in a case's largest operand. In float32: 1 MB, 48 MB and 1 GB.
-ELEMENTS = {"tiny": 64, "cache": 2**18, "large": 12 * 2**20, "huge": 2**28}
+# Roughly the elements in a case's largest operand. In float32, "small" is 1 MB and fits a core's
+# own cache, "cache" is 8 MB and fits the shared one, "large" is 48 MB and "huge" is 1 GB.
+ELEMENTS = {"tiny": 64, "small": 2**18, "cache": 2**21, "large": 12 * 2**20, "huge": 2**28}
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from .workload import CHAIN_LENGTH, Contestant, Workload, results_of
 # Long enough for the last contestant's worker threads to stop spinning.
 PAUSE_SECONDS = 0.015
 MAX_REPEATS = 200
+WARM_UP_CALLS, WARM_UP_SECONDS = 4, 0.25
 # Relative to the largest magnitude in the result, since peers sum in different orders.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 2e-2, "int32": 0.0}
 
@@ -65,6 +66,12 @@ def steady_allocator() -> None:
 
 def median_seconds(run: Callable[[], object], budget: float, at_least: int) -> float:
     """Repeats `run` for `budget` seconds, or three times as long if that gives under five."""
+    # Memory that a virtual machine has never touched is twenty times slower to fault in, which
+    # would burden whoever runs first.
+    warm_by = time.perf_counter() + WARM_UP_SECONDS
+    for _ in range(WARM_UP_CALLS):
+        if time.perf_counter() < warm_by:
+            run()
     times: list[float] = []
     while len(times) < at_least or (
         len(times) < MAX_REPEATS and sum(times) < (budget if len(times) >= 5 else 3 * budget)
@@ -127,7 +134,7 @@ def _run(name: str, workload: Workload, result: Result, budget: float) -> list[D
             result.seconds[name] = chain / CHAIN_LENGTH
         elif name == "ours":
             result.bytes = workload.traffic(contestant.arguments, results_of(contestant.call()))
-            result.seconds[name] = median_seconds(contestant.call, budget, 3)
+            result.seconds[name] = median_seconds(contestant.call, budget, 5)
         else:
             result.seconds[name] = median_seconds(contestant.call, budget, 1)
     return answer

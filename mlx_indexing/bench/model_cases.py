@@ -77,19 +77,21 @@ CASES = [
     *cases(
         "getitem",
         getitem,
-        at("cache large", key="mask"),
-        at("tiny cache", key="sliced"),
-        at("tiny cache", key="rows", transform="patched"),
+        at("small cache large", key="mask"),
+        at("tiny small cache", key="sliced"),
+        at("tiny small cache", key="rows", transform="patched"),
         at("tiny", key="plain", transform="patched"),
     ),
     *cases(
         "setitem",
         setitem,
-        at("cache", key="mask"),
-        at("cache", key="rows"),
-        at("tiny cache", key="rows", transform="patched"),
+        at("small cache", key="mask"),
+        at("small cache", key="rows"),
+        at("tiny small cache", key="rows", transform="patched"),
         at("tiny", key="mask", transform="patched"),
     ),
-    *cases("nn.Embedding", embedding_layer, at("tiny cache"), at("cache", transform="backward")),
-    *cases("nn.EmbeddingBag", embedding_bag_layer, at("cache")),
+    *cases(
+        "nn.Embedding", embedding_layer, at("tiny small cache"), at("cache", transform="backward")
+    ),
+    *cases("nn.EmbeddingBag", embedding_bag_layer, at("small cache")),
 ]

@@ -15,6 +15,7 @@ import mlx.core as mx
 import mlx_indexing as mi
 from mlx_indexing import _ext
 
+from .case import ELEMENTS
 from .measure import Result
 
 WORST_CASES = 5
@@ -69,6 +70,11 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
         "ops": {
             op: _means([r for r in sized if r.op == op])
             for op in dict.fromkeys(r.op for r in sized)
+        },
+        "sizes": {
+            size: _means([r for r in sized if r.size == size])
+            for size in ELEMENTS
+            if any(r.size == size for r in sized)
         },
         "overall": _means(sized),
         "worst": [
@@ -138,7 +144,8 @@ def summary_text(results: Sequence[Result]) -> str:
     lines = []
     if summary["ops"]:
         lines += ["", f"{'Geometric means':<18}{'cases':>6}{'vs best':>10}{'vs mlx':>10}"]
-        for name, means in [*summary["ops"].items(), ("overall", summary["overall"])]:
+        groups = summary["ops"] | summary["sizes"] | {"overall": summary["overall"]}
+        for name, means in groups.items():
             best, stock = _number(means["vs_fastest"], "x"), _number(means["vs_mlx"], "x")
             lines.append(f"{name:<18}{means['cases']:>6}{best:>10}{stock:>10}")
         lines += ["", "Worst cases"]

@@ -14,10 +14,11 @@ MI_FUNC auto with_indices(Line line, int64_t count, int64_t* buffer, F f) {
 // Whether all indices lie in [-end, size), which leaves `resolve` only the negative ones to move.
 template <typename Index>
 MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64_t end) {
-  Index lowest = indices[0], highest = indices[0];
+  Index lowest = 0, highest = 0;
   for (int64_t i = 0; i < count; ++i) {
-    lowest = std::min(lowest, indices[i]);
-    highest = std::max(highest, indices[i]);
+    Index index = indices[i];
+    lowest = index < lowest ? index : lowest;
+    highest = index > highest ? index : highest;
   }
   return is_inside(from_start(lowest, end), size) && is_inside(from_start(highest, end), size);
 }
@@ -27,7 +28,7 @@ MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64
 bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
                   int64_t* offsets) {
   int64_t end = counts_from_end(bounds, line.type) ? size : 0;
-  return with_indices(line, count, offsets, [=](const auto* indices) {
+  return with_indices(line, count, offsets, [=](const auto* indices) MI_INLINE {
     if (all_inside(indices, count, size, end)) {
       if (stride == 1) {
         for (int64_t i = 0; i < count; ++i) offsets[i] = from_start(indices[i], end);
@@ -60,19 +61,16 @@ int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds) {
     return from_start(index, end) >= 0 || indices.type == Type::u64;
   };
   Reader reader(indices);
-  Buffer<int64_t> rows, wide;
-  for (int64_t first = 0; first < total; first += kBlock) {
-    int64_t count = std::min(kBlock, total - first);
-    int64_t bad =
-        with_indices(reader.line(first, count, rows), count, wide, [&](const auto* block) {
-          if (all_inside(block, count, size, end)) return count;
-          int64_t i = 0;
-          while (i < count && is_fine(block[i])) ++i;
-          return i;
-        });
-    if (bad < count) return first + bad;
-  }
-  return -1;
+  return find_first(ceil_div(total, kBlock), total * indices.width(), [&](int64_t number) {
+    Buffer<int64_t> rows, wide;
+    int64_t first = number * kBlock, count = std::min(kBlock, total - first);
+    return with_indices(reader.line(first, count, rows), count, wide,
+                        [&](const auto* block) -> int64_t {
+                          if (all_inside(block, count, size, end)) return -1;
+                          int64_t bad = std::find_if_not(block, block + count, is_fine) - block;
+                          return bad < count ? first + bad : -1;
+                        });
+  });
 }
 
 Tiling::Tiling(const Indexing& at, bool ordered) : tiles(at.space()) {
@@ -127,7 +125,7 @@ bool TileOffsets::move_to(const Cursor& tile) {
 void TileOffsets::resolve_entries(const Cursor& tile) {
   int64_t* sums = offsets;
   int64_t entries = count;
-  auto add = [=](auto term) {
+  auto add = [=](auto term) MI_INLINE {
     for (int64_t i = 0; i < entries; ++i) {
       int64_t part = term(i);
       int64_t sum = int64_t(uint64_t(sums[i]) + uint64_t(part));

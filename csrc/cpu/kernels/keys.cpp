@@ -11,24 +11,49 @@ MI_FUNC auto key_for(S value) {
   if constexpr (std::is_same_v<S, Complex>) {
     return complex_key(value.re, value.im);
   } else if constexpr (std::is_same_v<S, double>) {
-    return float_key<uint64_t>(MI_BITS_AS(uint64_t, value), 0x7ff0000000000000);
+    return float_key(MI_BITS_AS(uint64_t, value), uint64_t(0x7ff) << 52);
   } else {
     return key_of(convert<Accumulator<Max, S>>(value));
   }
+}
+
+template <typename S>
+MI_FUNC void float_keys(const S* values, int64_t count, uint32_t flip, uint32_t* keys) {
+  for_vectors<float>(count, [=](int64_t i, int64_t n) MI_INLINE {
+    store<uint32_t>(keys + i, float_key(Words(load<float>(values + i, n)), kFloatInfinity) ^ flip,
+                    n);
+  });
+}
+
+// Calls body(i, counter) with the counter of each key's digit.
+template <typename Key, typename F>
+void sort_part(const Key* keys, int64_t begin, int64_t end, Key lowest, int shift, Key mask,
+               uint32_t* counters, F shared) {
+  F body = shared;  // a local copy stays in registers
+#pragma GCC unroll 4
+  for (int64_t i = begin; i < end; ++i) body(i, counters[(keys[i] - lowest) >> shift & mask]);
 }
 
 }  // namespace
 
 template <typename Key>
 void read_keys(Line line, int64_t count, Key flip, Key* keys) {
-  with_stored_type(line.type, [=]<typename S>(S) {
+  with_stored_type(line.type, [=]<typename S>(S) MI_INLINE {
     if constexpr (std::is_same_v<decltype(key_for(S())), Key>) {
-      using Staged = std::conditional_t<kIsHalf<S> || sizeof(S) < 4, Accumulator<Max, S>, S>;
+      using Staged = std::conditional_t<sizeof(S) < 4, Accumulator<Max, S>, S>;
       Buffer<Staged> buffer;
       for (int64_t first = 0; first < count; first += kBlock) {
         int64_t size = std::min(kBlock, count - first);
-        const Staged* values = read<Staged>(line.from(first), size, buffer);
-        for (int64_t i = 0; i < size; ++i) keys[first + i] = key_for(values[i]) ^ flip;
+        if constexpr (std::is_same_v<Staged, float>) {
+          if (line.step == 1) {
+            float_keys(reinterpret_cast<const S*>(line.data) + first, size, flip, keys + first);
+          } else {
+            float_keys(read<float>(line.from(first), size, buffer), size, flip, keys + first);
+          }
+        } else {
+          const Staged* values = read<Staged>(line.from(first), size, buffer);
+          for (int64_t i = 0; i < size; ++i) keys[first + i] = key_for(values[i]) ^ flip;
+        }
       }
     }
   });
@@ -37,12 +62,13 @@ void read_keys(Line line, int64_t count, Key flip, Key* keys) {
 template <typename Key>
 void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, bool threaded) {
   if (count < 2) return;
-  Key lowest = items.keys[0], highest = lowest, varying = 0;
   const Key* unsorted = items.keys;
+  Key lowest = ~Key(0), highest = 0, varying = 0, some = unsorted[0];
   for (int64_t i = 0; i < count; ++i) {
-    lowest = std::min(lowest, unsorted[i]);
-    highest = std::max(highest, unsorted[i]);
-    varying |= unsorted[i] ^ unsorted[0];
+    Key key = unsorted[i];
+    lowest = key < lowest ? key : lowest;
+    highest = key > highest ? key : highest;
+    varying |= key ^ some;
   }
   if (varying == 0) return;
 
@@ -59,11 +85,9 @@ void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, bool thr
     const Key* keys = items.keys;
     const uint32_t* positions = items.positions;
     auto for_parts = [&](auto body) {
-      parallel_for(parts, bytes, [=, starts = starts.data()](int64_t part) {
-        uint32_t* counts = starts + part * bins;
-        for (int64_t i = count * part / parts, end = count * (part + 1) / parts; i < end; ++i) {
-          body(i, counts[(keys[i] - lowest) >> shift & (bins - 1)]);
-        }
+      parallel_for(parts, bytes, [&](int64_t part) {
+        sort_part(keys, count * part / parts, count * (part + 1) / parts, lowest, shift,
+                  Key(bins - 1), starts.data() + part * bins, body);
       });
     };
     std::fill(starts.begin(), starts.end(), 0);

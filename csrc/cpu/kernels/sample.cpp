@@ -62,13 +62,12 @@ class RowSampler {
   explicit RowSampler(const SampleJob& job) : job_(job), vocabulary_(job.logits.length()) {}
 
   // Returns false if the row cannot be sampled.
-  bool open(const Cursor& row) {
+  bool open(const Cursor& row, bool will_filter) {
     filters_ = filters_of(job_, row);
-    logits_ = line_at(job_.logits, row[kLogits]);
     if (!are_valid(filters_)) return false;
     top_k_ = top_k_count(filters_, uint32_t(vocabulary_));
-    tokens_.reset(logits_, vocabulary_, 0);
-    survey_ = tokens_.survey(top_k_ < vocabulary_ ? top_k_ : 0);
+    tokens_.reset(line_at(job_.logits, row[kLogits]), vocabulary_, 0);
+    survey_ = tokens_.survey(will_filter && top_k_ < vocabulary_ ? top_k_ : 0);
     top_ = float_of(survey_.top);
     return can_be_sampled(survey_.top);
   }
@@ -106,9 +105,14 @@ class RowSampler {
   }
 
   void flag_removed(Cut<uint32_t> cut, uint8_t* removed) {
-    tokens_.reset(logits_, vocabulary_, 0);
-    tokens_.for_blocks(
-        [&](const auto& block) { flag_kept(block, cut, true, removed + block.first); });
+    tokens_.widen();
+    for (int64_t first = 0; first < vocabulary_; first += kBlock) {
+      if (tokens_.may_reach(first, cut.key)) {
+        flag_kept(tokens_.block_at(first), cut, true, removed + first);
+      } else {
+        std::fill_n(removed + first, std::min(kBlock, vocabulary_ - first), 1);
+      }
+    }
   }
 
   void draw(Cut<uint32_t> cut, uint64_t random, uint32_t& token, float& logprob) {
@@ -133,15 +137,17 @@ class RowSampler {
  private:
   double mass(const Weigher& weigher, Cut<uint32_t> cut) {
     block_masses_.clear();
-    tokens_.for_blocks(
-        [&](const auto& block) { block_masses_.push_back(weigher.kept(block, cut, weights_)); });
+    for (int64_t first = 0; first < tokens_.size(); first += kBlock) {
+      bool counts = tokens_.may_reach(first, cut.key);
+      block_masses_.push_back(counts ? weigher.kept(tokens_.block_at(first), cut, weights_) : 0);
+    }
     return std::accumulate(block_masses_.begin(), block_masses_.end(), 0.0);
   }
 
   const SampleJob& job_;
   const int64_t vocabulary_;
   Filters filters_;
-  Line logits_;
+
   int64_t top_k_;
   float top_;
   Tokens tokens_;
@@ -154,11 +160,9 @@ class RowSampler {
 
 int64_t first_bad_row(const SampleJob& job) {
   Space rows = job.rows();
-  RowSampler sampler(job);
-  for (int64_t i = 0; i < size_of(rows); ++i) {
-    if (!sampler.open(Cursor(rows, i))) return i;
-  }
-  return -1;
+  return find_first(size_of(rows), 4 * job.logits.size(), [&](int64_t i) {
+    return RowSampler(job).open(Cursor(rows, i), false) ? -1 : i;
+  });
 }
 
 bool run(const SampleJob& job) {
@@ -169,7 +173,7 @@ bool run(const SampleJob& job) {
     RowSampler sampler(job);
     Cursor row(rows, begin);
     for (int64_t i = begin; i < end; ++i, row.next()) {
-      bool valid = sampler.open(row);
+      bool valid = sampler.open(row, true);
       if (!valid) faulted = true;
       if (job.removed) {
         uint8_t* removed = reinterpret_cast<uint8_t*>(job.removed.data) + i * vocabulary;

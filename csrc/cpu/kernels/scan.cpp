@@ -28,6 +28,7 @@ class Scan {
   void run() {
     int64_t lines = size_of(lines_), width = lines_.back().size;
     bool strided = axis_.step[kOut] != 1;
+    if (!strided && are_packed_short_lines()) return along_short_lines();
     if (strided ? width >= 4 : axis_.size < 8 && width > axis_.size) return across();
     bool regroups = !Loops::kAffine && (std::is_integral_v<T> || !kIsOperator<Op, Prod>);
     if (regroups && !job_.resets && lines < 4 && axis_.size >= 4 * kChunk) return along_in_chunks();
@@ -93,6 +94,29 @@ class Scan {
         Loops::along(block, carry);
       }
       write(line(kOut, at, axis_, first), count, block.out);
+    });
+  }
+
+  bool are_packed_short_lines() const {
+    auto is_packed = [&](int i) {
+      return !*operands_[i] || lines_.back().step[i] == axis_.size * axis_.step[i];
+    };
+    return axis_.size >= std::min(4, kLanes<T>) && axis_.size <= kBlock / 4 && lines_.size() == 1 &&
+           !job_.initial && !job_.resets && is_packed(kOut) && is_packed(kX) &&
+           is_packed(kCoefficients);
+  }
+
+  // Stages many lines as one block.
+  void along_short_lines() const {
+    int64_t length = axis_.size, most = kBlock / length;
+    parallel_ranges(lines_[0].size, bytes_, [&](int64_t begin, int64_t end) {
+      Buffers buffers;
+      for (; begin < end; begin += most) {
+        auto block =
+            stage({}, axis_, begin * length, std::min(most, end - begin) * length, buffers);
+        Loops::along_each(block, length);
+        write(line(kOut, {}, axis_, begin * length), block.size, block.out);
+      }
     });
   }
 

@@ -67,8 +67,7 @@ struct ScanLoops {
   }
 
   // Every lane of `carry` holds the fold so far. A reversed block is walked from its end.
-  static void along(const Block block, Carry& saved) {
-    Carry carry = saved;
+  static MI_FUNC Carry continued(const Block block, Carry carry) {
     auto flip = [&](auto v) MI_INLINE { return block.reverse ? shuffle<kCount - 1, -1>(v, v) : v; };
     for_vectors<T>(block.size, [&](int64_t done, int64_t count) MI_INLINE {
       int64_t i = block.reverse ? block.size - done - count : done;
@@ -86,7 +85,18 @@ struct ScanLoops {
       if (!block.inclusive) result = shuffle<kCount - 1, 1>(Op<V>::lower(before), result);
       store<T>(block.out + i, flip(result), count);
     });
-    saved = carry;
+    return carry;
+  }
+
+  static void along(const Block& block, Carry& carry) { carry = continued(block, carry); }
+
+  // The block holds whole lines of `length` elements.
+  static void along_each(const Block block, int64_t length) {
+    for (int64_t i = 0; i < block.size; i += length) {
+      continued({block.x + i, block.coefficients + i, block.out + i, length, block.reverse,
+                 block.inclusive},
+                start());
+    }
   }
 
   // One step of many scans side by side, a lane for each.

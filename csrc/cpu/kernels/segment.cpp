@@ -20,50 +20,65 @@ struct RowBatch {
   int64_t count, known, columns;
 };
 
-template <template <typename> class Op, typename T, typename S, int kVectors>
-MI_FUNC void fold_columns(const RowBatch<T>& rows, int64_t first, int64_t columns, T* totals) {
+// Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
+// column overlap the one before instead, so only rows narrower than a vector need partial loads.
+template <template <typename> class Op, typename T, typename S, int kVectors, bool kPartial = false>
+MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns, T* totals) {
   using V = Vector<T>;
   const S* data = reinterpret_cast<const S*>(rows.data) + first;
+  int64_t last = kPartial ? 0 : columns - kLanes<T>;
+  auto column = [=](int v) {
+    return 2 * v < kVectors - 1 ? v * kLanes<T> : std::min<int64_t>(v * kLanes<T>, last);
+  };
   V parts[kVectors];
   for (V& part : parts) part = splat(Op<T>::neutral());
   for (int64_t i = 0; i < rows.count; ++i) {
-    int64_t ahead = rows.offsets[std::min(i + kRowsAhead, rows.known - 1)];
-    if (ahead != kNowhere) prefetch_row(data + ahead, columns * sizeof(S));
+    if (i + kRowsAhead < rows.known && rows.offsets[i + kRowsAhead] != kNowhere) {
+      const char* ahead = reinterpret_cast<const char*>(data + rows.offsets[i + kRowsAhead]);
+      for (size_t byte = 0; byte < kVectors * kLanes<T> * sizeof(S); byte += 64) {
+        __builtin_prefetch(ahead + std::min(byte, columns * sizeof(S) - 1));
+      }
+      __builtin_prefetch(ahead + columns * sizeof(S) - 1);
+    }
     if (rows.offsets[i] == kNowhere) continue;
-    for (int v = 0; v < kVectors; ++v) {
-      V value = load<T>(data + rows.offsets[i] + v * kLanes<T>,
-                        v + 1 < kVectors ? kLanes<T> : columns - v * kLanes<T>);
-      if (rows.weights) value = value * splat(rows.weights[i]);
-      parts[v] = Op<V>::combine(parts[v], value);
+    auto add = [&](auto weigh) MI_INLINE {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        V value = load<T>(data + rows.offsets[i] + column(v), kPartial ? columns : kLanes<T>);
+        parts[v] = Op<V>::combine(parts[v], weigh(value));
+      }
+    };
+    if (rows.weights) {
+      add([weight = splat(rows.weights[i])](V value) { return value * weight; });
+    } else {
+      add([](V value) { return value; });
     }
   }
-  for (int v = 0; v < kVectors; ++v) {
-    T* to = totals + first + v * kLanes<T>;
-    store<T>(to, Op<V>::combine(load<T>(to), parts[v]));
-  }
+  for (int v = 0; v < kVectors; ++v)
+    parts[v] = Op<V>::combine(load<T>(totals + first + column(v)), parts[v]);
+  for (int v = 0; v < kVectors; ++v) store<T>(totals + first + column(v), parts[v]);
 }
 
 // A few vectors of columns at a time stay in registers while a few rows stream past.
 template <template <typename> class Op, typename T, typename S>
-void fold_rows(RowBatch<T> rows, T* totals) {
-  constexpr int64_t kWide = 4 * kLanes<T>;
-  int64_t left = rows.count, most = rows.columns > kWide ? kRowsAhead : 256;
+void fold_rows(const RowBatch<T>& all, T* totals) {
+  // Only floats are worth the code for every width.
+  constexpr int kMost = std::is_same_v<T, float> ? 8 : 2;
+  RowBatch<T> rows = all;
+  int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? kRowsAhead : 256;
   for (; left > 0; left -= rows.count, rows.known -= rows.count, rows.offsets += rows.count) {
     rows.count = std::min(left, most);
-    for (int64_t first = 0; first < rows.columns; first += kWide) {
-      int64_t columns = std::min(kWide, rows.columns - first);
-      switch (ceil_div(columns, kLanes<T>)) {
-        case 1:
-          fold_columns<Op, T, S, 1>(rows, first, columns, totals);
-          break;
-        case 2:
-          fold_columns<Op, T, S, 2>(rows, first, columns, totals);
-          break;
-        case 3:
-          fold_columns<Op, T, S, 3>(rows, first, columns, totals);
-          break;
-        default:
-          fold_columns<Op, T, S, 4>(rows, first, columns, totals);
+    for (int64_t first = 0; first < rows.columns; first += kMost * kLanes<T>) {
+      int64_t columns = std::min<int64_t>(kMost * kLanes<T>, rows.columns - first);
+      int64_t vectors = ceil_div(columns, kLanes<T>);
+      if (vectors == 1) {
+        fold_columns<Op, T, S, 1, true>(rows, first, columns, totals);
+      } else if (vectors == 2) {
+        fold_columns<Op, T, S, 2>(rows, first, columns, totals);
+      } else if constexpr (kMost > 2) {
+        vectors <= 4   ? fold_columns<Op, T, S, 4>(rows, first, columns, totals)
+        : vectors <= 6 ? fold_columns<Op, T, S, 6>(rows, first, columns, totals)
+                       : fold_columns<Op, T, S, 8>(rows, first, columns, totals);
       }
     }
     if (rows.weights) rows.weights += rows.count;
@@ -100,7 +115,7 @@ struct Layout {
 template <template <typename> class Op, typename T>
 class LineFolder {
  public:
-  using RowLoop = void (*)(RowBatch<T>, T*);
+  using RowLoop = void (*)(const RowBatch<T>&, T*);
 
   LineFolder(Layout& layout, const Cursor& line, RowLoop row_loop)
       : columns(std::min(kBlock, layout.row.size - line[Layout::kColumn])),
@@ -117,9 +132,10 @@ class LineFolder {
       if (begin < first_ || begin >= last_) stage(begin / kBlock * kBlock);
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
-        row_loop_({job_.data.at(line_[kData]), offsets_.items + from,
-                   weights_ ? weights_ + from : nullptr, count, last_ - begin, columns},
-                  totals);
+        row_loop_(
+            {job_.data.at(line_[kData]), offsets_.items + from,
+             weights_ ? weights_ + from : nullptr, count, job_.rows ? last_ - begin : 0, columns},
+            totals);
       } else {
         Vector<T> neutral = splat(Op<T>::neutral()), part = neutral;
         for (int64_t i = 0; i < count; i += kLanes<T>) {
@@ -231,7 +247,7 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
 
   auto reduce = [&](const Cursor& line, int64_t from, int64_t to) {
     LineFolder<Op, T> folder(layout, line, row_loop);
-    int64_t columns = folder.columns, width = columns == 1 && layout.row.size == 1 ? 1 : pitch;
+    int64_t columns = folder.columns;
     Buffer<int64_t> bound_buffer;
     Buffer<T> results, seeds;
     // Single columns are written a block of segments at a time, and rows one by one.
@@ -247,7 +263,9 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
           read<int64_t>(line_at(job.offsets, line[kOffsets]).from(from), count + 1, bound_buffer);
       for (int64_t s = 0; s < count; ++s) {
         T* totals = by_rows ? results.items : results.items + s;
-        std::fill_n(totals, width, Op<T>::neutral());
+        if (!by_rows) *totals = Op<T>::neutral();
+        for (int64_t c = 0; by_rows && c < columns; c += kLanes<T>)
+          store<T>(totals + c, splat(Op<T>::neutral()));
         int64_t begin = bounds[s], end = bounds[s + 1], used = 0;
         if (stretches > 0 && end - begin >= stretch) {
           int64_t first = ceil_div(begin, stretch), last = end / stretch;
@@ -268,7 +286,10 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
           const T* seed = read<T>(part_of(job.initial, kInitial, from + s), columns, seeds);
           for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(seed[c], totals[c]);
         }
-        if (by_rows) convert_to<T>(part_of(job.out, kOut, from + s), columns, totals);
+        if (!by_rows) continue;
+        Line out = part_of(job.out, kOut, from + s);
+        is_plain<T>(out) ? copy_row(out.data, reinterpret_cast<char*>(totals), columns * sizeof(T))
+                         : convert_to<T>(out, columns, totals);
       }
       if (!by_rows) convert_to<T>(part_of(job.out, kOut, from), count, results);
     }

@@ -51,6 +51,14 @@ class Candidates {
 
   int64_t size() const { return size_; }
 
+  // Undoes `narrow`.
+  void widen() { size_ = length_, listed_ = false; }
+
+  // False if the survey has shown that no key of the block at `first` reaches `key`.
+  bool may_reach(int64_t first, Key key) const {
+    return listed_ || length_ <= kBlock || block_tops_[first / kBlock] >= key;
+  }
+
   template <typename F>
   MI_FUNC void for_blocks(F body) {
     for (int64_t first = 0; first < size_; first += kBlock) body(block_at(first));
@@ -60,7 +68,8 @@ class Candidates {
   static MI_FUNC int64_t pick(const Block& block, Key low, Key high, int32_t* places) {
     Buffer<uint8_t> flags;
     const Key* keys = block.keys;
-    for (int64_t i = 0, n = block.count; i < n; ++i)
+    // Buffers have room to spare, and whole vectors are quicker than a scalar tail.
+    for (int64_t i = 0, n = round_up(block.count, 64); i < n; ++i)
       flags.items[i] = Key(keys[i] - low) <= Key(high - low);
     return find_flags(flags, block.count, places);
   }
@@ -79,19 +88,25 @@ class Candidates {
     int64_t groups = vectors * kLanes<Key>;
     Key* maxima = maxima_.reserve(groups);
     for (int64_t g = 0; g < groups; g += kLanes<Key>) store<Key>(maxima + g, V{});
-    for_blocks([&](const Block& block) MI_INLINE {
+    Key* block_tops = block_tops_.reserve(ceil_div(size_, kBlock));
+    Key top = 0;
+    for_blocks([&](const Block block) MI_INLINE {
+      V block_top = {};
       // Each group's maximum stays in a register while it strides through the block.
       for (int64_t start = 0; start < std::min(groups, block.count); start += kLanes<Key>) {
         Key* group = maxima + ((block.first + start) & (groups - 1));
-        V best = load<Key>(group);
-        for (int64_t i = start; i < block.count; i += groups) {
+        V best = {};
+        int64_t i = start;
+        for (; i + kLanes<Key> <= block.count; i += groups)
+          best = Max<V>::combine(best, load<Key>(block.keys + i));
+        if (i < block.count)
           best = Max<V>::combine(best, load<Key>(block.keys + i, block.count - i));
-        }
-        store<Key>(group, best);
+        store<Key>(group, Max<V>::combine(load<Key>(group), best));
+        block_top = Max<V>::combine(block_top, best);
       }
+      top = std::max(top, *block_tops++ = fold_lanes<Max, Key>(block_top));
     });
-    Key top = 0, floor = 0;
-    for (int64_t g = 0; g < groups; ++g) top = std::max(top, maxima[g]);
+    Key floor = 0;
     if (useful && groups <= kMostRanked) {
       Buffer<Key, kMostRanked> ranks;
       rank_keys<Key>(maxima, groups, ranks);
@@ -112,6 +127,7 @@ class Candidates {
     Key* keys = list_.keys;
     uint32_t* positions = list_.positions;
     for (int64_t first = 0; first < size_; first += kBlock) {
+      if (!may_reach(first, floor)) continue;
       Block block = block_at(first);
       int64_t count = pick(block, floor, ~Key(0), places);
       if (kept + count > limit) return;
@@ -146,20 +162,29 @@ class Candidates {
       int64_t bin = int64_t((high - low) >> shift), kept = 0;
       Key lowest = high, highest = low;
       std::fill_n(bins, bin + 1, 0.0);
-      auto count_block = [&](const Block& block) MI_INLINE {
+      auto count_block = [&](const Block block) MI_INLINE {
         int64_t count = pick(block, low, high, places);
         Key* keys = list + std::min(kept, limit);
-        for (int64_t i = 0; i < count; ++i) keys[i] = block.keys[places.items[i]];
+        if (count == block.count) {
+          std::memmove(keys, block.keys, count * sizeof(Key));
+        } else {
+#pragma GCC unroll 8
+          for (int64_t i = 0; i < count; ++i) keys[i] = block.keys[places.items[i]];
+        }
         weigh(keys, count, weights.items);
         for (int64_t i = 0; i < count; ++i) {
           lowest = std::min(lowest, keys[i]);
           highest = std::max(highest, keys[i]);
           places.items[i] = int32_t((keys[i] - low) >> shift);
         }
+
+#pragma GCC unroll 4
         for (int64_t i = 0; i < count; ++i) bins[places.items[i]] += weights.items[i];
         kept += count;
       };
-      if (listed < 0) for_blocks(count_block);
+      for (int64_t first = 0; listed < 0 && first < size_; first += kBlock) {
+        if (may_reach(first, low)) count_block(block_at(first));
+      }
       for (int64_t first = 0; first < listed; first += kBlock) {
         count_block({list + first, nullptr, first, std::min(kBlock, listed - first)});
       }
@@ -178,8 +203,17 @@ class Candidates {
     return {low, above};
   }
 
-  // Keeps exactly `count` keys, all of which lie in [low, high].
+  // Keeps the best `count` keys, or all if there are fewer. Keys outside [low, high] may be
+  // ignored.
   Cut<Key> cut_at_count(Key low, Key high, int64_t count) {
+    if (size_ <= kMostRanked) {
+      Block block = block_at(0);
+      Buffer<Key, kMostRanked> ranks;
+      rank_keys<Key>(block.keys, size_, ranks);
+      int64_t place = std::find(ranks.items, ranks.items + size_, Key(std::min(count, size_) - 1)) -
+                      ranks.items;
+      return {block.keys[place], block.position(place)};
+    }
     auto [key, above] =
         threshold(low, high, double(count),
                   [](const Key*, int64_t n, float* weights) { std::fill_n(weights, n, 1.0f); });
@@ -208,7 +242,7 @@ class Candidates {
   bool listed_;
   Buffer<Key> block_;
   Tagged<Key> list_;
-  Scratch<Key> maxima_, boundary_;
+  Scratch<Key> maxima_, block_tops_, boundary_;
 };
 
 // Flags the entries of `block` that `cut` keeps, or with `invert` the others.

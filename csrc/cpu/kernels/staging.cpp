@@ -11,6 +11,8 @@ MI_FUNC void copy_strided(const Bits* from, int64_t from_step, Bits* to, int64_t
     std::fill_n(to, count, Bits(*from));
   } else if (to_step == 1 && from_step == 1 && count > 8) {
     std::memcpy(to, from, count * sizeof(Bits));
+  } else if (to_step == 1 && from_step == 2) {
+    for (int64_t i = 0; i < count; ++i) to[i] = from[2 * i];
   } else if (to_step == 1 && from_step == -1) {
     for (int64_t i = 0; i < count; ++i) to[i] = from[-i];
   } else {
@@ -48,7 +50,7 @@ void fill_line(char* to, int width, uint64_t bits, int64_t count) {
 template <typename T>
 void convert_from(Line from, int64_t count, T* to) {
   if (width_of(from.type) == sizeof(T)) return copy_line(from, line_over(to, from.type), count);
-  with_stored_type(from.type, [&]<typename S>(S) {
+  with_stored_type(from.type, [=]<typename S>(S) MI_INLINE {
     if constexpr (kWidens<T, S>) {
       const S* items = reinterpret_cast<const S*>(from.data);
       int64_t step = from.step;
@@ -107,7 +109,7 @@ MI_STAGE(Complex)
 
 const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer) {
   if (width_of(line.type) == 1) return read(line, count, buffer);
-  with_width(width_of(line.type), [=]<typename Bits>(Bits) {
+  with_width(width_of(line.type), [=]<typename Bits>(Bits) MI_INLINE {
     const Bits* items = reinterpret_cast<const Bits*>(line.data);
     Bits magnitude = Bits(magnitude_bits(line.type));
     if (line.step == 1) {

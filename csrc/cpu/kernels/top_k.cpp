@@ -7,32 +7,53 @@ namespace {
 template <typename Key>
 class TopK {
  public:
-  explicit TopK(const TopKJob& job) : job_(job), length_(job.x.length()) {}
+  // A partition is the same from either end, so it looks for the fewer entries.
+  explicit TopK(const TopKJob& job)
+      : job_(job),
+        length_(job.x.length()),
+        mirrored_(job.partition && 2 * job.k > length_ + 1),
+        k_(mirrored_ ? length_ - job.k + 1 : job.k) {}
 
   void select(Line row, uint32_t* out) {
-    candidates_.reset(row, length_, job_.largest ? Key(0) : ~Key(0));
-    typename Candidates<Key>::Survey survey{~Key(0), 0};
-    if (length_ > 2 * kLanes<Key> || length_ > kMostRanked) {
-      survey = candidates_.survey(job_.partition ? 0 : job_.k);
-      if (survey.floor > 0) candidates_.narrow(survey.floor);
+    candidates_.reset(row, length_, job_.largest != mirrored_ ? Key(0) : ~Key(0));
+    if (length_ <= std::min(2 * kLanes<Key>, kMostRanked)) {
+      rank_all(out, job_.out.length());
+    } else if (job_.partition) {
+      partition(find_cut(narrow()), out);
+    } else if (auto survey = narrow(); candidates_.size() <= kMostRanked) {
+      rank_all(out, k_);
+    } else {
+      sort_kept(find_cut(survey), out);
     }
-    if (candidates_.size() <= kMostRanked) return rank_all(out);
-    Cut<Key> cut = candidates_.cut_at_count(survey.floor, survey.top, job_.k);
-    job_.partition ? partition(cut, out) : sort_kept(cut, out);
+    if (mirrored_) std::reverse(out, out + length_);
   }
 
  private:
-  void rank_all(uint32_t* out) {
+  using Survey = typename Candidates<Key>::Survey;
+
+  Survey narrow() {
+    Survey survey = candidates_.survey(k_);
+    if (survey.floor > 0) candidates_.narrow(survey.floor);
+    return survey;
+  }
+
+  Cut<Key> find_cut(Survey survey) {
+    return candidates_.cut_at_count(survey.floor, survey.top, k_);
+  }
+
+  void rank_all(uint32_t* out, int64_t count) {
     auto block = candidates_.block_at(0);
     Buffer<Key, kMostRanked> ranks;
     Buffer<uint32_t, kMostRanked> order;
     rank_keys<Key>(block.keys, block.count, ranks);
     for (int64_t i = 0; i < block.count; ++i) order.items[ranks.items[i]] = block.position(i);
-    for (int64_t i = 0, n = job_.out.length(); i < n; ++i) out[i] = order.items[i];
+    for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
+      store<uint32_t>(out + i, load<uint32_t>(order.items + i), n);
+    });
   }
 
   void sort_kept(Cut<Key> cut, uint32_t* out) {
-    best_.reserve(job_.k);
+    best_.reserve(k_);
     int64_t kept = 0;
     candidates_.for_blocks([&](const auto& block) {
       flag_kept(block, cut, false, flags_.items);
@@ -47,23 +68,33 @@ class TopK {
 
   // The last tie that the cut keeps is the k-th best.
   void partition(Cut<Key> cut, uint32_t* out) {
-    uint32_t* ends[] = {out, out + job_.k};
-    candidates_.for_blocks([&](const auto& block) {
+    uint32_t* ends[] = {out, out + k_};
+    candidates_.widen();
+    for (int64_t first = 0; first < length_; first += kBlock) {
+      int64_t size = std::min(kBlock, length_ - first);
+      if (!candidates_.may_reach(first, cut.key)) {
+        std::iota(ends[1], ends[1] + size, uint32_t(first));
+        ends[1] += size;
+        continue;
+      }
+      auto block = candidates_.block_at(first);
       for (bool rest : {false, true}) {
         flag_kept(block, cut, rest, flags_.items);
-        if (is_inside(cut.last - block.first, block.count))
-          flags_.items[cut.last - block.first] = 0;
-        int64_t count = find_flags(flags_, block.count, places_);
-        ends[rest] =
-            std::transform(places_.items, places_.items + count, ends[rest],
-                           [first = uint32_t(block.first)](int32_t i) { return first + i; });
+        if (is_inside(cut.last - first, size)) flags_.items[cut.last - first] = 0;
+        int64_t count = find_flags(flags_, size, places_);
+        for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
+          store<uint32_t>(ends[rest] + i, load<uint32_t>(places_.items + i) + uint32_t(first), n);
+        });
+        ends[rest] += count;
       }
-    });
-    out[job_.k - 1] = cut.last;
+    }
+    out[k_ - 1] = cut.last;
   }
 
   const TopKJob& job_;
   const int64_t length_;
+  const bool mirrored_;
+  const int64_t k_;
   Candidates<Key> candidates_;
   Tagged<Key> best_, spare_;
   Buffer<uint8_t> flags_;
