@@ -127,8 +127,10 @@ def _beside(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
 
 def as_indices(op: str, value: Any, name: str = "indices") -> mx.array:
     if not isinstance(value, mx.array):
+        if isinstance(value, int) and abs(value) < 2**63:
+            return mx.array(int(value))
         if isinstance(value, int | list | tuple | range):
-            value = _integer_array(op, int(value) if isinstance(value, int) else value)
+            value = _integer_array(op, value)
         value = as_array(op, value)
     if value.dtype not in _INTEGERS:
         raise TypeError(f"[{op}] {name} must be integers, but have dtype {value.dtype}")

@@ -37,8 +37,7 @@ def slices_map(op: str, a: mx.array, indices: mx.array, axis: int | None) -> Ind
 
 def elements_map(op: str, a: mx.array, indices: mx.array, axis: int | None) -> IndexMap:
     """Each index picks one element, as in `take_along_axis`."""
-    rank = 1 if axis is None else _checked(op, a.ndim)
-    indexed = 0 if axis is None else 1 << axis_of(op, axis, a)
+    rank, indexed = (1, 0) if axis is None else (_checked(op, a.ndim), 1 << axis_of(op, axis, a))
     if indices.ndim != rank:
         raise ValueError(
             f"[{op}] indices of shape {indices.shape} need {rank} dimensions "

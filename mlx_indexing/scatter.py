@@ -1,7 +1,7 @@
 """Writing and combining at indices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -49,30 +49,30 @@ def scatter(
     stream: Stream,
     reduce: Reduce | None = None,
     include_self: bool = True,
-    *,
     broadcasts: bool = False,
     unique: bool = False,
 ) -> mx.array:
     """With `broadcasts`, the values may enlarge the indices, and either of them the array."""
-    updates, rank = cast(op, values, a.dtype, stream), index_map[0]
+    updates, rank = (
+        values if isinstance(values, mx.array) else as_array(op, values, a.dtype),
+        index_map[0],
+    )
     if updates.ndim > rank and math.prod(updates.shape[: updates.ndim - rank]) == 1:
         updates = mx.squeeze(updates, list(range(updates.ndim - rank)), stream=stream)
     fold = ASSIGN if reduce is None else fold_of(op, reduce)
-    options = (
-        index_map,
-        bounds,
-        fold,
-        bool(include_self),
-        unique,
-        dims(0, rank) if broadcasts else 0,
-    )
+    growing, include_self = (1 << rank) - 1 if broadcasts else 0, bool(include_self)
     if reduce != "mean":
-        return ext.scatter(op, a, indices, updates, *options, stream)
-    total = ext.scatter(
-        op, cast(op, a, widened(a.dtype), stream), indices, updates, *options, stream
-    )
-    ones = spread(1, mx.int32, updates, stream)
-    count = ext.scatter(op, spread(1, mx.int32, a, stream), indices, ones, *options, stream)
+        return ext.scatter(
+            op, a, indices, updates, index_map, bounds, fold, include_self, unique, growing, stream
+        )
+
+    options = index_map, bounds, SUM, include_self, unique, growing, stream
+    updates = cast(op, updates, a.dtype, stream)
+    total = ext.scatter(op, cast(op, a, widened(a.dtype), stream), indices, updates, *options)
+    # All elements of a slice share one count.
+    slots = a if broadcasts else ext.iota(op, a, index_map[1], stream)
+    ones = spread(1, mx.int32, updates, stream) if broadcasts else mx.array(1)
+    count = ext.scatter(op, spread(1, mx.int32, slots, stream), indices, ones, *options)
     return mean_of(total, count, a.dtype, stream)
 
 
@@ -96,7 +96,7 @@ def put_along_axis(
     op = "put_along_axis"
     a, indices = as_array(op, a), as_indices(op, indices)
     index_map, bounds = elements_map(op, a, indices, axis), bounds_of(op, mode, wrap_negative)
-    return scatter(op, a, [indices], values, index_map, bounds, stream, broadcasts=True)
+    return scatter(op, a, [indices], values, index_map, bounds, stream, None, True, True)
 
 
 def scatter_reduce(
@@ -245,7 +245,10 @@ def slice_assign(
     op = "slice_assign"
     a, start, step = as_array(op, a), as_indices(op, start, "starts"), as_int(op, "step", step)
     axis, bounds = axis_of(op, axis, a), bounds_of(op, mode, False)
-    a, values = (ext.fix_shape(op, x, stream) for x in (a, cast(op, values, a.dtype, stream)))
+    a, values = (
+        ext.fix_shape(op, a, stream),
+        ext.fix_shape(op, as_array(op, values, a.dtype), stream),
+    )
     if not 0 < abs(step) <= MAX_SIZE:
         raise ValueError(f"[{op}] step must be non-zero and fit in 32 bits, but is {step}")
     if start.ndim > 0 and (axis == 0 or start.shape not in ((1,), a.shape[:1])):
@@ -254,23 +257,26 @@ def slice_assign(
             f"got shape {start.shape} for axis {axis} of shape {a.shape}"
         )
     count = values.shape[axis - a.ndim] if values.ndim >= a.ndim - axis else 1
-    end = a.shape[axis] if wrap_negative else 0
+    size = a.shape[axis]
 
-    def positions(xp: Any, first: Any) -> Any:
-        if first.dtype != xp.uint64:
-            first = first.astype(xp.int64)
-        if bounds[0] == WRAP:
-            first = first % max(a.shape[axis], 1)
-        # No array is this long, and sums stay within 64 bits.
-        first = xp.expand_dims(xp.maximum(xp.minimum(first, 2**61).astype(xp.int64), -(2**61)), -1)
-        return first + (first < 0) * end + xp.array(np.arange(count) * step)
+    steps = np.arange(0, count * step, step)
+
+    def resolved(first: Any, smaller: Callable[..., Any], larger: Callable[..., Any]) -> Any:
+        """Takes an int or an array. No axis is 2^61 long, and that limit keeps sums in range."""
+        first = smaller(first % max(size, 1) if bounds[0] == WRAP else first, 2**61)
+        first = larger(first.astype(mx.int64) if isinstance(first, mx.array) else first, -(2**61))
+        return first + (first < 0) * (size if wrap_negative else 0)
 
     if ext.is_available(start):
         # Positions that are computed at once are also checked at once.
-        indices = mx.array(positions(np, np.asarray(start)))
+        firsts: Any = start.tolist()
+        if start.ndim:
+            column = np.array([resolved(first, min, max) for first in firsts], np.int64)[:, None]
+        indices = mx.array(steps + (column if start.ndim else resolved(firsts, min, max)))
     else:
         with mx.stream(stream or mx.default_device()):
-            indices = positions(mx, mx.stop_gradient(start))
+            wide = mx.expand_dims(mx.stop_gradient(start).astype(widened(start.dtype)), -1)
+            indices = resolved(wide, mx.minimum, mx.maximum) + mx.array(steps)
     index_map = (
         a.ndim,
         1 << axis,

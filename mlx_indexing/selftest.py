@@ -1,4 +1,4 @@
-"""Checks the installed kernels: each CPU vector level against NumPy, and the GPU against the CPU."""
+"""Checks the kernels: each CPU vector level against NumPy, and the GPU against the CPU."""
 
 import platform
 from collections.abc import Callable, Iterator

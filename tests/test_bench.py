@@ -15,7 +15,7 @@ from mlx_indexing.bench.report import summarise
 
 @pytest.mark.parametrize("op", bench.OPS)
 def test_each_op_agrees_with_a_peer(op):
-    case = next(case for case in bench.CASES if case.op == op and case.size == "cache")
+    case = next(case for case in bench.CASES if case.op == op and case.size == "small")
     result = measure(case, ["mlx", "numpy"], seed=1, budget=0)
     assert (result.failure, result.peer_errors) == (None, {})
     assert result.fastest_peer
@@ -25,13 +25,13 @@ def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
     def wrong(draw):
         return Job((draw.values(100),), ours=mi.cumprod, mlx=mx.cumsum)
 
-    monkeypatch.setattr(bench, "CASES", [Case("cumsum", "cache", Variant(), wrong)])
+    monkeypatch.setattr(bench, "CASES", [Case("cumsum", "small", Variant(), wrong)])
     assert bench.main(["--seconds", "0"]) == 1
     assert "FAILED cumsum cache: our result agrees with no peer's" in capsys.readouterr().out
 
 
 def test_the_seed_decides_the_shapes():
-    case = next(case for case in bench.CASES if case.size == "cache")
+    case = next(case for case in bench.CASES if case.size == "small")
     first, again, other = (case.job(seed).inputs[0].shape for seed in (1, 1, 2))
     assert first == again != other
 
@@ -39,10 +39,10 @@ def test_the_seed_decides_the_shapes():
 def test_summary_takes_the_fastest_peer_of_each_case():
     summary = summarise(
         [
-            Result("a", "cache", "", seconds={"ours": 1, "mlx": 16, "jax": 2}),
+            Result("a", "small", "", seconds={"ours": 1, "mlx": 16, "jax": 2}),
             Result("a", "large", "", seconds={"ours": 1, "mlx": 8, "jax": 9}),
             Result("a", "tiny", "", seconds={"ours": 3, "mlx": 2}),
-            Result("b", "cache", "", seconds={"ours": 1, "mlx": 99}, failure="wrong"),
+            Result("b", "small", "", seconds={"ours": 1, "mlx": 99}, failure="wrong"),
         ]
     )
     assert summary["overall"] == pytest.approx(
@@ -54,12 +54,12 @@ def test_summary_takes_the_fastest_peer_of_each_case():
 
 def test_table_and_json(tmp_path, capsys):
     path = tmp_path / "results.json"
-    options = ["--sizes", "tiny,cache", "--peers", "mlx", "--seconds", "0", "--json", str(path)]
+    options = ["--sizes", "tiny,small", "--peers", "mlx", "--seconds", "0", "--json", str(path)]
     assert bench.main(["gather_2d", *options]) == 0
     cases = json.loads(path.read_text())["cases"]
     assert [(case["size"], list(case["seconds"])) for case in cases] == [
         ("tiny", ["ours", "mlx"]),
-        ("cache", ["ours", "mlx"]),
+        ("small", ["ours", "mlx"]),
     ]
     assert "2/2 gather_2d" in capsys.readouterr().out
 
@@ -68,13 +68,13 @@ def test_chart(tmp_path):
     pytest.importorskip("matplotlib")
     path = tmp_path / "chart.svg"
     assert (
-        bench.main(["gather_2d", "--sizes", "cache", "--seconds", "0", "--chart", str(path)]) == 0
+        bench.main(["gather_2d", "--sizes", "small", "--seconds", "0", "--chart", str(path)]) == 0
     )
     assert "gather_2d" in path.read_text()
 
 
 @pytest.mark.parametrize(
-    "arguments", ["tak", "--sizes small", "--chart chart.txt", "nonzero --sizes tiny", "--seed -1"]
+    "arguments", ["tak", "--sizes medium", "--chart chart.txt", "nonzero --sizes tiny", "--seed -1"]
 )
 def test_bad_arguments_stop_before_measuring(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -58,22 +58,24 @@ struct Tensor {
     return result;
   }
 
-  // Whether dimensions `first` and later step like a single one, and that single one.
+  // Whether dimensions `first` and later step like a single one; its step; and that view.
   bool can_merge(int first) const {
-    Tensor one = merged(first);
-    for (int64_t d = rank() - 1, step = one.step(); d >= first; step *= shape[d--]) {
+    for (int64_t d = rank() - 1, step = merged_step(first); d >= first; step *= shape[d--]) {
       if (shape[d] != 1 && strides[d] != step) return false;
     }
     return true;
   }
-  Tensor merged(int first) const {
-    Tensor result = *this;
+  int64_t merged_step(int first) const {
     int last = rank() - 1;
     while (last >= first && shape[last] == 1) --last;
+    return last < first ? 1 : strides[last];
+  }
+  Tensor merged(int first) const {
+    Tensor result = *this;
     result.shape.resize(first);
     result.strides.resize(first);
     result.shape.push_back(product(shape, first));
-    result.strides.push_back(last < first ? 1 : strides[last]);
+    result.strides.push_back(merged_step(first));
     return result;
   }
 

@@ -1,7 +1,7 @@
 #include "cpu/parallel.h"
 
 #include <atomic>
-#include <chrono>
+
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -74,10 +74,7 @@ class Helpers {
  private:
   [[noreturn]] void serve() {
     for (;;) {
-      // Jobs come in bursts, and waking a thread takes about this long.
-      auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
-      while (!has_invitations_ && std::chrono::steady_clock::now() < patience)
-        std::this_thread::yield();
+      spin_briefly([this] { return has_invitations_.load(); });
       std::unique_lock lock(mutex_);
       invited_.wait(lock, [this] { return !invitations_.empty(); });
       std::shared_ptr<Queue> queue = std::move(invitations_.front());
@@ -100,7 +97,7 @@ void drain_together(const std::shared_ptr<Queue>& queue, int threads) {
   static Helpers& helpers = *new Helpers;
   helpers.invite(queue, threads - 1);
   queue->drain();
-  while (queue->finished < queue->count) std::this_thread::yield();
+  wait_until([&] { return queue->finished == queue->count; });
 }
 
 #endif

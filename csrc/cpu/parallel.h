@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <thread>
 
 namespace mi::cpu {
 
@@ -15,6 +17,20 @@ inline constexpr int64_t kParallelBytes = 512 << 10;
 
 inline int threads_for(int64_t bytes) {
   return int(std::clamp<int64_t>(2 * bytes / kParallelBytes, 1, thread_count()));
+}
+
+// Polls for about as long as waking a thread takes. Yielding would give up a whole time slice.
+template <typename F>
+void spin_briefly(F is_ready) {
+  auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+  while (!is_ready() && std::chrono::steady_clock::now() < end) {
+  }
+}
+
+// Waits for a task that has started, and which may need this core to finish.
+template <typename F>
+void wait_until(F is_ready) {
+  for (spin_briefly(is_ready); !is_ready();) std::this_thread::yield();
 }
 
 void run_tasks(int64_t count, int threads, void (*task)(void*, int64_t), void* context);

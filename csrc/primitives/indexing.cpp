@@ -82,11 +82,11 @@ Indexing IndexLayout::indexing(const Tensor& dense, Bounds bounds) const {
 
 Fault IndexLayout::diagnose(const std::string& op, Bounds bounds) const {
   // Positions count through the broadcast indices, which is a longer walk than through each one.
-  Fault found = nullptr;
-  for (size_t k = 0; k < indices.size() && !found; ++k) {
-    found = first_index_fault(op, {indices[k]}, {axis_sizes[k]}, {axes[k]}, bounds);
+  bool is_fine = true;
+  for (size_t k = 0; k < indices.size() && is_fine; ++k) {
+    is_fine = cpu::kernels().first_bad_index(indices[k], axis_sizes[k], bounds) < 0;
   }
-  if (!found || indices.size() == 1) return found;
+  if (is_fine) return nullptr;
   Dims shape(std::popcount(map.index_dims), 1);
   for (const Tensor& index : indices) {
     for (int d = 1; d <= index.rank(); ++d) {

@@ -97,15 +97,15 @@ class Scan : public NodeWith<ScanParams> {
       return scan(x, coefficients, widen(in[kInitial], call_), in[kResets],
                   {params_.fold, params_.axis, params_.reverse, inclusive}, call_);
     };
-    array previous = forward(false);
-    if (params_.fold == Fold::affine) return {coefficients, {}, previous};
-    if (params_.fold == Fold::prod) return {x, previous};
     if (params_.fold == Fold::logaddexp) {
       array y = forward(true), zero(0, x.dtype());
       y = select(mx::equal(y, array(-INFINITY, x.dtype()), call_), zero, y, call_);
-      auto share = [&](const array& part) { return mx::exp(mx::subtract(part, y, call_), call_); };
-      return {share(previous), share(x)};
+      array share = mx::exp(mx::subtract(x, y, call_), call_);
+      return {mx::subtract(array(1, x.dtype()), share, call_), share};
     }
+    array previous = forward(false);
+    if (params_.fold == Fold::affine) return {coefficients, {}, previous};
+    if (params_.fold == Fold::prod) return {x, previous};
     array holds =
         params_.fold == Fold::max ? mx::greater(previous, x, call_) : mx::less(previous, x, call_);
     return {mx::astype(holds, x.dtype(), call_),

@@ -27,6 +27,7 @@ class Scatter : public IndexingNode<ScatterParams> {
   // The iteration dimension of each axis of the array, or -1 for an indexed axis.
   std::vector<int> dims_of_axes(int rank) const {
     std::vector<int> dims;
+    dims.reserve(rank);
     DimSet left = params_.map.array_dims;
     for (int axis = 0; axis < rank; ++axis) {
       bool indexed = params_.map.indexed_axes >> axis & 1;
@@ -180,7 +181,9 @@ class Scatter : public IndexingNode<ScatterParams> {
 
 array scatter(const array& a, const Arrays& indices, const array& updates,
               const ScatterParams& params, const Call& call) {
-  Operands operands = {a, mx::astype(updates, a.dtype(), call)};
+  Operands operands;
+  operands.reserve(kIndices + indices.size());
+  operands.insert(operands.end(), {a, mx::astype(updates, a.dtype(), call)});
   operands.insert(operands.end(), indices.begin(), indices.end());
   return make<Scatter>(params, operands, {a.dtype()}, call)[0];
 }

@@ -20,7 +20,10 @@ class Select : public NodeWith<std::monostate> {
 
   void allocate(const Arrays& inputs, Arrays& outputs) const override {
     if (take_over(inputs[kX], outputs[0]) || take_over(inputs[kY], outputs[0])) return;
-    allocate_like(inputs[inputs[kX].shape() == outputs[0].shape() ? kX : kY], outputs[0]);
+    // The result is row-major unless every branch of its size lies otherwise.
+    auto is_full = [&](int i) { return inputs[i].shape() == outputs[0].shape(); };
+    bool follows_y = !is_full(kX) || (is_full(kY) && inputs[kY].flags().row_contiguous);
+    allocate_like(inputs[follows_y ? kY : kX], outputs[0]);
   }
 
   Job job(const Tensors& in, const Tensors& out) const override {

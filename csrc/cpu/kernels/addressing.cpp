@@ -26,29 +26,29 @@ MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64
 }  // namespace
 
 bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
-                  int64_t* offsets) {
+                  int64_t* offsets, const int64_t* starts) {
   int64_t end = counts_from_end(bounds, line.type) ? size : 0;
   return with_indices(line, count, offsets, [=](const auto* indices) MI_INLINE {
-    if (all_inside(indices, count, size, end)) {
-      if (stride == 1) {
-        for (int64_t i = 0; i < count; ++i) offsets[i] = from_start(indices[i], end);
+    // Unsigned arithmetic, because the product of a bad index may overflow before it is discarded.
+    auto fill = [=](auto position_of, bool may_miss, uint64_t step) MI_INLINE {
+      auto offset_of = [=](int64_t i, uint64_t start) MI_INLINE {
+        int64_t position = position_of(indices[i]);
+        int64_t offset = int64_t(uint64_t(position) * step + start);
+        return may_miss && !is_inside(position, size) ? kNowhere : offset;
+      };
+      if (starts) {
+        for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, starts[i]);
       } else {
-        for (int64_t i = 0; i < count; ++i) offsets[i] = from_start(indices[i], end) * stride;
+        for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, 0);
       }
-      return true;
-    }
-    if (!moves_indices(bounds.mode) || size == 0) {
-      for (int64_t i = 0; i < count; ++i) {
-        int64_t position = from_start(indices[i], end);
-        int64_t offset = int64_t(uint64_t(position) * uint64_t(stride));
-        offsets[i] = is_inside(position, size) ? offset : kNowhere;
-      }
-      return false;
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      offsets[i] = resolve(indices[i], line.type, size, bounds) * stride;
-    }
-    return true;
+      return !may_miss;
+    };
+    auto plain = [=](int64_t index) { return from_start(index, end); };
+    if (all_inside(indices, count, size, end))
+      return stride == 1 ? fill(plain, false, 1) : fill(plain, false, stride);
+    if (!moves_indices(bounds.mode) || size == 0) return fill(plain, true, stride);
+    return fill([=](int64_t index) { return resolve(index, line.type, size, bounds); }, false,
+                stride);
   });
 }
 
@@ -81,28 +81,74 @@ Tiling::Tiling(const Indexing& at, bool ordered) : tiles(at.space()) {
   if (has_rows) row = take_dim(tiles, tiles.size() - 1);
   if (tiles.empty()) tiles.emplace_back();
 
-  // The line is the last dimension that is long enough to pay for a tile, or else the longest.
-  constexpr int64_t kShortLine = 24;
+  if (has_rows || !join_short_lines()) choose_line(ordered);
+  if (row.size > kLongestPiece) tiles.push_back(in_pieces(row, kLongestPiece, kColumn));
+  if (!starts.empty()) furthest_start = *std::max_element(starts.begin(), starts.end());
+}
+
+// Many short lines form one, if only the addressed array has gaps between them.
+bool Tiling::join_short_lines() {
+  constexpr int64_t kJoined = 2048;
+  if (tiles.size() < 2 || tiles.back().size > kJoined / 8) return false;
+  const Dim inner = tiles.end()[-1], outer = tiles.end()[-2];
+  for (size_t i = 0; i < inner.step.size(); ++i) {
+    if (i != Indexing::kAddressed && outer.step[i] != inner.step[i] * inner.size) return false;
+  }
+  int64_t lines = std::min(kJoined / inner.size, outer.size);
+  line = {outer.size * inner.size, inner.step};
+  block = lines * inner.size;
+  starts.reserve(block);
+  for (int64_t i = 0; i < lines; ++i) {
+    for (int64_t j = 0; j < inner.size; ++j) {
+      starts.push_back(i * outer.step[Indexing::kAddressed] + j * inner.step[Indexing::kAddressed]);
+    }
+  }
+  tiles.pop_back();
+  tiles.back() = in_pieces(outer, lines, kEntry);
+  tiles.back().step[kEntry] = block;
+  return true;
+}
+
+// The line is the last dimension that is long enough to pay for a tile, or else the longest.
+void Tiling::choose_line(bool ordered) {
   size_t chosen = tiles.size() - 1;
   bool passed_collisions = false;
   for (size_t d = tiles.size(); d-- > 0;) {
     bool collides = ordered && tiles[d].step[Indexing::kAddressed] == 0;
     bool allowed = !(collides && passed_collisions);
+    bool is_short = tiles[chosen].size < 24 && tiles[chosen].size * row.size < 1024;
     passed_collisions |= collides;
-    if (allowed && tiles[chosen].size * row.size < kShortLine &&
-        tiles[d].size > tiles[chosen].size) {
-      chosen = d;
-    }
+    if (allowed && is_short && tiles[d].size > tiles[chosen].size) chosen = d;
   }
   line = tiles[chosen];
   // Tiles side by side share cache lines, so those must be few enough to stay.
   bool interleaved = chosen + 1 < tiles.size();
-  block = interleaved ? 256 : std::clamp<int64_t>(16 * kLongestLine / row.size, 1, kLongestLine);
+  block = std::clamp<int64_t>((interleaved ? 1 : 16) * kLongestLine / row.size, 1,
+                              interleaved ? 256 : kLongestLine);
   tiles[chosen] = in_pieces(line, block, kEntry);
-  if (row.size > kLongestPiece) tiles.push_back(in_pieces(row, kLongestPiece, kColumn));
+  int64_t step = line.step[Indexing::kAddressed];
+  starts.resize(step == 0 ? 0 : std::min(block, line.size));
+  for (size_t i = 0; i < starts.size(); ++i) starts[i] = int64_t(i) * step;
 }
 
-bool TileOffsets::move_to(const Cursor& tile) {
+void Runs::find(const int64_t* offsets, int64_t size) {
+  auto continues = [=](int64_t i) {
+    return uint64_t(offsets[i]) == uint64_t(offsets[i - 1]) + (offsets[i - 1] != kNowhere);
+  };
+  count = 0;
+  auto has_run_at = [=](int64_t i) { return continues(i) && continues(i + 1) && continues(i + 2); };
+  if (size < 32 || !(has_run_at(size / 2) || has_run_at(size / 3))) return;
+  Buffer<uint8_t, Tiling::kLongestLine> breaks;
+  Buffer<int32_t, Tiling::kLongestLine> places;
+  breaks.items[0] = 1;
+  for (int64_t i = 1; i < size; ++i) breaks.items[i] = !continues(i);
+  int64_t found = find_flags(breaks, size, places);
+  if (found > kMost) return;
+  count = int(found);
+  *std::copy_n(places.items, found, starts) = size;
+}
+
+void TileOffsets::move_to(const Cursor& tile) {
   int64_t entries = tiling_.entries(tile);
   bool same = entries == count;
   count = entries;
@@ -118,20 +164,15 @@ bool TileOffsets::move_to(const Cursor& tile) {
       base = position < 0 ? kNowhere : base + position * at_.axis_stride(k);
     }
   }
-  if (!same) resolve_entries(tile);
-  return !same;
+  if (same) return;
+  resolve_entries(tile);
+  if (tiling_.row.size == 1 && tiling_.line.step[Indexing::kDense] == 1) runs.find(offsets, count);
 }
 
 void TileOffsets::resolve_entries(const Cursor& tile) {
   int64_t* sums = offsets;
+  const int64_t* starts = tiling_.starts.empty() ? nullptr : tiling_.starts.data();
   int64_t entries = count;
-  auto add = [=](auto term) MI_INLINE {
-    for (int64_t i = 0; i < entries; ++i) {
-      int64_t part = term(i);
-      int64_t sum = int64_t(uint64_t(sums[i]) + uint64_t(part));
-      sums[i] = (sums[i] == kNowhere) | (part == kNowhere) ? kNowhere : sum;
-    }
-  };
   Buffer<int64_t, Tiling::kLongestLine> further;
   bool started = false;
   complete = true;
@@ -141,13 +182,14 @@ void TileOffsets::resolve_entries(const Cursor& tile) {
     Line line{index.at(tile[operand]), index.type, tiling_.line.step[operand]};
     if (line.step == 0) continue;
     complete &= resolve_line(line, entries, at_.axis_size(k), at_.axis_stride(k), at_.bounds,
-                             started ? further.items : sums);
-    if (std::exchange(started, true)) add([&](int64_t i) { return further.items[i]; });
+                             started ? further.items : sums, started ? nullptr : starts);
+    if (!std::exchange(started, true)) continue;
+    for (int64_t i = 0; i < entries; ++i) {
+      int64_t part = further.items[i], sum = int64_t(uint64_t(sums[i]) + uint64_t(part));
+      sums[i] = (sums[i] == kNowhere) | (part == kNowhere) ? kNowhere : sum;
+    }
   }
-  if (!started) std::fill_n(sums, entries, 0);
-  if (int64_t step = tiling_.line.step[Indexing::kAddressed]) {
-    add([=](int64_t i) { return i * step; });
-  }
+  if (!started) starts ? std::copy_n(starts, entries, sums) : std::fill_n(sums, entries, 0);
 }
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -7,10 +7,10 @@ namespace mi::cpu::MI_LEVEL {
 
 inline constexpr int64_t kNowhere = std::numeric_limits<int64_t>::min();
 
-// Sets offsets[i] to stride times the position that index i stands for, or to kNowhere. Returns
-// whether every index has a position.
+// Sets offsets[i] to stride times the position that index i stands for, plus starts[i] if those are
+// given, or to kNowhere. Returns whether every index has a position.
 bool resolve_line(Line indices, int64_t count, int64_t size, int64_t stride, Bounds bounds,
-                  int64_t* offsets);
+                  int64_t* offsets, const int64_t* starts = nullptr);
 
 // Cuts an iteration space into tiles. A tile is a run along one dimension, its line, where each
 // entry addresses either one element or a piece of a contiguous row.
@@ -33,6 +33,23 @@ class Tiling {
   Space tiles;
   Dim line, row;
   int64_t block;
+  // Where each entry of a tile points before its indices are added, unless all are 0.
+  std::vector<int64_t> starts;
+  int64_t furthest_start = 0;
+
+ private:
+  bool join_short_lines();
+  void choose_line(bool ordered);
+};
+
+// Stretches of consecutive offsets, as slices, shifts and halos make them, which move as whole
+// rows.
+struct Runs {
+  static constexpr int kMost = 8;
+  int count = 0;
+  int64_t starts[kMost + 1];
+
+  void find(const int64_t* offsets, int64_t size);
 };
 
 // The offsets of a tile's entries, relative to `base`. Consecutive tiles often share them.
@@ -40,13 +57,13 @@ class TileOffsets {
  public:
   TileOffsets(const Indexing& at, const Tiling& tiling) : at_(at), tiling_(tiling) {}
 
-  // Returns false if the offsets are those of the tile before.
-  bool move_to(const Cursor& tile);
+  void move_to(const Cursor& tile);
 
   int64_t base = 0;  // kNowhere if an index that is constant along the line is out of bounds
   int64_t count = 0;
   bool complete = true;  // no offset is kNowhere
   Buffer<int64_t, Tiling::kLongestLine> offsets;
+  Runs runs;  // none unless the entries are contiguous elements
 
  private:
   void resolve_entries(const Cursor& tile);
@@ -62,38 +79,43 @@ inline constexpr int64_t kPrefetchBytes = 256;
 
 MI_FUNC void prefetch_row(const void* row, int64_t bytes) {
   const char* first = static_cast<const char*>(row);
+  __builtin_prefetch(first);
+  if (bytes <= 16) return;
   bytes = std::min(bytes, kPrefetchBytes);
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(first + i);
+  for (int64_t i = 64; i < bytes; i += 64) __builtin_prefetch(first + i);
   __builtin_prefetch(first + bytes - 1);
 }
 
-// memcpy, without its call for short rows.
-MI_FUNC void copy_row(char* to, const char* from, int64_t bytes) {
+// Calls f(copy), where copy(to, from) is a memcpy of `bytes` bytes that makes no call for a short
+// row.
+template <typename F>
+MI_FUNC void with_row_copy(int64_t bytes, F f) {
   auto both_ends = [=]<int kSize>(std::integral_constant<int, kSize>) MI_INLINE {
-    std::memcpy(to, from, kSize);
-    std::memcpy(to + bytes - kSize, from + bytes - kSize, kSize);
+    f([=](void* to, const void* from) MI_INLINE {
+      std::memcpy(to, from, kSize);
+      std::memcpy(static_cast<char*>(to) + bytes - kSize,
+                  static_cast<const char*>(from) + bytes - kSize, kSize);
+    });
   };
-  if (bytes > 1024) {
-    std::memcpy(to, from, bytes);
-  } else if (bytes >= kVectorBytes) {
-    using Bytes = Vector<uint8_t>;
-    auto move = [=](int64_t i) MI_INLINE {
-      Bytes part = load<uint8_t>(reinterpret_cast<const uint8_t*>(from) + i);
-      asm("" : "+m"(*to));  // keeps the compiler from turning the loop back into memcpy
-      std::memcpy(to + i, &part, sizeof part);
-    };
-    for (int64_t i = 0; i < bytes - kVectorBytes; i += kVectorBytes) move(i);
-    move(bytes - kVectorBytes);
-  } else if (bytes >= 32) {
+  if (bytes > 1024 || bytes < 4) {
+    f([=](void* to, const void* from) MI_INLINE { std::memcpy(to, from, bytes); });
+  } else if (bytes > 64) {
+    f([=](void* to, const void* from) MI_INLINE {
+      auto move = [=](int64_t i) MI_INLINE {
+        store<uint8_t>(static_cast<uint8_t*>(to) + i,
+                       load<uint8_t>(static_cast<const uint8_t*>(from) + i));
+      };
+      for (int64_t i = 0; i < bytes - kVectorBytes; i += kVectorBytes) move(i);
+      move(bytes - kVectorBytes);
+    });
+  } else if (bytes > 32) {
     both_ends(std::integral_constant<int, 32>());
   } else if (bytes >= 16) {
     both_ends(std::integral_constant<int, 16>());
   } else if (bytes >= 8) {
     both_ends(std::integral_constant<int, 8>());
-  } else if (bytes >= 4) {
-    both_ends(std::integral_constant<int, 4>());
   } else {
-    for (int64_t i = 0; i < bytes; ++i) to[i] = from[i];
+    both_ends(std::integral_constant<int, 4>());
   }
 }
 

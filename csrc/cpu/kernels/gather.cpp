@@ -6,33 +6,14 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-// Stretches of consecutive offsets, as shifts and halos make them, which move as whole rows.
-struct Runs {
-  static constexpr int kMost = 8;
-  int count = 0;
-  int64_t starts[kMost + 1];
-
-  void find(const int64_t* offsets, int64_t size) {
-    auto continues = [=](int64_t i) {
-      return uint64_t(offsets[i]) == uint64_t(offsets[i - 1]) + (offsets[i - 1] != kNowhere);
-    };
-    count = 0;
-    if (size < 32 || !(continues(size / 2) || continues(size / 3))) return;
-    Buffer<uint8_t, Tiling::kLongestLine> breaks;
-    Buffer<int32_t, Tiling::kLongestLine> places;
-    breaks.items[0] = 1;
-    for (int64_t i = 1; i < size; ++i) breaks.items[i] = !continues(i);
-    int64_t found = find_flags(breaks, size, places);
-    if (found > kMost) return;
-    count = int(found);
-    *std::copy_n(places.items, found, starts) = size;
-  }
-};
-
 template <typename Bits>
 void gather_elements(const Bits* source, const int64_t* offsets, int64_t count, bool complete,
                      const Bits* fill, Bits* out, int64_t step) {
-  if (complete) {
+  if (complete && step == 1) {
+#pragma GCC unroll 8
+
+    for (int64_t i = 0; i < count; ++i) out[i] = source[offsets[i]];
+  } else if (complete) {
 #pragma GCC unroll 8
     for (int64_t i = 0; i < count; ++i) out[i * step] = source[offsets[i]];
   } else {
@@ -47,23 +28,20 @@ void gather_elements(const Bits* source, const int64_t* offsets, int64_t count, 
 }
 
 template <typename Bits>
-MI_FUNC void gather_row(const Bits* source, int64_t offset, int64_t columns, Bits fill, Bits* out) {
-  if (offset == kNowhere) {
-    std::fill_n(out, columns, fill);
-  } else {
-    copy_row(reinterpret_cast<char*>(out), reinterpret_cast<const char*>(source + offset),
-             columns * sizeof(Bits));
-  }
-}
-
-template <typename Bits>
 void gather_rows(const Bits* source, const int64_t* offsets, int64_t count, int64_t columns,
                  Bits fill, Bits* out, int64_t step) {
-  for (int64_t i = 0; i < count; ++i) {
-    int64_t ahead = offsets[std::min(i + kRowsAhead, count - 1)];
-    if (ahead != kNowhere) prefetch_row(source + ahead, columns * sizeof(Bits));
-    gather_row(source, offsets[i], columns, fill, out + i * step);
-  }
+  with_row_copy(columns * sizeof(Bits), [=](auto copy) MI_INLINE {
+    for (int64_t i = 0; i < count; ++i) {
+      if (i + kRowsAhead < count && offsets[i + kRowsAhead] != kNowhere) {
+        prefetch_row(source + offsets[i + kRowsAhead], columns * sizeof(Bits));
+      }
+      if (offsets[i] == kNowhere) [[unlikely]] {
+        fill_line(reinterpret_cast<char*>(out + i * step), sizeof(Bits), fill, columns);
+      } else {
+        copy(out + i * step, source + offsets[i]);
+      }
+    }
+  });
 }
 
 template <typename Bits>
@@ -71,13 +49,12 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
   const Bits fill = Bits(job.fill);
   int64_t step = tiling.line.step[Indexing::kDense];
   TileOffsets line(job.at, tiling);
-  Runs runs;
+  const Runs& runs = line.runs;
   bool complete = true;
   Cursor tile(tiling.tiles, begin);
   for (int64_t t = begin; t < end; ++t, tile.next()) {
     int64_t columns = tiling.columns(tile);
-    if (line.move_to(tile) && tiling.row.size == 1 && step == 1)
-      runs.find(line.offsets, line.count);
+    line.move_to(tile);
     complete &= line.complete && line.base != kNowhere;
     Bits* out = reinterpret_cast<Bits*>(job.at.dense.data) + tile[Indexing::kDense];
     if (line.base == kNowhere) {
@@ -92,8 +69,8 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
     } else {
       for (int r = 0; r < runs.count; ++r) {
         int64_t first = runs.starts[r];
-        gather_row(source, line.offsets.items[first], runs.starts[r + 1] - first, fill,
-                   out + first);
+        gather_rows(source, line.offsets.items + first, 1, runs.starts[r + 1] - first, fill,
+                    out + first, 0);
       }
     }
   }

@@ -1,5 +1,4 @@
 #include <atomic>
-#include <thread>
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/scan_loops.h"
@@ -101,9 +100,8 @@ class Scan {
     auto is_packed = [&](int i) {
       return !*operands_[i] || lines_.back().step[i] == axis_.size * axis_.step[i];
     };
-    return axis_.size >= std::min(4, kLanes<T>) && axis_.size <= kBlock / 4 && lines_.size() == 1 &&
-           !job_.initial && !job_.resets && is_packed(kOut) && is_packed(kX) &&
-           is_packed(kCoefficients);
+    return axis_.size <= kBlock / 4 && lines_.size() == 1 && !job_.initial && !job_.resets &&
+           is_packed(kOut) && is_packed(kX) && is_packed(kCoefficients);
   }
 
   // Stages many lines as one block.
@@ -156,7 +154,7 @@ class Scan {
       for_blocks(begin, end, [&](int64_t first, int64_t count) {
         total = Running<Op<V>>::push(total, Loops::total(stage(at, axis_, first, count, buffers)));
       });
-      while (turn.load(std::memory_order_acquire) != task) std::this_thread::yield();
+      wait_until([&] { return turn.load(std::memory_order_acquire) == task; });
       Carry carry = begin == 0 ? seed(at) : handed;
       handed = Running<Op<V>>::push(carry, total.first);
       turn.store(task + 1, std::memory_order_release);
@@ -192,10 +190,25 @@ class Scan {
         at[operand] += steps * axis_.step[operand];
     };
     if (job_.reverse) advance(axis_.size - 1);
-    for (int64_t t = 0; t < axis_.size; ++t, advance(job_.reverse ? -1 : 1)) {
+    int64_t t = 0, direction = job_.reverse ? -1 : 1;
+    // Several steps go together where they need no buffer.
+    constexpr int kTogether = 4;
+    auto is_direct = [&](Operand operand) {
+      return !*operands_[operand] || is_plain<T>(line(operand, at, columns));
+    };
+    bool together = !job_.resets && is_direct(kOut) && is_direct(kX) && is_direct(kCoefficients);
+    for (; together && t + kTogether <= axis_.size; t += kTogether) {
+      typename Loops::Block blocks[kTogether];
+      for (auto& block : blocks) {
+        block = stage(at, columns, first, count, buffers);
+        advance(direction);
+      }
+      Loops::template across<kTogether>(blocks, carries);
+    }
+    for (; t < axis_.size; ++t, advance(direction)) {
       auto block = stage(at, columns, first, count, buffers);
       if (job_.resets) restart(line(kResets, at, columns, first), block, carries, buffers);
-      Loops::across(block, carries);
+      Loops::template across<1>(&block, carries);
       write(line(kOut, at, columns, first), count, block.out);
     }
   }

@@ -68,13 +68,21 @@ struct ScanLoops {
 
   // Every lane of `carry` holds the fold so far. A reversed block is walked from its end.
   static MI_FUNC Carry continued(const Block block, Carry carry) {
+    // Compensating a sum at every vector would make each wait for the last, so a block of them
+    // is summed on its own and joins the carry at the end.
+    constexpr bool kDefers = kIsOperator<Op, Sum>;
+    State deferred = nothing();
     auto flip = [&](auto v) MI_INLINE { return block.reverse ? shuffle<kCount - 1, -1>(v, v) : v; };
     for_vectors<T>(block.size, [&](int64_t done, int64_t count) MI_INLINE {
       int64_t i = block.reverse ? block.size - done - count : done;
       State before = carry.first, inputs = flip(lift(block, i, count));
-      State local = prefixes(inputs);
+      State local = prefixes(inputs), total = shuffle<kCount - 1, 0>(local, local);
+      if constexpr (kDefers) {
+        before = carry.first + (std::exchange(deferred, deferred + total) - carry.second);
+      } else {
+        carry = Running<Op<V>>::push(carry, total);
+      }
       V result = Op<V>::lower(Op<V>::combine(before, local));
-      carry = Running<Op<V>>::push(carry, shuffle<kCount - 1, 0>(local, local));
       if constexpr (kFragile) {
         if (is_risky(local, result)) [[unlikely]] {
           int first = block.reverse ? kCount - int(count) : 0;
@@ -85,13 +93,29 @@ struct ScanLoops {
       if (!block.inclusive) result = shuffle<kCount - 1, 1>(Op<V>::lower(before), result);
       store<T>(block.out + i, flip(result), count);
     });
-    return carry;
+    return kDefers ? Running<Op<V>>::push(carry, deferred) : carry;
   }
 
   static void along(const Block& block, Carry& carry) { carry = continued(block, carry); }
 
   // The block holds whole lines of `length` elements.
   static void along_each(const Block block, int64_t length) {
+    // A line that does not fill a vector is quicker without one, since the lines overlap in time.
+    if (length < kCount && !kIsOperator<Op, LogAddExp>) {
+      auto scan = [=](int64_t step, bool inclusive) MI_INLINE {
+        for (int64_t first = step < 0 ? length - 1 : 0; first < block.size; first += length) {
+          auto state = identity<Op<T>>();
+#pragma GCC unroll 4
+          for (int64_t i = first; i != first + step * length; i += step) {
+            auto before = std::exchange(
+                state, Op<T>::combine(state, Op<T>::lift(block.x[i], block.coefficients[i])));
+            block.out[i] = Op<T>::lower(inclusive ? state : before);
+          }
+        }
+      };
+      return block.inclusive && !block.reverse ? scan(1, true)
+                                               : scan(block.reverse ? -1 : 1, block.inclusive);
+    }
     for (int64_t i = 0; i < block.size; i += length) {
       continued({block.x + i, block.coefficients + i, block.out + i, length, block.reverse,
                  block.inclusive},
@@ -99,13 +123,40 @@ struct ScanLoops {
     }
   }
 
-  // One step of many scans side by side, a lane for each.
-  static void across(const Block block, Carry* carries) {
-    for_vectors<T>(block.size, [&](int64_t i, int64_t count) MI_INLINE {
-      Carry& carry = carries[i / kCount];
-      State before = carry.first;
-      carry = Running<Op<V>>::push(carry, lift(block, i, count));
-      store<T>(block.out + i, Op<V>::lower(block.inclusive ? carry.first : before), count);
+  // Some steps of many scans side by side, a lane for each. A sum is compensated once for them all.
+  template <int kSteps>
+  static void across(const Block* steps, Carry* carries) {
+    Block blocks[kSteps];
+    std::copy_n(steps, kSteps, blocks);
+    // The hardware does not foresee a walk that hops between rows.
+    int64_t ahead = kSteps * std::max<int64_t>(1, 256 / blocks[0].size);
+    auto prefetch = [&](auto Block::* operand, int t, int64_t i) MI_INLINE {
+      uintptr_t step = uintptr_t(blocks[kSteps > 1].*operand) - uintptr_t(blocks[0].*operand);
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(blocks[t].*operand + i) + ahead * step));
+    };
+    for_vectors<T>(blocks[0].size, [&](int64_t i, int64_t count) MI_INLINE {
+      Carry carry = carries[i / kCount];
+      State inputs[kSteps], before = carry.first, total = nothing();
+      for (int t = 0; t < kSteps; ++t) inputs[t] = lift(blocks[t], i, count);
+#pragma GCC unroll 4
+      for (int t = 0; t < kSteps; ++t) {
+        if constexpr (kSteps > 1) {
+          prefetch(&Block::x, t, i);
+          prefetch(&Block::out, t, i);
+          if (kAffine) prefetch(&Block::coefficients, t, i);
+        }
+        State after;
+        if constexpr (kIsOperator<Op, Sum>) {
+          total = t == 0 ? inputs[t] : total + inputs[t];
+          after = carry.first + (total - carry.second);
+        } else {
+          carry = Running<Op<V>>::push(carry, inputs[t]);
+          after = carry.first;
+        }
+        store<T>(blocks[t].out + i, Op<V>::lower(blocks[0].inclusive ? after : before), count);
+        before = after;
+      }
+      carries[i / kCount] = kIsOperator<Op, Sum> ? Running<Op<V>>::push(carry, total) : carry;
     });
   }
 

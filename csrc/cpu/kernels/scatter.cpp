@@ -1,6 +1,7 @@
 // Each task owns a range of the output and applies, in order, the updates that land in it. That
 // needs no atomics, and the result does not depend on how the output was divided.
 #include <atomic>
+#include <bit>
 #include <unordered_map>
 
 #include "cpu/kernels/scatter_loops.h"
@@ -43,7 +44,8 @@ class Scatter {
 
   bool run() {
     constexpr int64_t kCachedElements = 256 << 10;
-    int64_t copies = std::min({updates_ / (16 * size_), size_of(tiling_.tiles), int64_t(8)});
+    auto copies = int64_t(std::bit_floor<uint64_t>(
+        std::min({updates_ / (3 * size_), size_of(tiling_.tiles), int64_t(8)})));
     if (job_.fold != Fold::assign && size_ <= kCachedElements && copies > 1) {
       through_private_copies(copies);
     } else if (!widens_) {
@@ -90,8 +92,7 @@ class Scatter {
     Cursor tile(tiling_.tiles, tiles.begin);
     for (int64_t t = tiles.begin; t < tiles.end; ++t, tile.next()) {
       int64_t first = tile[Indexing::kAddressed], columns = tiling_.columns(tile);
-      int64_t reached = first + reach_ + columns +
-                        (tiling_.entries(tile) - 1) * tiling_.line.step[Indexing::kAddressed];
+      int64_t reached = first + reach_ + tiling_.furthest_start + columns;
       if (reached <= owned.begin || first >= owned.end) continue;
       line.move_to(tile);
       if (!line.complete || line.base == kNowhere) faulted_ = true;
@@ -113,7 +114,16 @@ class Scatter {
         batch.count = find_flags(flags, line.count, picks);
         if (batch.count < line.count) batch.picks = picks;
       }
-      if (batch.count > 0) apply(line.base, std::min(reached, owned.end), batch);
+      reached = std::min(reached, owned.end);
+      if (job_.fold == Fold::assign && line.runs.count > 0 && batch.count == line.count) {
+        for (const int64_t* run = line.runs.starts; *run < line.count; ++run) {
+          apply(line.base, reached,
+                UpdateBatch{batch.updates + *run * job_.out.width(), 0, 1, run[1] - *run,
+                            offsets + *run, nullptr, 1});
+        }
+      } else if (batch.count > 0) {
+        apply(line.base, reached, batch);
+      }
     }
   }
 

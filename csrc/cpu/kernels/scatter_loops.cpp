@@ -18,12 +18,15 @@ MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
 template <typename T, typename S, typename F>
 MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body) {
   const S* updates = reinterpret_cast<const S*>(batch.updates);
-  auto entry = [&](int64_t i) { return batch.picks ? batch.picks[i] : i; };
+  const int32_t* picks = batch.picks;
   for (int64_t i = 0; i < batch.count; ++i) {
-    int64_t ahead = entry(std::min(i + kRowsAhead, batch.count - 1));
-    prefetch_row(target + (shift + batch.offsets[ahead]), batch.columns * sizeof(T));
-    if (batch.picks) prefetch_row(updates + ahead * batch.entry_step, batch.columns * sizeof(S));
-    body(target + (shift + batch.offsets[entry(i)]), updates + entry(i) * batch.entry_step);
+    if (i + kRowsAhead < batch.count) {
+      int64_t ahead = picks ? picks[i + kRowsAhead] : i + kRowsAhead;
+      prefetch_row(target + (shift + batch.offsets[ahead]), batch.columns * sizeof(T));
+      if (picks) prefetch_row(updates + ahead * batch.entry_step, batch.columns * sizeof(S));
+    }
+    int64_t entry = picks ? picks[i] : i;
+    body(target + (shift + batch.offsets[entry]), updates + entry * batch.entry_step);
   }
 }
 
@@ -36,12 +39,13 @@ void assign(char* bytes, int64_t shift, const UpdateBatch& batch) {
     for_entries(batch, [=, offsets = batch.offsets, step = batch.entry_step](int64_t e) {
       target[shift + offsets[e]] = updates[e * step];
     });
-  } else {
-    for_rows<Bits, Bits>(target, shift, batch, [&](Bits* to, const Bits* from) MI_INLINE {
-      if (batch.column_step == 0) return void(std::fill_n(to, columns, Bits(*from)));
-      copy_row(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from),
-               columns * sizeof(Bits));
+  } else if (batch.column_step == 0) {
+    for_rows<Bits, Bits>(target, shift, batch, [=](Bits* to, const Bits* from) {
+      std::fill_n(to, columns, Bits(*from));
     });
+  } else {
+    with_row_copy(columns * sizeof(Bits),
+                  [&](auto copy) MI_INLINE { for_rows<Bits, Bits>(target, shift, batch, copy); });
   }
 }
 
@@ -77,6 +81,21 @@ void combine(char* bytes, int64_t shift, const UpdateBatch& batch) {
   if (batch.columns == 1) return combine_elements<Op, T, S>(target, shift, batch);
   int64_t columns = batch.columns;
   bool uniform = batch.column_step == 0;
+  if constexpr (std::is_arithmetic_v<S>) {
+    // A partial store cannot forward its data, which stalls the next update of a row nearby.
+    using Narrow = Pack<T, 16 / sizeof(T)>;
+    if (!uniform && columns < kLanes<T> && columns * sizeof(T) % 16 == 0) {
+      return for_rows<T, S>(target, shift, batch, [=](T* to, const S* from) MI_INLINE {
+        for (int64_t i = 0; i < columns; i += 16 / sizeof(T)) {
+          Narrow old, update;
+          std::memcpy(&old, to + i, 16);
+          std::memcpy(&update, from + i, 16);
+          old = Op<Narrow>::combine(old, update);
+          std::memcpy(to + i, &old, 16);
+        }
+      });
+    }
+  }
   for_rows<T, S>(target, shift, batch, [=](T* to, const S* from) MI_INLINE {
     for_vectors<T>(columns, [=](int64_t i, int64_t n) MI_INLINE {
       Vector<T> update = uniform ? splat(convert<T>(*from)) : load<T>(from + i, n);

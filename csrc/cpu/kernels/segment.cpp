@@ -288,8 +288,11 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
         }
         if (!by_rows) continue;
         Line out = part_of(job.out, kOut, from + s);
-        is_plain<T>(out) ? copy_row(out.data, reinterpret_cast<char*>(totals), columns * sizeof(T))
-                         : convert_to<T>(out, columns, totals);
+        if (is_plain<T>(out)) {
+          with_row_copy(columns * sizeof(T), [&](auto copy) MI_INLINE { copy(out.data, totals); });
+        } else {
+          convert_to<T>(out, columns, totals);
+        }
       }
       if (!by_rows) convert_to<T>(part_of(job.out, kOut, from), count, results);
     }

@@ -140,6 +140,15 @@ Reader::Reader(const Tensor& tensor, Space space, int operand) : tensor_(tensor)
   inner_ = take_dim(outer_, outer_.size() - 1);
 }
 
+Reader::Reader(const Tensor& tensor, int first_dim) : tensor_(tensor) {
+  if (tensor.can_merge(first_dim)) {
+    inner_ = {product(tensor.shape, first_dim), {tensor.merged_step(first_dim)}};
+    return;
+  }
+  outer_ = collapse(space_of({&tensor}, first_dim, tensor.rank()));
+  inner_ = take_dim(outer_, outer_.size() - 1);
+}
+
 Line Reader::assemble(int64_t first, int64_t count, char* buffer, int64_t offset) const {
   Cursor row(outer_, first / inner_.size);
   int64_t column = first % inner_.size;

@@ -114,8 +114,7 @@ MI_FUNC void for_line_parts(const Space& lines, int64_t length, int64_t first, i
 class Reader {
  public:
   Reader(const Tensor& tensor, Space space, int operand);
-  explicit Reader(const Tensor& tensor, int first_dim = 0)
-      : Reader(tensor, space_of({&tensor}, first_dim, tensor.rank()), 0) {}
+  explicit Reader(const Tensor& tensor, int first_dim = 0);
 
   // Elements [first, first + count) as one line, copied to `buffer` if they do not form one.
   // `offset` moves the whole operand, for example to another entry of a batch.
