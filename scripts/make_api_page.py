@@ -94,7 +94,8 @@ def _entry(name: str, function: Callable[..., Any]) -> str:
     parameters = [
         p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()
     ]
-    return f"### {name}\n\n`{name}{inspect.Signature(parameters)}`\n\n{_markdown(inspect.getdoc(function) or '')}\n"
+    text = _markdown(inspect.getdoc(function) or "")
+    return f"### {name}\n\n`{name}{inspect.Signature(parameters)}`\n\n{text}\n"
 
 
 def page() -> str:

@@ -15,6 +15,8 @@ from tests.table.arrays import lazy, to_mx, to_np
 from tests.table.checks import assert_matches, fetch, leaves
 from tests.table.record import ORDINARY
 
+pytestmark = pytest.mark.resources
+
 ROUNDS, CALLS_PER_ROUND = 1000, 100
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.table import process
 
+pytestmark = pytest.mark.resources
+
 IMPOSSIBLE = (
     "mi.bincount(mx.array([2**40]))",
     "mi.bincount(mx.array([2**62]))",

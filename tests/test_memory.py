@@ -9,6 +9,8 @@ import pytest
 import mlx_indexing as mi
 from tests.table.checks import leaves
 
+pytestmark = pytest.mark.resources
+
 ROWS, WIDTH = 4096, 128
 SHAPE = (ROWS, WIDTH)
 
