@@ -1,38 +1,29 @@
 // Counts the true entries of each span, then lets every span write from the sum of those before it.
-#include "elements.h"
 #include "group.h"
+#include "runs.h"
 
 using namespace mi;
 
 enum Operand { kOut, kMask, kValues, kSource };
 enum Output { kCount, kCoordinates, kSelected, kExpanded };
 
-inline Quad load_entries(const device char* data, constant CompactArgs& args, int operand,
-                         long batch, long first, int count) {
-  constant Strand& strand = operand == kMask ? args.mask : args.values;
-  if (args.entries.rank == 1) return load_quad(data, strand, batch + first * strand.step, count);
-  Quad quad = {};
-  for (int j = 0; j < kQuad; ++j) {
-    if (j < count && strand.present != 0) {
-      Offsets<3> at = locate<3>(args.entries, first + j);
-      quad.bits[j] = load_bits(data + batch + (operand == kMask ? at.of[kMask] : at.of[kValues]),
-                               width_of(strand.type));
-    }
-  }
-  return quad;
-}
-
-inline int entries_from(long first, long end) {
-  return int(clamp(end - first, long(0), long(kQuad)));
-}
+// Flags are small, so a thread takes twice the usual run.
+MI_CONSTANT int kFlags = 2 * kRun;
+MI_CONSTANT uint kFlagTile = kThreads * kFlags;
+MI_CONSTANT ushort kUnmoved = 0xffff;
 
 // Bit j says whether entry first + j is true.
 inline uint true_entries(const device char* mask, constant CompactArgs& args, long batch,
-                         long first, long end) {
-  Quad flags = load_entries(mask, args, kMask, batch, first, entries_from(first, end));
-  uint bits = 0;
-  for (int j = 0; j < kQuad; ++j) bits |= uint(is_true(flags.bits[j], args.mask.type)) << j;
-  return bits;
+                         long first) {
+  uint wanted = within<kFlags>(args.length - first);
+  if (args.entries.rank == 1)
+    return load_flags<kFlags>(mask, args.mask, batch + first * args.mask.step, wanted);
+  uint flags = 0;
+  for (int j = 0; has_bit(wanted, j); ++j) {
+    flags |= load_flags<1>(mask, args.mask, batch + offset_of(args.entries, kMask, first + j), 1)
+             << j;
+  }
+  return flags;
 }
 
 kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* mask [[buffer(1)]],
@@ -43,25 +34,67 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
   long batch = locate<2>(args.batches, group.y).of[kMask];
   long end = min((group.x + 1) * args.span, args.length);
   uint count = 0;
-  for (long first = group.x * args.span + tid * kQuad; first < end; first += kThreads * kQuad) {
-    count += popcount(true_entries(mask, args, batch, first, end));
+  for (long first = group.x * args.span + tid * kFlags; first < end; first += kFlagTile) {
+    count += popcount(true_entries(mask, args, batch, first));
   }
-  count = group_sum(count, totals, tid).total;
+  count = group_count(count, totals, tid);
   if (tid == 0) counts[group.y * args.spans + group.x] = count;
 }
 
-inline void store_entry(device char* out, constant CompactArgs& args, long rank, long entry,
-                        ulong value) {
-  if (args.output == kSelected) {
-    store_bits(out + rank * args.width, args.width, value);
-    return;
-  }
-  // A negative entry is padding.
+inline void store_coordinates(device char* out, constant CompactArgs& args, long rank, long entry) {
   for (int d = args.rank - 1; d >= 0; --d) {
-    Split parts = d == 0 || entry < 0 ? Split{entry, entry} : split(entry, args.shape[d]);
-    store_as(out + (d * args.capacity + rank) * args.width,
-             entry < 0 ? int(value) : int(parts.remainder));
+    Split parts = d == 0 ? Split{0, entry} : split(entry, args.shape[d]);
+    store_as(out + (d * args.capacity + rank) * args.width, int(parts.remainder));
     entry = parts.quotient;
+  }
+}
+
+// A tile writes `count` neighbours of the output. `places` holds the entry that each comes from,
+// or, for an expansion, its rank. Both count from the tile's own first.
+struct Tile {
+  long first;
+  long rank;
+  int count;
+  const threadgroup ushort* places;
+};
+
+template <typename Part>
+inline void move_tile(device char* out, const device char* values, const device char* source,
+                      constant CompactArgs& args, Tile tile, uint tid) {
+  bool expands = args.output == kExpanded;
+  out += (expands ? tile.first : tile.rank) * sizeof(Part);
+  for (int start = tid; start < tile.count; start += kQuad * kThreads) {
+    Part parts[kQuad] = {};
+    MI_UNROLL for (int j = 0; j < kQuad; ++j) {
+      int i = start + j * kThreads;
+      if (i >= tile.count) continue;
+      int place = tile.places[i];
+      const device char* from =
+          values + offset_of(args.entries, kValues, tile.first + (expands ? i : place));
+      if (expands && place != kUnmoved && tile.rank + place < args.capacity)
+        from = source + (tile.rank + place) * args.source_step;
+      parts[j] = load_as<Part>(from);
+    }
+    MI_UNROLL for (int j = 0; j < kQuad; ++j) {
+      int i = start + j * kThreads;
+      if (i < tile.count) store_as(out + i * sizeof(Part), parts[j]);
+    }
+  }
+}
+
+inline void write_tile(device char* out, const device char* values, const device char* source,
+                       constant CompactArgs& args, Tile tile, uint tid) {
+  if (args.output == kCoordinates) {
+    for (int i = tid; i < tile.count; i += kThreads)
+      store_coordinates(out, args, tile.rank + i, tile.first + tile.places[i]);
+  } else if (args.width == 4) {
+    move_tile<uint>(out, values, source, args, tile, tid);
+  } else if (args.width == 2) {
+    move_tile<ushort>(out, values, source, args, tile, tid);
+  } else if (args.width == 1) {
+    move_tile<uchar>(out, values, source, args, tile, tid);
+  } else {
+    move_tile<ulong>(out, values, source, args, tile, tid);
   }
 }
 
@@ -75,6 +108,7 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup uint totals[kSimdgroups];
+  threadgroup ushort places[kFlagTile];
   Offsets<4> at = locate<4>(args.batches, group.y);
   out += at.of[kOut];
   counts += group.y * args.spans;
@@ -87,29 +121,29 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
 
   long before = long(sum_of(counts, group.x, sums, tid));
   long end = min((group.x + 1) * args.span, args.length);
-  for (long tile = group.x * args.span; tile < end; tile += kThreads * kQuad) {
-    long first = tile + tid * kQuad;
-    uint flags = true_entries(mask, args, at.of[kMask], first, end);
-    Quad quad =
-        load_entries(values, args, kValues, at.of[kValues], first, entries_from(first, end));
+  bool expands = args.output == kExpanded;
+  for (long first = group.x * args.span; first < end; first += kFlagTile) {
+    uint flags = true_entries(mask, args, at.of[kMask], first + tid * kFlags);
     Prefix<uint> prefix = group_sum(popcount(flags), totals, tid);
-    long rank = before + prefix.before;
-    for (int j = 0; j < kQuad; ++j) {
-      bool moves = (flags >> j & 1) != 0 && rank < args.capacity;
-      if (args.output == kExpanded) {
-        if (moves)
-          quad.bits[j] = load_bits(source + at.of[kSource] + rank * args.source_step, args.width);
-        if (first + j < end) store_bits(out + (first + j) * args.width, args.width, quad.bits[j]);
-      } else if (moves) {
-        store_entry(out, args, rank, first + j, quad.bits[j]);
-      }
-      rank += flags >> j & 1;
+    uint rank = prefix.before;
+    if (expands) {
+      for (int j = 0; j < kFlags; ++j)
+        places[tid * kFlags + j] = has_bit(flags, j) ? ushort(rank++) : ushort(kUnmoved);
+    } else {
+      for (; flags != 0; flags &= flags - 1) places[rank++] = ushort(tid * kFlags + ctz(flags));
     }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    long room = expands ? end - first : args.capacity - before;
+    long count = expands ? kFlagTile : prefix.total;
+    Tile tile = {first, before, room < count ? int(room > 0 ? room : 0) : int(count), places};
+    write_tile(out, values + at.of[kValues], source + at.of[kSource], args, tile, tid);
     before += prefix.total;
   }
-  if (args.output == kExpanded) return;
+  if (expands) return;
+  int arrays = args.output == kCoordinates ? args.rank : 1;
   for (long rank = total + group.x * kThreads + tid; rank < args.capacity;
        rank += args.spans * kThreads) {
-    store_entry(out, args, rank, -1, args.fill);
+    for (int d = 0; d < arrays; ++d)
+      store_bits(out + (d * args.capacity + rank) * args.width, args.width, args.fill);
   }
 }

@@ -88,112 +88,23 @@ inline void store(device char* at, Type type, T value) {
   store_bits(at, width_of(type), Codec<T>::encode(value, type));
 }
 
+inline bool is_present(constant Strand& strand) { return strand.width != 0; }
+
 // Entry `index` of the strand whose line starts at `line`.
 template <typename T>
 inline T load(const device char* line, constant Strand& strand, long index) {
-  return load<T>(line + index * strand.step, strand.type);
+  return Codec<T>::decode(load_bits(line + index * strand.step, strand.width), strand.type);
 }
 
-inline bool load_flag(const device char* line, constant Strand& strand, long index) {
-  return is_true(load_bits(line + index * strand.step, width_of(strand.type)), strand.type);
-}
-
-// Up to kQuad neighbours of a strand.
-struct Quad {
-  ulong bits[kQuad];
-};
-
-inline Quad flipped(Quad quad) {
-  return {{quad.bits[3], quad.bits[2], quad.bits[1], quad.bits[0]}};
-}
-
-// Whether the quad at `offset` is one aligned vector, which starts `lowest` bytes from there.
-inline bool is_vector(constant Strand& strand, long offset, int count, thread long& lowest) {
-  int width = width_of(strand.type);
-  lowest = strand.step < 0 ? (kQuad - 1) * strand.step : 0;
-  return count == kQuad && width < 8 && (strand.step == width || strand.step == -width) &&
-         ((strand.origin + offset + lowest) & (kQuad * width - 1)) == 0;
-}
-
-template <typename Vector>
-inline Quad load_vector(const device char* at) {
-  Vector parts = load_as<Vector>(at);
-  return {{parts.x, parts.y, parts.z, parts.w}};
-}
-
-template <typename Vector, typename Part>
-inline void store_vector(device char* at, Quad quad) {
-  Vector parts = Vector(0);
-  for (int j = 0; j < kQuad; ++j) parts[j] = Part(quad.bits[j]);
-  store_as(at, parts);
-}
-
-// Entries beyond `count`, and all of an operand that is left out, are 0.
-inline Quad load_quad(const device char* data, constant Strand& strand, long offset, int count) {
-  Quad quad = {};
-  if (strand.present == 0) return quad;
-  int width = width_of(strand.type);
-  long lowest;
-  if (is_vector(strand, offset, count, lowest)) {
-    const device char* at = data + offset + lowest;
-    quad = width == 4   ? load_vector<uint4>(at)
-           : width == 2 ? load_vector<ushort4>(at)
-                        : load_vector<uchar4>(at);
-    return lowest < 0 ? flipped(quad) : quad;
-  }
-  for (int j = 0; j < kQuad; ++j) {
-    if (j < count) quad.bits[j] = load_bits(data + offset + j * strand.step, width);
-  }
-  return quad;
-}
-
-inline void store_quad(device char* data, constant Strand& strand, long offset, int count,
-                       Quad quad) {
-  int width = width_of(strand.type);
-  long lowest;
-  if (!is_vector(strand, offset, count, lowest)) {
-    for (int j = 0; j < kQuad; ++j) {
-      if (j < count) store_bits(data + offset + j * strand.step, width, quad.bits[j]);
-    }
-    return;
-  }
-  if (lowest < 0) quad = flipped(quad);
-  if (width == 4) {
-    store_vector<uint4, uint>(data + offset + lowest, quad);
-  } else if (width == 2) {
-    store_vector<ushort4, ushort>(data + offset + lowest, quad);
-  } else {
-    store_vector<uchar4, uchar>(data + offset + lowest, quad);
-  }
-}
-
-// Quad number `number` of some lines: its operands' offsets, its first step and its size.
-template <int kOperands>
-struct Piece {
-  Offsets<kOperands> at;
-  long first;
-  int count;
-};
-
-template <int kOperands>
-inline Piece<kOperands> piece_of(constant LineArgs<kOperands>& on, long number) {
-  Split parts = on.count == 1 ? Split{0, number} : split(number, on.quads);
-  Offsets<kOperands> at = locate<kOperands>(on.lines, parts.quotient);
-  long first = parts.remainder * kQuad;
-  for (int i = 0; i < kOperands; ++i) at.of[i] += first * on.strand[i].step;
-  return {at, first, on.length - first < kQuad ? int(on.length - first) : kQuad};
-}
-
-// How many of the `count` ascending offsets are at most `entry`.
-inline long offsets_up_to(const device char* offsets, constant Strand& strand, long count,
+// How many of the ascending offsets are at most `entry`, given that it is from `low` to `high`.
+inline long offsets_up_to(const device char* offsets, constant Strand& strand, long low, long high,
                           long entry) {
-  long low = 0;
-  while (low < count) {
-    long middle = (low + count) >> 1;
+  while (low < high) {
+    long middle = (low + high) >> 1;
     if (load<long>(offsets, strand, middle) <= entry) {
       low = middle + 1;
     } else {
-      count = middle;
+      high = middle;
     }
   }
   return low;

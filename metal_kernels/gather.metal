@@ -1,6 +1,6 @@
 // Gather, and the parts of Scatter that only move bits. Contiguous rows move up to 16 bytes at a
 // time.
-#include "elements.h"
+#include "runs.h"
 
 using namespace mi;
 
@@ -8,71 +8,77 @@ struct Indices {
   const device char* arrays[kMaxIndexedAxes];
 };
 
-struct Address {
-  long dense;
-  long addressed;
-  bool inside;
+// Of kQuad items that lie kThreads apart. Bit j goes with item j.
+struct Addresses {
+  Run<long, kQuad> dense;
+  Run<long, kQuad> addressed;
+  uint present;
+  uint inside;
 };
 
+// One walk finds the first index with the other operands. Each further index takes its own.
 template <int kMost>
-inline Address address_with(constant IndexArgs& args, thread const Indices& indices, long item) {
-  Offsets<kMost + 2> at = locate<kMost + 2>(args.walk, item);
-  Address address = {at.of[0], at.of[1], true};
-  for (int k = 0; k < kMost; ++k) {
-    if (k < args.count) {
-      long index = load<long>(indices.arrays[k] + at.of[k + 2], args.type[k]);
-      long position = resolve(index, args.type[k], args.size[k], bounds_of(args.bounds));
-      if (position < 0) address.inside = false;
-      address.addressed += position * args.stride[k];
+inline Addresses addresses_of(constant IndexArgs& args, thread const Indices& indices, long first) {
+  Addresses addresses;
+  Run<long, kQuad> places;
+  addresses.present = within<kQuad>((args.total - first + kThreads - 1) / kThreads);
+  addresses.inside = addresses.present;
+  MI_UNROLL for (int j = 0; j < kQuad; ++j) {
+    Offsets<3> at = locate<3>(args.walk, first + j * kThreads);
+    addresses.dense.of[j] = at.of[0];
+    addresses.addressed.of[j] = at.of[1];
+    places.of[j] = at.of[2];
+  }
+  for (int k = 0; k < kMost && k < args.count; ++k) {
+    MI_UNROLL for (int j = 0; j < kQuad; ++j) {
+      if (k > 0) places.of[j] = offset_of(args.walk, k + 2, first + j * kThreads);
+    }
+    Run<long, kQuad> index =
+        load_values_at<long>(indices.arrays[k], args.type[k], places, addresses.present);
+    MI_UNROLL for (int j = 0; j < kQuad; ++j) {
+      long position = resolve(index.of[j], args.type[k], args.size[k], bounds_of(args.bounds));
+      if (position < 0) addresses.inside &= ~(1U << j);
+      addresses.addressed.of[j] += position * args.stride[k];
     }
   }
-  return address;
+  return addresses;
 }
 
-template <typename Unit, int kMost>
-inline bool move_quad(const device char* from, device char* to, thread const Indices& indices,
-                      constant IndexArgs& args, long first, Unit fill) {
+inline void report(thread const Addresses& addresses, constant IndexArgs& args,
+                   device atomic_uint* flag) {
+  if (addresses.inside != addresses.present && raises(args.bounds.mode)) raise_flag(flag);
+}
+
+template <typename Unit>
+inline void move_quad(const device char* from, device char* to, thread const Addresses& at,
+                      bool scatters, Unit fill) {
   Unit units[kQuad];
-  long places[kQuad];
-  bool written[kQuad];
-  bool all_inside = true;
-  for (int j = 0; j < kQuad; ++j) {
-    long item = first + j * kThreads;
-    written[j] = item < args.total;
+  MI_UNROLL for (int j = 0; j < kQuad; ++j) {
     units[j] = fill;
-    places[j] = 0;
-    if (written[j]) {
-      Address address = address_with<kMost>(args, indices, item);
-      bool scatters = args.scatters != 0;
-      if (address.inside)
-        units[j] = load_as<Unit>(from + (scatters ? address.dense : address.addressed));
-      places[j] = scatters ? address.addressed : address.dense;
-      written[j] = address.inside || !scatters;
-      all_inside = all_inside && address.inside;
-    }
+    if (has_bit(at.inside, j))
+      units[j] = load_as<Unit>(from + (scatters ? at.dense.of[j] : at.addressed.of[j]));
   }
-  for (int j = 0; j < kQuad; ++j) {
-    if (written[j]) store_as(to + places[j], units[j]);
+  MI_UNROLL for (int j = 0; j < kQuad; ++j) {
+    if (has_bit(scatters ? at.inside : at.present, j))
+      store_as(to + (scatters ? at.addressed.of[j] : at.dense.of[j]), units[j]);
   }
-  return all_inside;
 }
 
-template <int kMost>
-inline bool move_units(const device char* from, device char* to, thread const Indices& indices,
-                       constant IndexArgs& args, long first) {
+inline void move_units(const device char* from, device char* to, thread const Addresses& at,
+                       constant IndexArgs& args) {
   uint low = uint(args.fill);
   uint high = uint(args.fill >> 32);
-  switch (args.unit) {
-    case 1:
-      return move_quad<uchar, kMost>(from, to, indices, args, first, uchar(low));
-    case 2:
-      return move_quad<ushort, kMost>(from, to, indices, args, first, ushort(low));
-    case 4:
-      return move_quad<uint, kMost>(from, to, indices, args, first, low);
-    case 8:
-      return move_quad<uint2, kMost>(from, to, indices, args, first, uint2(low, high));
-    default:
-      return move_quad<uint4, kMost>(from, to, indices, args, first, uint4(low, high, low, high));
+  bool scatters = args.scatters != 0;
+  if (args.unit == 16) {
+    move_quad<uint4>(from, to, at, scatters, uint4(low, high, low, high));
+  } else if (args.unit == 8) {
+    move_quad<uint2>(from, to, at, scatters, uint2(low, high));
+  } else if (args.unit == 4) {
+    move_quad<uint>(from, to, at, scatters, low);
+  } else if (args.unit == 2) {
+    move_quad<ushort>(from, to, at, scatters, ushort(low));
+  } else {
+    move_quad<uchar>(from, to, at, scatters, uchar(low));
   }
 }
 
@@ -84,8 +90,9 @@ kernel void move_by_index(const device char* from [[buffer(0)]], device char* to
                           uint2 group [[threadgroup_position_in_grid]],
                           uint tid [[thread_index_in_threadgroup]]) {
   Indices indices = {{index, index, index, index, index, index, index, index}};
-  bool inside = move_units<1>(from, to, indices, args, first_item(group, tid));
-  if (!inside && raises(args.bounds.mode)) raise_flag(flag);
+  Addresses at = addresses_of<1>(args, indices, first_item(group, tid));
+  move_units(from, to, at, args);
+  report(at, args, flag);
 }
 
 kernel void move_by_coordinates(
@@ -97,8 +104,9 @@ kernel void move_by_coordinates(
     const device char* i6 [[buffer(10)]], const device char* i7 [[buffer(11)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   Indices indices = {{i0, i1, i2, i3, i4, i5, i6, i7}};
-  bool inside = move_units<kMaxIndexedAxes>(from, to, indices, args, first_item(group, tid));
-  if (!inside && raises(args.bounds.mode)) raise_flag(flag);
+  Addresses at = addresses_of<kMaxIndexedAxes>(args, indices, first_item(group, tid));
+  move_units(from, to, at, args);
+  report(at, args, flag);
 }
 
 // The row of the output that each row of updates lands in, or kNoSlot.
@@ -110,25 +118,31 @@ kernel void find_slots(device uint* slots [[buffer(0)]], device atomic_uint* fla
                        const device char* i7 [[buffer(10)]],
                        uint2 group [[threadgroup_position_in_grid]],
                        uint tid [[thread_index_in_threadgroup]]) {
-  long position = thread_number(group, tid);
-  if (position >= args.total) return;
+  long first = first_item(group, tid);
   Indices indices = {{i0, i1, i2, i3, i4, i5, i6, i7}};
-  Address address = args.count == 1 ? address_with<1>(args, indices, position)
-                                    : address_with<kMaxIndexedAxes>(args, indices, position);
-  slots[position] =
-      address.inside ? uint(split(address.addressed, args.slot_bytes).quotient) : kNoSlot;
-  if (!address.inside && raises(args.bounds.mode)) raise_flag(flag);
+  Addresses at = args.count == 1 ? addresses_of<1>(args, indices, first)
+                                 : addresses_of<kMaxIndexedAxes>(args, indices, first);
+  MI_UNROLL for (int j = 0; j < kQuad; ++j) {
+    uint slot = kNoSlot;
+    if (has_bit(at.inside, j)) slot = uint(split(at.addressed.of[j], args.slot_bytes).quotient);
+    if (has_bit(at.present, j)) slots[first + j * kThreads] = slot;
+  }
+  report(at, args, flag);
 }
 
-// Of the updates to one slot the last wins. Only the touched entries of `winners` are ever used.
+// Threads go by the rows of the output or of the updates, whichever are fewer.
+inline uint slot_of(const device uint* slots, constant UpdateArgs& args, long row) {
+  if (args.slots != 0) return row < args.slots ? uint(row) : uint(kNoSlot);
+  return row < args.positions ? slots[row] : uint(kNoSlot);
+}
+
+// Of the updates to one slot the last wins. `winners` holds its position plus 1, or 0 for none.
 kernel void clear_winners(const device uint* slots [[buffer(0)]],
                           device atomic_uint* winners [[buffer(1)]],
                           constant UpdateArgs& args [[buffer(2)]],
                           uint2 group [[threadgroup_position_in_grid]],
                           uint tid [[thread_index_in_threadgroup]]) {
-  long position = thread_number(group, tid);
-  if (position >= args.positions) return;
-  uint slot = slots[position];
+  uint slot = slot_of(slots, args, thread_number(group, tid));
   if (slot != kNoSlot) atomic_store_explicit(winners + slot, 0U, memory_order_relaxed);
 }
 
@@ -142,8 +156,8 @@ kernel void claim_slots(const device uint* slots [[buffer(0)]],
   if (position < 0) return;
   uint slot = slots[position];
   if (slot == kNoSlot) return;
-  if (atomic_load_explicit(winners + slot, memory_order_relaxed) < uint(position)) {
-    atomic_fetch_max_explicit(winners + slot, uint(position), memory_order_relaxed);
+  if (atomic_load_explicit(winners + slot, memory_order_relaxed) <= uint(position)) {
+    atomic_fetch_max_explicit(winners + slot, uint(position) + 1, memory_order_relaxed);
   }
 }
 
@@ -154,12 +168,12 @@ kernel void write_winners(const device uint* slots [[buffer(0)]],
                           uint2 group [[threadgroup_position_in_grid]],
                           uint tid [[thread_index_in_threadgroup]]) {
   Split item = split(thread_number(group, tid), args.columns);
-  if (item.quotient >= args.positions) return;
-  uint slot = slots[item.quotient];
+  uint slot = slot_of(slots, args, item.quotient);
   if (slot == kNoSlot) return;
-  if (winners[slot] != uint(item.quotient)) return;
+  long winner = long(winners[slot]) - 1;
+  if (args.slots != 0 ? winner < 0 : winner != item.quotient) return;
   const device char* from =
-      updates + locate<1>(args.walk, item.quotient).of[0] + item.remainder * args.column_step;
+      updates + offset_of(args.walk, 0, winner) + item.remainder * args.column_step;
   device char* to = out + (slot * args.columns + item.remainder) * args.unit;
   if (args.unit == 16) {
     store_as(to, load_as<uint4>(from));

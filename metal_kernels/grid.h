@@ -5,6 +5,9 @@
 
 using namespace metal;
 
+// An array stays in registers only if every loop over it is unrolled.
+#define MI_UNROLL _Pragma("clang loop unroll(full)")
+
 namespace mi {
 
 // In a flat grid, the thread's number, or its first of kQuad items that lie kThreads apart.
@@ -25,6 +28,18 @@ inline Split split(long value, long divisor) {
   return {quotient, value - quotient * divisor};
 }
 
+struct Spot {
+  long line;
+  long step;
+};
+
+// Item `number` in the memory order of lines that lie `inner` side by side.
+inline Spot spot_of(long number, long steps, long inner) {
+  Split column = split(number, inner);
+  Split step = split(column.quotient, steps);
+  return {step.quotient * inner + column.remainder, step.remainder};
+}
+
 template <int kCount>
 struct Offsets {
   long of[kCount];
@@ -41,6 +56,17 @@ inline Offsets<kCount> locate(constant Walk& walk, long position) {
   }
   for (int i = 0; i < kCount; ++i) at.of[i] += position * walk.step[0][i];
   return at;
+}
+
+// The same for one operand.
+inline long offset_of(constant Walk& walk, int operand, long position) {
+  long offset = 0;
+  for (int d = int(walk.rank) - 1; d > 0; --d) {
+    Split parts = split(position, walk.size[d]);
+    offset += parts.remainder * walk.step[d][operand];
+    position = parts.quotient;
+  }
+  return offset + position * walk.step[0][operand];
 }
 
 inline Bounds bounds_of(constant Bounds& bounds) { return {bounds.mode, bounds.wrap_negative}; }

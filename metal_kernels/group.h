@@ -70,13 +70,15 @@ inline Prefix<typename Op::State> group_scan(typename Op::State state, typename 
   if (lane == kSimdWidth - 1) totals[simdgroup] = state;
   threadgroup_barrier(mem_flags::mem_threadgroup);
   State total = totals[0];
+  State earlier = total;
   for (uint i = 1; i < kSimdgroups; ++i) {
-    if (i == simdgroup) seed = Op::combine(seed, total);
+    if (i == simdgroup) earlier = total;
     State next = totals[i];
     total = Op::combine(total, next);
   }
   // The next call writes `totals` again.
   threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (simdgroup > 0) seed = Op::combine(seed, earlier);
   if (lane > 0) seed = Op::combine(seed, below);
   return {seed, total};
 }
@@ -84,6 +86,31 @@ inline Prefix<typename Op::State> group_scan(typename Op::State state, typename 
 template <typename T>
 inline Prefix<T> group_sum(T value, threadgroup T* totals, uint tid) {
   return group_scan<Sum<T>>(value, T(0), totals, tid);
+}
+
+// The total alone, which the hardware helps with.
+inline uint group_count(uint count, threadgroup uint* totals, uint tid) {
+  count = simd_sum(count);
+  if (tid % kSimdWidth == 0) totals[tid / kSimdWidth] = count;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  uint total = 0;
+  for (uint i = 0; i < kSimdgroups; ++i) total += totals[i];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return total;
+}
+
+// The sum of one bin over `count` histograms.
+template <typename T>
+inline T sum_of_column(const device T* column, uint count) {
+  T sum = 0;
+  for (uint first = 0; first < count; first += 2 * kRun) {
+    T parts[2 * kRun] = {};
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) {
+      if (first + j < count) parts[j] = column[(first + j) * kBins];
+    }
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) sum += parts[j];
+  }
+  return sum;
 }
 
 // The sum of the first `count` of `values`.

@@ -1,110 +1,94 @@
-// SegmentReduce, and Scatter's folds once the updates are sorted by slot. A thread folds one column
-// of one group in a fixed order, with no atomics. Long groups stay cheap because tiles that lie
-// inside one group are folded beforehand, into a pyramid. MI_VARIANT is the operator.
-#include "elements.h"
-#include "shared/operators.h"
+// SegmentReduce. A thread folds one column of one segment. MI_VARIANT is the operator.
+#include "pyramid.h"
 
-using namespace mi;
-
-using Op = MI_VARIANT;
-using Value = Op::Value;
-
-// A fold, and how many entries took part.
-using Partial = Pair<Value, uint>;
-
-inline Partial nothing() { return {Op::neutral(), 0}; }
-inline Partial joined(Partial a, Partial b) {
-  return {Op::combine(a.first, b.first), a.second + b.second};
-}
-
-template <typename Entries>
-inline Partial fold_entries(thread const Entries& entries, long begin, long end) {
-  Partial total = nothing();
-  // Short blocks keep long sums accurate.
-  for (; begin < end; begin += kFanIn) {
-    Partial block = nothing();
-    long last = min(begin + kFanIn, end);
-    for (long e = begin; e < last; ++e) block = joined(block, entry(entries, e));
-    total = joined(total, block);
-  }
-  return total;
-}
-
-inline Partial fold_partials(const device Partial* column, long lines, long begin, long end) {
-  Partial total = nothing();
-  for (long i = begin; i < end; ++i) {
-    Partial next = column[i * lines];
-    total = joined(total, next);
-  }
-  return total;
-}
-
-// Takes the ragged ends of the range from each level, and leaves the middle to the next.
-template <typename Entries>
-inline Partial fold_range(thread const Entries& entries, const device Partial* pyramid,
-                          constant PyramidArgs& shape, long line, long begin, long end) {
-  if (shape.levels == 0 || end - begin < 2 * shape.tile) return fold_entries(entries, begin, end);
-  long first = (begin + shape.tile - 1) / shape.tile;
-  long last = end / shape.tile;
-  Partial total = joined(fold_entries(entries, begin, first * shape.tile),
-                         fold_entries(entries, last * shape.tile, end));
-  const device Partial* column = pyramid + line;
-  long tiles = shape.tiles;
-  for (long level = 1; level < shape.levels && last - first >= 2 * kFanIn; ++level) {
-    long above = (first + kFanIn - 1) / kFanIn;
-    total = joined(total, fold_partials(column, shape.lines, first, above * kFanIn));
-    total = joined(total, fold_partials(column, shape.lines, last / kFanIn * kFanIn, last));
-    column += tiles * shape.lines;
-    tiles /= kFanIn;
-    first = above;
-    last /= kFanIn;
-  }
-  return joined(total, fold_partials(column, shape.lines, first, last));
-}
-
-// `level` holds `shape.tiles` tiles, and the next level follows it.
-kernel void raise_pyramid(device Partial* level [[buffer(0)]],
-                          constant PyramidArgs& shape [[buffer(1)]],
-                          uint2 group [[threadgroup_position_in_grid]],
-                          uint tid [[thread_index_in_threadgroup]]) {
-  long number = thread_number(group, tid);
-  Split item = split(number, shape.lines);
-  if (item.quotient >= shape.tiles / kFanIn) return;
-  level[shape.tiles * shape.lines + number] = fold_partials(
-      level + item.remainder, shape.lines, item.quotient * kFanIn, (item.quotient + 1) * kFanIn);
-}
-
-struct SegmentEntries {
+// One line of the data.
+struct PlainEntries {
   const device char* data;
+  constant SegmentArgs* args;
+  long offset;
+  bool aligns;
+};
+
+inline PlainEntries plain_entries(const device char* data, constant SegmentArgs& args, long line) {
+  constant Strand& strand = args.on.strand[kSegmentData];
+  return {data, &args, offset_of(args.on.lines, kSegmentData, line), strand.step == strand.width};
+}
+
+inline Batch batch_at(thread const PlainEntries& entries, long first, uint wanted) {
+  constant Strand& strand = entries.args->on.strand[kSegmentData];
+  uint loaded = entries.aligns ? within<kRun>(entries.args->entries - first) : wanted;
+  return {load_values<Value>(entries.data, strand, entries.offset + first * strand.step, loaded),
+          wanted};
+}
+
+// The same with rows, weights or a mask. These take more registers, so they have their own kernels.
+struct SegmentEntries {
+  PlainEntries plain;
   const device char* rows;
   const device char* weights;
   const device char* mask;
-  constant SegmentArgs* args;
+  long line;
+  bool aligns;
 };
 
-inline long row_of(thread const SegmentEntries& entries, long e) {
-  constant Strand& rows = entries.args->on.strand[kSegmentRows];
-  if (rows.present == 0) return e;
-  return resolve(load<long>(entries.rows, rows, e), rows.type, entries.args->rows,
-                 bounds_of(entries.args->bounds));
+inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
+  constant SegmentArgs& args = *entries.plain.args;
+  constant Strand* strands = args.on.strand;
+  Run<long, kRun> rows = load_values<long>(entries.rows, strands[kSegmentRows],
+                                           offset_of(args.on, kSegmentRows, piece), piece.wanted);
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    long row = resolve(rows.of[j], strands[kSegmentRows].type, args.rows, bounds_of(args.bounds));
+    if (row < 0) piece.wanted &= ~(1U << j);
+    rows.of[j] = row * strands[kSegmentData].step;
+  }
+  const device char* line = entries.plain.data + entries.plain.offset;
+  return {load_values_at<Value>(line, strands[kSegmentData].type, rows, piece.wanted),
+          piece.wanted};
 }
 
-inline Partial entry(thread const SegmentEntries& entries, long e) {
-  constant Strand* strands = entries.args->on.strand;
-  if (strands[kSegmentMask].present != 0 && !load_flag(entries.mask, strands[kSegmentMask], e))
-    return nothing();
-  long row = row_of(entries, e);
-  if (row < 0) return nothing();
-  Value value = load<Value>(entries.data, strands[kSegmentData], row);
-  if (strands[kSegmentWeights].present != 0)
-    value = value * load<Value>(entries.weights, strands[kSegmentWeights], e);
-  return {value, 1};
+inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wanted) {
+  constant SegmentArgs& args = *entries.plain.args;
+  constant Strand* strands = args.on.strand;
+  Piece piece = {entries.line, first, wanted};
+  if (is_present(strands[kSegmentMask])) {
+    piece.wanted = load_flags<kRun>(entries.mask, strands[kSegmentMask],
+                                    offset_of(args.on, kSegmentMask, piece), wanted);
+  }
+  Batch batch = is_present(strands[kSegmentRows]) ? gather_rows(entries, piece)
+                                                  : batch_at(entries.plain, first, piece.wanted);
+  if (is_present(strands[kSegmentWeights])) {
+    Run<Value, kRun> weights =
+        load_values<Value>(entries.weights, strands[kSegmentWeights],
+                           offset_of(args.on, kSegmentWeights, piece), wanted);
+    MI_UNROLL for (int j = 0; j < kRun; ++j) batch.values.of[j] =
+        batch.values.of[j] * weights.of[j];
+  }
+  return batch;
 }
 
-inline SegmentEntries on_line(SegmentEntries entries, thread const Offsets<7>& at) {
-  return {entries.data + at.of[kSegmentData], entries.rows + at.of[kSegmentRows],
-          entries.weights + at.of[kSegmentWeights], entries.mask + at.of[kSegmentMask],
-          entries.args};
+template <typename Entries>
+inline Partial fold_tile(thread const Entries& entries, const device char* offsets,
+                         constant SegmentArgs& args, constant PyramidArgs& shape, Split item) {
+  constant Strand& strand = args.on.strand[kSegmentOffsets];
+  offsets += offset_of(args.on.lines, kSegmentOffsets, item.remainder);
+  long begin = item.quotient * shape.tile;
+  long next = offsets_up_to(offsets, strand, 0, args.on.length, begin);
+  if (load<long>(offsets, strand, next) < begin + shape.tile) return nothing();
+  return fold_entries(entries, begin, begin + shape.tile);
+}
+
+kernel void fold_plain_tiles(device Partial* pyramid [[buffer(0)]],
+                             const device char* data [[buffer(1)]],
+                             const device char* offsets [[buffer(2)]],
+                             constant SegmentArgs& args [[buffer(6)]],
+                             constant PyramidArgs& shape [[buffer(7)]],
+                             uint2 group [[threadgroup_position_in_grid]],
+                             uint tid [[thread_index_in_threadgroup]]) {
+  long number = thread_number(group, tid);
+  Split item = split(number, shape.lines);
+  if (item.quotient >= shape.tiles) return;
+  PlainEntries entries = plain_entries(data, args, item.remainder);
+  pyramid[number] = fold_tile(entries, offsets, args, shape, item);
 }
 
 kernel void fold_segment_tiles(
@@ -116,14 +100,53 @@ kernel void fold_segment_tiles(
   long number = thread_number(group, tid);
   Split item = split(number, shape.lines);
   if (item.quotient >= shape.tiles) return;
-  Offsets<7> at = locate<7>(args.on.lines, item.remainder);
-  const device char* bounds = offsets + at.of[kSegmentOffsets];
-  long begin = item.quotient * shape.tile;
-  long next = offsets_up_to(bounds, args.on.strand[kSegmentOffsets], args.on.length, begin);
-  long segment_end = load<long>(bounds, args.on.strand[kSegmentOffsets], next);
-  SegmentEntries entries = on_line({data, rows, weights, mask, &args}, at);
-  pyramid[number] =
-      fold_entries(entries, begin, segment_end >= begin + shape.tile ? begin + shape.tile : begin);
+  SegmentEntries entries = {
+      plain_entries(data, args, item.remainder), rows, weights, mask, item.remainder, false};
+  pyramid[number] = fold_tile(entries, offsets, args, shape, item);
+}
+
+template <typename Entries>
+inline void fold_segment(thread const Entries& entries, device char* out,
+                         const device char* offsets, const device char* initial,
+                         const device Partial* pyramid, constant SegmentArgs& args,
+                         constant PyramidArgs& shape, Spot spot, device atomic_uint* flag) {
+  constant Strand* strands = args.on.strand;
+  Offsets<4> at = locate<4>(args.on.lines, spot.line);
+  long s = spot.step;
+  long begin = load<long>(offsets + at.of[kSegmentOffsets], strands[kSegmentOffsets], s);
+  long end = load<long>(offsets + at.of[kSegmentOffsets], strands[kSegmentOffsets], s + 1);
+  Type type = strands[kSegmentOut].type;
+  out += at.of[kSegmentOut] + s * strands[kSegmentOut].step;
+  if (begin < 0 || !is_valid_offset(begin, end, args.entries)) {
+    store_bits(out, width_of(type), fault_bits(type));
+    raise_flag(flag);
+    return;
+  }
+  Partial total = fold_range(entries, pyramid, shape, spot.line, begin, end);
+  if (is_present(strands[kSegmentRows]) && raises(args.bounds.mode)) {
+    // A skipped entry may be a bad row, and so may one that lies in no segment.
+    bool leaves_out = (s == 0 && begin > 0) || (s + 1 == args.on.length && end < args.entries);
+    if (total.second != end - begin || leaves_out) raise_flag(flag);
+  }
+  if (args.mean != 0 && total.second > 0) {
+    total.first = Number<Value>::divide(total.first, total.second);
+  } else if (is_present(strands[kSegmentInitial])) {
+    total.first = Op::combine(
+        load<Value>(initial + at.of[kSegmentInitial], strands[kSegmentInitial], s), total.first);
+  }
+  store(out, type, total.first);
+}
+
+kernel void fold_plain_segments(
+    device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
+    const device char* offsets [[buffer(2)]], constant SegmentArgs& args [[buffer(6)]],
+    constant PyramidArgs& shape [[buffer(7)]], const device Partial* pyramid [[buffer(8)]],
+    const device char* initial [[buffer(9)]], device atomic_uint* flag [[buffer(10)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+  Spot spot = spot_of(thread_number(group, tid), args.on.length, args.inner);
+  if (spot.line >= args.on.count) return;
+  PlainEntries entries = plain_entries(data, args, spot.line);
+  fold_segment(entries, out, offsets, initial, pyramid, args, shape, spot, flag);
 }
 
 kernel void fold_segments(
@@ -134,97 +157,9 @@ kernel void fold_segments(
     const device Partial* pyramid [[buffer(8)]], const device char* initial [[buffer(9)]],
     device atomic_uint* flag [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  Split column = split(thread_number(group, tid), args.inner);
-  Split segment = split(column.quotient, args.on.length);
-  long line = segment.quotient * args.inner + column.remainder;
-  if (line >= args.on.count) return;
-  constant Strand* strands = args.on.strand;
-  Offsets<7> at = locate<7>(args.on.lines, line);
-  long s = segment.remainder;
-  long begin = load<long>(offsets + at.of[kSegmentOffsets], strands[kSegmentOffsets], s);
-  long end = load<long>(offsets + at.of[kSegmentOffsets], strands[kSegmentOffsets], s + 1);
-  Type type = strands[kSegmentOut].type;
-  device char* to = out + at.of[kSegmentOut] + s * strands[kSegmentOut].step;
-  if (begin < 0 || !is_valid_offset(begin, end, args.entries)) {
-    store_bits(to, width_of(type), fault_bits(type));
-    raise_flag(flag);
-    return;
-  }
-  SegmentEntries entries = on_line({data, rows, weights, mask, &args}, at);
-  Partial total = fold_range(entries, pyramid, shape, line, begin, end);
-  if (strands[kSegmentRows].present != 0 && raises(args.bounds.mode)) {
-    // A skipped entry may be a bad row, and so may one that lies in no segment.
-    bool leaves_out = (s == 0 && begin > 0) || (s + 1 == args.on.length && end < args.entries);
-    if (total.second != end - begin || leaves_out) raise_flag(flag);
-  }
-  if (args.mean != 0 && total.second > 0) {
-    total.first = Number<Value>::divide(total.first, total.second);
-  } else if (strands[kSegmentInitial].present != 0) {
-    total.first = Op::combine(
-        load<Value>(initial + at.of[kSegmentInitial], strands[kSegmentInitial], s), total.first);
-  }
-  store(to, type, total.first);
-}
-
-struct SortedUpdates {
-  const device char* column;
-  const device uint* order;
-  constant UpdateArgs* args;
-};
-
-inline Partial entry(thread const SortedUpdates& updates, long e) {
-  long offset = locate<1>(updates.args->walk, updates.order[e]).of[0];
-  return {load<Value>(updates.column + offset, updates.args->type), 1};
-}
-
-kernel void fold_update_tiles(
-    device Partial* pyramid [[buffer(0)]], const device char* updates [[buffer(1)]],
-    const device uint* slots [[buffer(2)]], const device uint* order [[buffer(3)]],
-    constant UpdateArgs& args [[buffer(4)]], constant PyramidArgs& shape [[buffer(5)]],
-    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
-  long number = thread_number(group, tid);
-  Split item = split(number, shape.lines);
-  if (item.quotient >= shape.tiles) return;
-  long begin = item.quotient * shape.tile;
-  bool is_one_group = slots[begin] == slots[begin + shape.tile - 1];
-  SortedUpdates sorted = {updates + item.remainder * args.column_step, order, &args};
-  pyramid[number] = fold_entries(sorted, begin, is_one_group ? begin + shape.tile : begin);
-}
-
-// Doubling the stride finds the end of a short group in few steps, and halving it that of a long
-// one.
-inline long end_of_group(const device uint* slots, long count, long first) {
-  long last = first;
-  long stride = 1;
-  for (bool grows = true; stride > 0; stride = grows ? stride * 2 : stride / 2) {
-    if (last + stride < count && slots[last + stride] == slots[first]) {
-      last += stride;
-    } else {
-      grows = false;
-    }
-  }
-  return last + 1;
-}
-
-kernel void fold_updates(device char* out [[buffer(0)]], const device char* updates [[buffer(1)]],
-                         const device uint* slots [[buffer(2)]],
-                         const device uint* order [[buffer(3)]],
-                         constant UpdateArgs& args [[buffer(4)]],
-                         constant PyramidArgs& shape [[buffer(5)]],
-                         const device Partial* pyramid [[buffer(6)]],
-                         uint2 group [[threadgroup_position_in_grid]],
-                         uint tid [[thread_index_in_threadgroup]]) {
-  Split item = split(thread_number(group, tid), args.columns);
-  long first = item.quotient;
-  if (first >= args.positions) return;
-  uint slot = slots[first];
-  if (slot == kNoSlot) return;
-  if (first > 0 && slots[first - 1] == slot) return;
-  SortedUpdates sorted = {updates + item.remainder * args.column_step, order, &args};
-  Value total = fold_range(sorted, pyramid, shape, item.remainder, first,
-                           end_of_group(slots, args.positions, first))
-                    .first;
-  device char* to = out + (slot * args.columns + item.remainder) * args.unit;
-  store(to, args.type,
-        args.include_self != 0 ? Op::combine(load<Value>(to, args.type), total) : total);
+  Spot spot = spot_of(thread_number(group, tid), args.on.length, args.inner);
+  if (spot.line >= args.on.count) return;
+  SegmentEntries entries = {
+      plain_entries(data, args, spot.line), rows, weights, mask, spot.line, false};
+  fold_segment(entries, out, offsets, initial, pyramid, args, shape, spot, flag);
 }

@@ -1,7 +1,7 @@
 // Rows of elements, read as keys whose leading bits hold their order.
 #pragma once
 
-#include "elements.h"
+#include "runs.h"
 #include "shared/keys.h"
 
 namespace mi {
@@ -29,23 +29,60 @@ struct Keys<ulong> {
 
 template <typename Key>
 inline Key load_key(const device char* line, constant Strand& strand, long index) {
-  return Keys<Key>::of(load_bits(line + index * strand.step, width_of(strand.type)), strand.type);
+  return Keys<Key>::of(load_bits(line + index * strand.step, strand.width), strand.type);
 }
 
 struct Row {
   const device char* data;
+  long offset;
   constant RowArgs* args;
 };
 
 inline Row row_at(const device char* data, constant RowArgs& args, long row) {
-  return {data + locate<1>(args.rows, row).of[0], &args};
+  return {data, offset_of(args.rows, 0, row), &args};
 }
 
 // The bits after the leading `key_bits` are cleared, so a search can stop there.
 template <typename Key>
-inline Key key_at(Row row, uint position) {
-  Key key = load_key<Key>(row.data, row.args->data, position) ^ Key(row.args->flip);
+inline Key key_in(Row row, ulong bits, Type type) {
+  Key key = Keys<Key>::of(bits, type) ^ Key(row.args->flip);
   return key & ~Key(0) << (8 * sizeof(Key) - row.args->key_bits);
+}
+
+template <typename Key>
+inline Key key_at(Row row, uint position) {
+  constant Strand& data = row.args->data;
+  return key_in<Key>(row, load_bits(row.data + row.offset + position * data.step, data.width),
+                     data.type);
+}
+
+// Keys beyond the row's end are 0, and have no bit in `present`.
+template <typename Key, int kCount>
+struct KeyRun {
+  Key of[kCount];
+  uint present;
+};
+
+template <typename Key, int kCount>
+inline KeyRun<Key, kCount> keys_in(Row row, Run<Key, kCount> run, uint present, Type type) {
+  KeyRun<Key, kCount> keys;
+  MI_UNROLL for (int j = 0; j < kCount; ++j) {
+    keys.of[j] = has_bit(present, j) ? key_in<Key>(row, run.of[j], type) : Key(0);
+  }
+  keys.present = present;
+  return keys;
+}
+
+template <typename Key, int kCount>
+inline KeyRun<Key, kCount> keys_at(Row row, uint first) {
+  constant Strand& data = row.args->data;
+  uint present = within<kCount>(long(row.args->length) - first);
+  Run<Key, kCount> run =
+      load_run<Key, kCount>(row.data, data, row.offset + first * data.step, present);
+  // The types of logits get code without branches.
+  if (sizeof(Key) == 4 && data.type == Type::f32) return keys_in(row, run, present, Type::f32);
+  if (sizeof(Key) == 4 && data.type == Type::bf16) return keys_in(row, run, present, Type::bf16);
+  return keys_in(row, run, present, data.type);
 }
 
 inline uint span_end(constant RowArgs& args, uint span) {

@@ -1,16 +1,11 @@
-// Sample. A row spreads over many threadgroups in every dispatch that reads all of it.
+// Sample. A row spreads over many threadgroups in every dispatch that reads all of it. Once
+// top-k has left a shortlist, the later dispatches read only that.
+#include "shortlist.h"
 #include "threshold.h"
 
 using namespace mi;
 
 enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey };
-
-// What is known of a row so far.
-struct RowState {
-  Filters filters;
-  uint top;
-  Cut<uint> cuts[kSearches];
-};
 
 inline bool is_valid(thread const RowState& state) {
   return are_valid(state.filters) && can_be_sampled(state.top);
@@ -30,17 +25,37 @@ inline ulong weight(thread const Masses& masses, uint key, uint position) {
   return ulong(precise::exp(relative_logit(float_of(key), masses.top, masses.scale)) * masses.unit);
 }
 
-// A row that cannot be sampled has no mass.
-inline Masses masses_of(Row row, thread const RowState& state, constant SampleArgs& sample,
-                        Cut<uint> cut, float scale) {
-  if (!is_valid(state)) cut = {kNanKey, 0};
+inline Masses masses_of(Row row, thread const RowState& state, Cut<uint> cut, float scale,
+                        constant SampleArgs& sample) {
   return {row, cut, float_of(state.top), scale, sample.mass_scale};
 }
 
 inline Masses kept_masses(Row row, thread const RowState& state, constant SampleArgs& sample) {
   Cut<uint> cut = final_cut(state.filters, float_of(state.top), state.cuts[kTopKSearch],
                             state.cuts[kTopPSearch], state.cuts[kLeastSearch]);
-  return masses_of(row, state, sample, cut, draw_scale(state.filters));
+  return masses_of(row, state, cut, draw_scale(state.filters), sample);
+}
+
+// The tokens among which top-p looks for its share.
+inline Masses nucleus_masses(Row row, thread const RowState& state, constant SampleArgs& sample) {
+  Cut<uint> candidates = finite_cut();
+  if (sample.order == FilterOrder::transformers)
+    candidates = stricter(candidates, state.cuts[kTopKSearch]);
+  return masses_of(row, state, candidates, filter_scale(state.filters), sample);
+}
+
+inline ulong weigh_own_span(thread const Masses& masses, constant RowArgs& args,
+                            threadgroup ulong* sums, uint span, uint tid) {
+  ulong mass = weigh_runs<uint>(masses, span * args.span + tid * kRun, span_end(args, span), kTile);
+  return group_sum(mass, sums, tid).total;
+}
+
+// Whether the row's own settings call for a search that some row of the job may need.
+inline bool needs_search(thread const RowState& state, uint search, uint vocabulary) {
+  if (!is_valid(state) || state.filters.temperature == 0.0f) return false;
+  if (search == kTopKSearch)
+    return state.listed != 0 || top_k_count(state.filters, vocabulary) < vocabulary;
+  return search == kLeastSearch || state.filters.top_p < 1.0f;
 }
 
 inline Target target_of(Filters filters, uint search, uint vocabulary) {
@@ -50,7 +65,7 @@ inline Target target_of(Filters filters, uint search, uint vocabulary) {
           false};
 }
 
-// Each span's largest key, and the first position that holds it.
+// Each span's largest key, and the start of the first run that holds it.
 struct Largest {
   using State = Pair<uint, uint>;
   static inline State combine(State a, State b) {
@@ -60,14 +75,17 @@ struct Largest {
 
 kernel void find_span_tops(device Largest::State* tops [[buffer(0)]],
                            const device char* logits [[buffer(1)]],
-                           constant RowArgs& args [[buffer(2)]],
+                           constant RowArgs& args [[buffer(2)]], device uint* maxima [[buffer(3)]],
                            uint2 group [[threadgroup_position_in_grid]],
                            uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Largest::State totals[kSimdgroups];
   Row row = row_at(logits, args, group.y);
   Largest::State top = {0, 0};
-  for (uint i = group.x * args.span + tid; i < span_end(args, group.x); i += kThreads) {
-    top = Largest::combine(top, {load_key<uint>(row.data, args.data, i), i});
+  maxima += maxima_before(args, group.y);
+  for (uint tile = group.x * args.span; tile < span_end(args, group.x); tile += kTile) {
+    uint first = tile + tid * kRun;
+    Largest::State mine = {note_maxima<uint>(row, maxima, first, tid), first};
+    top = Largest::combine(top, mine);
   }
   top = group_scan<Largest>(top, top, totals, tid).total;
   if (tid == 0) tops[long(group.y) * args.spans + group.x] = top;
@@ -78,10 +96,14 @@ kernel void open_rows(
     constant RowArgs& args [[buffer(2)]], constant SampleArgs& sample [[buffer(3)]],
     const device char* temperature [[buffer(4)]], const device char* top_k [[buffer(5)]],
     const device char* top_p [[buffer(6)]], const device char* min_p [[buffer(7)]],
-    device atomic_uint* flag [[buffer(8)]], uint2 group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
-  long row = thread_number(group, tid);
-  if (row >= args.count) return;
+    device atomic_uint* flag [[buffer(8)]], const device char* logits [[buffer(9)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup Largest::State totals[kSimdgroups];
+  long row = group.y;
+  Largest::State top = {0, 0};
+  if (tid < args.spans) top = tops[row * args.spans + tid];
+  top = group_scan<Largest>(top, top, totals, tid).total;
+  if (tid != 0) return;
   Offsets<5> at = locate<5>(args.rows, row);
   Filters filters = {1.0f, 0, 1.0f, 0.0f, sample.min_tokens, sample.order};
   if (sample.present[kTemperature] != 0)
@@ -89,60 +111,114 @@ kernel void open_rows(
   if (sample.present[kTopK] != 0) filters.top_k = load_as<int>(top_k + at.of[kTopK]);
   if (sample.present[kTopP] != 0) filters.top_p = load_as<float>(top_p + at.of[kTopP]);
   if (sample.present[kMinP] != 0) filters.min_p = load_as<float>(min_p + at.of[kMinP]);
-  Largest::State top = {0, 0};
-  for (uint span = 0; span < args.spans; ++span) {
-    Largest::State next = tops[row * args.spans + span];
-    top = Largest::combine(top, next);
+  RowState state = {filters, top.first, 0, {finite_cut(), {top.first, kAllTies}, finite_cut()}};
+  uint count = top_k_count(filters, args.length);
+  if (filters.temperature == 0.0f) {
+    while (key_at<uint>(row_at(logits, args, row), top.second) != top.first) ++top.second;
+    state.cuts[kTopKSearch].key = top.first;
+    state.cuts[kTopKSearch].last = top.second;
+  } else if (filters.top_k != 0 && count <= kThreads && args.length <= kLongestListedRow) {
+    state.listed = count;
   }
-  // A temperature of 0 needs no search.
-  RowState state = {filters, top.first, {finite_cut(), {top.first, kAllTies}, finite_cut()}};
-  if (filters.temperature == 0.0f) state.cuts[kTopKSearch] = {top.first, top.second};
   states[row] = state;
   if (!is_valid(state)) raise_flag(flag);
 }
 
-kernel void weigh_tokens(device ulong* histograms [[buffer(0)]],
-                         device Progress* progress [[buffer(1)]],
-                         const device char* data [[buffer(2)]],
-                         constant RowArgs& args [[buffer(3)]], constant CutArgs& cut [[buffer(4)]],
-                         const device RowState* states [[buffer(5)]],
-                         constant SampleArgs& sample [[buffer(6)]],
-                         uint2 group [[threadgroup_position_in_grid]],
-                         uint tid [[thread_index_in_threadgroup]]) {
+kernel void weigh_tokens(
+    device ulong* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
+    const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
+    constant CutArgs& cut [[buffer(4)]], const device RowState* states [[buffer(5)]],
+    constant SampleArgs& sample [[buffer(6)]], device ulong* span_masses [[buffer(7)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup atomic_uint bins[2 * kBins];
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
-  SearchMemory memory = for_row({histograms, progress, sums, &chosen}, args, group.y);
   RowState state = states[group.y];
+  if (!needs_search(state, cut.search, args.length)) return;
   Counting tokens = {row_at(data, args, group.y)};
-  Target target = target_of(state.filters, cut.search, args.length);
-  if (cut.search != kTopPSearch) {
-    weigh_span<uint>(tokens, memory, args, cut.pass, target, bins, group.x, tid);
+  Masses masses = nucleus_masses(tokens.row, state, sample);
+  if (state.listed != 0) {
+    // In mlx-lm's order, top-p takes its share of the whole row's mass.
+    if (cut.search == kTopPSearch && cut.pass == 0 && sample.order == FilterOrder::mlx_lm) {
+      ulong mass = weigh_own_span(masses, args, sums, group.x, tid);
+      if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
+    }
     return;
   }
-  Cut<uint> candidates = finite_cut();
-  if (sample.order == FilterOrder::transformers)
-    candidates = stricter(candidates, state.cuts[kTopKSearch]);
-  Masses masses = masses_of(tokens.row, state, sample, candidates, filter_scale(state.filters));
-  weigh_span<uint>(masses, memory, args, cut.pass, target, bins, group.x, tid);
+  SearchMemory memory = {histograms, progress, sums, &chosen};
+  memory = for_row(memory, args, group.y);
+  Target target = target_of(state.filters, cut.search, args.length);
+  if (cut.search == kTopPSearch) {
+    weigh_span<uint>(masses, memory, args, cut.pass, target, bins, group.x, tid);
+  } else {
+    weigh_span<uint>(tokens, memory, args, cut.pass, target, bins, group.x, tid);
+  }
+}
+
+// A token of a shortlist. Threads beyond its end hold one that no cut keeps.
+struct Token {
+  uint position;
+  uint key;
+};
+
+inline Token listed_token(Row row, const device uint* list, uint listed, uint tid) {
+  if (tid >= listed) return {0, 0};
+  return {list[tid], key_at<uint>(row, list[tid])};
+}
+
+inline long lists_before(constant RowArgs& args, long row) {
+  return row * min(args.length, uint(kThreads));
 }
 
 kernel void finish_cut(device ulong* histograms [[buffer(0)]],
                        device Progress* progress [[buffer(1)]],
                        const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
                        constant CutArgs& cut [[buffer(4)]], device RowState* states [[buffer(5)]],
+                       constant SampleArgs& sample [[buffer(6)]],
+                       const device ulong* span_masses [[buffer(7)]],
+                       const device uint* maxima [[buffer(8)]], device uint* lists [[buffer(9)]],
                        uint2 group [[threadgroup_position_in_grid]],
                        uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
-  Filters filters = states[group.y].filters;
-  if (cut.search == kTopPSearch && filters.top_p == 1.0f) return;
-  finish_search<uint>(
-      row_at(data, args, group.y), for_row({histograms, progress, sums, &chosen}, args, group.y),
-      args, target_of(filters, cut.search, args.length), states[group.y].cuts + cut.search, tid);
+  threadgroup uint list[kThreads];
+  threadgroup uint totals[kSimdgroups];
+  threadgroup Pair<uint, ulong> entries[kThreads];
+  RowState state = states[group.y];
+  if (!needs_search(state, cut.search, args.length)) return;
+  Row row = row_at(data, args, group.y);
+  Target target = target_of(state.filters, cut.search, args.length);
+  device Cut<uint>* result = &states[group.y].cuts[cut.search];
+  if (state.listed == 0) {
+    SearchMemory memory = {histograms, progress, sums, &chosen};
+    finish_search<uint>(row, for_row(memory, args, group.y), args, target, result, tid);
+    return;
+  }
+
+  lists += lists_before(args, group.y);
+  if (cut.search == kTopKSearch) {
+    shortlist<uint>(row, maxima + maxima_before(args, group.y), state.listed, list, totals, tid);
+    if (tid < state.listed) lists[tid] = list[tid];
+  }
+  Token token = listed_token(row, lists, state.listed, tid);
+  ulong mine = tid < state.listed ? 1 : 0;
+  ulong wanted = min(uint(target.amount), state.listed);
+  if (target.is_share) {
+    Masses masses = nucleus_masses(row, state, sample);
+    mine = weight(masses, token.key, token.position);
+    ulong total = sample.order == FilterOrder::mlx_lm
+                      ? sum_of(span_masses + long(group.y) * args.spans, args.spans, sums, tid)
+                      : group_sum(mine, sums, tid).total;
+    wanted = wanted_of(target, total);
+  }
+  if (crosses(weight_ahead<uint, ulong>(token.key, mine, state.listed, entries, tid), mine,
+              wanted)) {
+    result->key = token.key;
+    result->last = target.is_share ? kAllTies : token.position;
+  }
 }
 
-kernel void flag_removed(device uchar* removed [[buffer(0)]],
+kernel void flag_removed(device char* removed [[buffer(0)]],
                          const device char* logits [[buffer(1)]],
                          constant RowArgs& args [[buffer(2)]],
                          const device RowState* states [[buffer(3)]],
@@ -151,9 +227,14 @@ kernel void flag_removed(device uchar* removed [[buffer(0)]],
                          uint tid [[thread_index_in_threadgroup]]) {
   RowState state = states[group.y];
   Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);
-  for (uint i = group.x * args.span + tid; i < span_end(args, group.x); i += kThreads) {
-    removed[long(group.y) * args.length + i] =
-        uchar(is_valid(state) && !keeps(kept.cut, key_at<uint>(kept.row, i), i));
+  for (uint first = group.x * args.span + tid * kRun; first < span_end(args, group.x);
+       first += kTile) {
+    KeyRun<uint, kRun> keys = keys_at<uint, kRun>(kept.row, first);
+    Run<uint, kRun> flags;
+    MI_UNROLL for (uint j = 0; j < kRun; ++j) {
+      flags.of[j] = uint(is_valid(state) && !keeps(kept.cut, keys.of[j], first + j));
+    }
+    store_values(removed, sample.removed, long(group.y) * args.length + first, keys.present, flags);
   }
 }
 
@@ -166,12 +247,9 @@ kernel void weigh_kept(device ulong* span_masses [[buffer(0)]],
                        uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   RowState state = states[group.y];
+  if (!is_valid(state) || state.listed != 0) return;
   Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);
-  ulong mass = 0;
-  for (uint i = group.x * args.span + tid; i < span_end(args, group.x); i += kThreads) {
-    mass += weight(kept, key_at<uint>(kept.row, i), i);
-  }
-  mass = group_sum(mass, sums, tid).total;
+  ulong mass = weigh_own_span(kept, args, sums, group.x, tid);
   if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
 }
 
@@ -181,9 +259,11 @@ kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* lo
                         constant SampleArgs& sample [[buffer(4)]],
                         const device ulong* span_masses [[buffer(5)]],
                         const device char* keys [[buffer(6)]], device float* logprobs [[buffer(7)]],
+                        const device uint* lists [[buffer(8)]],
                         uint2 group [[threadgroup_position_in_grid]],
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
+  threadgroup Progress chosen;
   RowState state = states[group.y];
   if (!is_valid(state)) {
     tokens[group.y] = 0;
@@ -191,12 +271,16 @@ kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* lo
     return;
   }
   Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);
-  span_masses += long(group.y) * args.spans;
-  ulong total = sum_of(span_masses, args.spans, sums, tid);
+  Token listed = listed_token(kept.row, lists + lists_before(args, group.y), state.listed, tid);
+  ulong mine = weight(kept, listed.key, listed.position);
+  if (state.listed == 0 && tid < args.spans) mine = span_masses[long(group.y) * args.spans + tid];
+  Prefix<ulong> prefix = group_sum(mine, sums, tid);
+  ulong total = prefix.total;
   const device char* key = keys + locate<6>(args.rows, group.y).of[kKey];
   ulong random = random_bits(load_as<uint>(key), load_as<uint>(key + sample.key_step));
   ulong wanted = share_of(total, uint(random >> 32)) + (share_of(total, uint(random)) >> 32) + 1;
-  uint token = find_crossing<uint>(kept, args, span_masses, 1, wanted, sums, tid);
+  uint token = crosses(prefix.before, mine, wanted) ? listed.position : kAllTies;
+  if (state.listed == 0) token = find_crossing<uint>(kept, args, mine, wanted, sums, &chosen, tid);
   if (token == kAllTies) return;
   tokens[group.y] = token;
   logprobs[group.y] =

@@ -1,7 +1,7 @@
 // Reduce, then scan: a first dispatch folds each span, and the second starts each span from the
 // fold of those before it. No threadgroup waits for another. MI_VARIANT is the operator.
-#include "elements.h"
 #include "group.h"
+#include "runs.h"
 #include "scaled.h"
 
 using namespace mi;
@@ -20,6 +20,7 @@ struct Restarting {
   }
 };
 using Link = Restarting::State;
+static_assert(sizeof(Link) <= kLinkBytes, "the plans give a link too little scratch");
 
 struct Inputs {
   const device char* x;
@@ -28,59 +29,70 @@ struct Inputs {
   const device char* resets;
 };
 
-inline State seed_at(thread const Inputs& in, constant ScanArgs& args, long offset) {
-  if (args.on.strand[kScanInitial].present == 0) return identity<Op>();
-  return Op::lift(load<Value>(in.initial + offset, args.on.strand[kScanInitial].type),
-                  Number<Value>::of(1));
-}
-
-// Consecutive elements of one line, ready to fold.
+// Consecutive elements of one line, ready to fold. Bit j of `restarts` goes with state j.
 struct Steps {
-  Link links[kQuad];
+  State states[kRun];
   State seed;
-  bool starts_line;
+  uint restarts;
 };
 
-inline Steps load_steps(thread const Inputs& in, constant ScanArgs& args,
-                        thread const Piece<5>& piece) {
+inline Link link_at(thread const Steps& steps, int j) {
+  return {steps.states[j], steps.restarts >> j & 1};
+}
+
+inline Run<Value, kRun> load_operand(const device char* data, constant ScanArgs& args, int operand,
+                                     Piece piece) {
+  return load_values<Value>(data, args.on.strand[operand], offset_of(args.on, operand, piece),
+                            piece.wanted);
+}
+
+inline Steps load_steps(thread const Inputs& in, constant ScanArgs& args, Piece piece) {
   constant Strand* strands = args.on.strand;
-  Quad x = load_quad(in.x, strands[kScanX], piece.at.of[kScanX], piece.count);
-  Quad coefficients = load_quad(in.coefficients, strands[kScanCoefficients],
-                                piece.at.of[kScanCoefficients], piece.count);
-  Quad resets = load_quad(in.resets, strands[kScanResets], piece.at.of[kScanResets], piece.count);
+  Run<Value, kRun> x = load_operand(in.x, args, kScanX, piece);
+  Run<Value, kRun> coefficients = {};
+  if (is_present(strands[kScanCoefficients]))
+    coefficients = load_operand(in.coefficients, args, kScanCoefficients, piece);
   Steps steps;
-  for (int j = 0; j < kQuad; ++j) {
-    State state = Op::lift(Codec<Value>::decode(x.bits[j], strands[kScanX].type),
-                           Codec<Value>::decode(coefficients.bits[j], strands[kScanX].type));
-    steps.links[j] = {state, uint(is_true(resets.bits[j], strands[kScanResets].type))};
-  }
-  steps.starts_line = piece.first == 0 && piece.count > 0 && steps.links[0].second == 0;
+  MI_UNROLL for (int j = 0; j < kRun; ++j) steps.states[j] = Op::lift(x.of[j], coefficients.of[j]);
   steps.seed = identity<Op>();
-  if (steps.starts_line) {
-    steps.seed = seed_at(in, args, piece.at.of[kScanInitial]);
-    steps.links[0] = {Op::combine(steps.seed, steps.links[0].first), 1};
+  steps.restarts = 0;
+  if (is_present(strands[kScanResets])) {
+    steps.restarts = load_flags<kRun>(in.resets, strands[kScanResets],
+                                      offset_of(args.on, kScanResets, piece), piece.wanted);
+  }
+  if (piece.first == 0 && is_present(strands[kScanInitial]) && !has_bit(steps.restarts, 0)) {
+    Value initial =
+        load<Value>(in.initial + offset_of(args.on, kScanInitial, piece), strands[kScanInitial], 0);
+    steps.seed = Op::lift(initial, Number<Value>::of(1));
+    steps.states[0] = Op::combine(steps.seed, steps.states[0]);
+  }
+  steps.restarts |= uint(piece.first == 0);
+  if (args.period != 0) {
+    long j = args.period - 1 - split(piece.first + args.period - 1, args.period).remainder;
+    for (; j < kRun; j += args.period) steps.restarts |= 1U << uint(j);
   }
   return steps;
 }
 
 // Steps beyond a line's end fold junk, which the next line's start discards.
 inline Link fold_steps(thread const Steps& steps) {
-  Link link = steps.links[0];
-  for (int j = 1; j < kQuad; ++j) link = Restarting::combine(link, steps.links[j]);
+  Link link = link_at(steps, 0);
+  MI_UNROLL for (int j = 1; j < kRun; ++j) link = Restarting::combine(link, link_at(steps, j));
   return link;
 }
 
-inline void store_steps(device char* out, constant ScanArgs& args, thread const Piece<5>& piece,
+inline void store_steps(device char* out, constant ScanArgs& args, Piece piece,
                         thread const Steps& steps, Link link) {
-  Quad results;
-  for (int j = 0; j < kQuad; ++j) {
+  Run<Value, kRun> results;
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
     State shown = link.first;
-    if (steps.links[j].second != 0) shown = j == 0 ? steps.seed : identity<Op>();
-    link = Restarting::combine(link, steps.links[j]);
+    if (has_bit(steps.restarts, j)) shown = j == 0 ? steps.seed : identity<Op>();
+    link = Restarting::combine(link, link_at(steps, j));
     if (args.inclusive != 0) shown = link.first;
-    results.bits[j] = Codec<Value>::encode(Op::lower(shown), args.on.strand[kScanOut].type);
+    results.of[j] = Op::lower(shown);
   }
-  store_quad(out, args.on.strand[kScanOut], piece.at.of[kScanOut], piece.count, results);
+  store_values(out, args.on.strand[kScanOut], offset_of(args.on, kScanOut, piece), piece.wanted,
+               results);
 }
 
 // A fold over many links. Its sums are compensated.
@@ -100,10 +112,10 @@ inline Chain extended(Chain chain, Link link) {
 template <bool kWrites>
 inline Chain scan_span(thread const Inputs& in, device char* out, constant ScanArgs& args,
                        Chain chain, threadgroup Link* totals, uint span, uint tid) {
-  long end = min((span + 1) * args.span, args.on.count * args.on.quads);
+  long end = min((span + 1) * args.span, args.on.count * args.on.pieces);
   for (long tile = span * args.span; tile < end; tile += kThreads) {
-    Piece<5> piece = {};
-    if (tile + tid < end) piece = piece_of(args.on, tile + tid);
+    Piece piece = {0, 0, 0};
+    if (tile + tid < end) piece = piece_of<kRun>(args.on, tile + tid);
     Steps steps = load_steps(in, args, piece);
     Prefix<Link> prefix = group_scan<Restarting>(fold_steps(steps), link_of(chain), totals, tid);
     if (kWrites) store_steps(out, args, piece, steps, prefix.before);
@@ -135,10 +147,14 @@ kernel void scan_spans(device char* out [[buffer(0)]], const device char* x [[bu
                        uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Link totals[kSimdgroups];
   Chain chain = empty_chain();
-  for (uint first = 0; args.has_totals != 0 && first < group.x; first += kThreads) {
-    Link link = link_of(empty_chain());
-    if (first + tid < group.x) link = span_totals[first + tid];
-    chain = extended(chain, group_scan<Restarting>(link, link, totals, tid).total);
+  if (args.has_totals != 0) {
+    uint share = (group.x + kThreads - 1) / kThreads;
+    for (uint span = tid * share; span < min((tid + 1) * share, group.x); ++span) {
+      Link link = span_totals[span];
+      chain = extended(chain, link);
+    }
+    Link before = link_of(chain);
+    chain = extended(empty_chain(), group_scan<Restarting>(before, before, totals, tid).total);
   }
   Inputs in = {x, coefficients, initial, resets};
   scan_span<true>(in, out, args, chain, totals, group.x, tid);
@@ -149,11 +165,9 @@ kernel void scan_spans(device char* out [[buffer(0)]], const device char* x [[bu
 template <bool kWrites>
 inline Chain walk_span(thread const Inputs& in, device char* out, constant ScanArgs& args,
                        Chain chain, Split item) {
-  Offsets<5> line = locate<5>(args.on.lines, item.remainder);
   long end = min((item.quotient + 1) * args.span, args.on.length);
-  for (long first = item.quotient * args.span; first < end; first += kQuad) {
-    Piece<5> piece = {line, first, end - first < kQuad ? int(end - first) : kQuad};
-    for (int i = 0; i < 5; ++i) piece.at.of[i] += first * args.on.strand[i].step;
+  for (long first = item.quotient * args.span; first < end; first += kRun) {
+    Piece piece = {item.remainder, first, within<kRun>(end - first)};
     Steps steps = load_steps(in, args, piece);
     if (kWrites) store_steps(out, args, piece, steps, link_of(chain));
     chain = extended(chain, fold_steps(steps));

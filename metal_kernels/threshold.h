@@ -10,14 +10,6 @@
 
 namespace mi {
 
-MI_CONSTANT uint kBins = 256;
-
-// The leading bytes of the threshold, and the weight still to find among the keys that share them.
-struct Progress {
-  ulong prefix;
-  ulong wanted;
-};
-
 // Scratch for one row. Passes alternate between two halves of each.
 struct SearchMemory {
   device ulong* histograms;
@@ -46,27 +38,50 @@ inline ulong share_of(ulong total, uint share) {
   return (total >> 32) * share + ((total & 0xffffffffUL) * share >> 32);
 }
 
+inline ulong wanted_of(Target target, ulong total) {
+  return target.is_share ? share_of(total, uint(target.amount)) + 1 : target.amount;
+}
+
+inline bool crosses(ulong before, ulong weight, ulong wanted) {
+  return before < wanted && wanted <= before + weight;
+}
+
+// Hands the progress of the one thread that has found it to all.
+inline Progress announced(bool has_found, ulong prefix, ulong wanted,
+                          threadgroup Progress* chosen) {
+  Progress progress = {prefix, wanted};
+  if (has_found) *chosen = progress;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return *chosen;
+}
+
 // The progress after pass `pass`. Thread t stands for the t-th bin from the top.
 inline Progress after_pass(SearchMemory memory, constant RowArgs& args, uint pass, Target target,
                            uint tid) {
   uint bin = kBins - 1 - tid;
-  ulong weight = 0;
-  for (uint span = 0; span < args.spans; ++span)
-    weight += histogram_of(memory, args, pass, span)[bin];
+  ulong weight = sum_of_column(histogram_of(memory, args, pass, 0) + bin, args.spans);
   Prefix<ulong> above = group_sum(weight, memory.sums, tid);
-  Progress progress = {
-      0, target.is_share ? share_of(above.total, uint(target.amount)) + 1 : target.amount};
+  Progress progress = {0, wanted_of(target, above.total)};
   if (pass > 0) progress = memory.progress[pass & 1];
   // Where nothing has any weight, the top bin stands in.
-  ulong wanted = min(progress.wanted, above.total);
-  if (wanted == 0 ? tid == 0 : above.before < wanted && wanted <= above.before + weight) {
-    *memory.chosen = {progress.prefix << 8 | bin, wanted - above.before};
-  }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  return *memory.chosen;
+  ulong wanted = progress.wanted < above.total ? progress.wanted : above.total;
+  return announced(wanted == 0 ? tid == 0 : crosses(above.before, weight, wanted),
+                   progress.prefix << 8 | bin, wanted - above.before, memory.chosen);
 }
 
-// `bins` holds the low and the high words of kBins sums: Metal has no 64-bit atomics.
+// `bins` holds the low and the high words of kBins sums: Metal has no 64-bit atomic sum.
+inline void add_to_bin(threadgroup atomic_uint* bins, uint bin, ulong amount) {
+  uint low = uint(amount);
+  uint carry = uint(atomic_fetch_add_explicit(bins + bin, low, memory_order_relaxed) > ~low);
+  uint high = uint(amount >> 32) + carry;
+  if (high != 0) atomic_fetch_add_explicit(bins + kBins + bin, high, memory_order_relaxed);
+}
+
+// A row has fewer than 2^32 entries, so a count needs only the low words.
+inline void add_to_bin(threadgroup atomic_uint* bins, uint bin, uint count) {
+  atomic_fetch_add_explicit(bins + bin, count, memory_order_relaxed);
+}
+
 template <typename Key, typename Source>
 inline void weigh_span(thread const Source& source, SearchMemory memory, constant RowArgs& args,
                        uint pass, Target target, threadgroup atomic_uint* bins, uint span,
@@ -79,16 +94,13 @@ inline void weigh_span(thread const Source& source, SearchMemory memory, constan
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   uint shift = 8 * (sizeof(Key) - 1 - pass);
-  for (uint i = span * args.span + tid; i < span_end(args, span); i += kThreads) {
-    Key key = key_at<Key>(source.row, i);
-    if (key >> shift >> 8 != Key(progress.prefix)) continue;
-    ulong amount = weight(source, key, i);
-    if (amount == 0) continue;
-    uint bin = uint(key >> shift) % kBins;
-    uint low = uint(amount);
-    uint carry = uint(atomic_fetch_add_explicit(bins + bin, low, memory_order_relaxed) > ~low);
-    uint high = uint(amount >> 32) + carry;
-    if (high != 0) atomic_fetch_add_explicit(bins + kBins + bin, high, memory_order_relaxed);
+  for (uint first = span * args.span + tid * kRun; first < span_end(args, span); first += kTile) {
+    KeyRun<Key, kRun> keys = keys_at<Key, kRun>(source.row, first);
+    MI_UNROLL for (int j = 0; j < kRun; ++j) {
+      Key leading = keys.of[j] >> shift;
+      if (has_bit(keys.present, j) && leading >> 8 == Key(progress.prefix))
+        add_to_bin(bins, uint(leading) % kBins, weight(source, keys.of[j], first + j));
+    }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   histogram_of(memory, args, pass, span)[tid] =
@@ -96,27 +108,42 @@ inline void weigh_span(thread const Source& source, SearchMemory memory, constan
       atomic_load_explicit(bins + tid, memory_order_relaxed);
 }
 
-// Walking the row from its start, the entry at which the weights reach `wanted`. One thread gets
-// its position and the others kAllTies. `totals[span * pitch]` is each span's weight.
+// The weight of the runs that start at `first`, `first + stride` and so on, below `end`.
 template <typename Key, typename Source>
-inline uint find_crossing(thread const Source& source, constant RowArgs& args,
-                          const device ulong* totals, uint pitch, ulong wanted,
-                          threadgroup ulong* sums, uint tid) {
-  uint span = 0;
-  for (; span + 1 < args.spans && totals[span * pitch] < wanted; ++span)
-    wanted -= totals[span * pitch];
-  // Each thread weighs a run of neighbours, and only the one that holds the crossing walks its run
-  // again.
-  uint run = args.span / kThreads;
-  uint begin = span * args.span + tid * run;
-  uint end = min(begin + run, args.length);
-  ulong mine = 0;
-  for (uint i = begin; i < end; ++i) mine += weight(source, key_at<Key>(source.row, i), i);
-  ulong reached = group_sum(mine, sums, tid).before;
-  if (reached >= wanted || reached + mine < wanted) return kAllTies;
-  for (;; ++begin) {
-    reached += weight(source, key_at<Key>(source.row, begin), begin);
-    if (reached >= wanted) return begin;
+inline ulong weigh_runs(thread const Source& source, uint first, uint end, uint stride) {
+  ulong total = 0;
+  for (; first < end; first += stride) {
+    KeyRun<Key, kRun> keys = keys_at<Key, kRun>(source.row, first);
+    MI_UNROLL for (int j = 0; j < kRun; ++j) {
+      if (has_bit(keys.present, j)) total += weight(source, keys.of[j], first + j);
+    }
+  }
+  return total;
+}
+
+// Walking the row from its start, the entry at which the weights reach `wanted`. One thread gets
+// its position and the others kAllTies. Thread t brings the weight of span t.
+template <typename Key, typename Source>
+inline uint find_crossing(thread const Source& source, constant RowArgs& args, ulong mine,
+                          ulong wanted, threadgroup ulong* sums, threadgroup Progress* chosen,
+                          uint tid) {
+  uint begin = tid * args.span;
+  // Each round shares out the stretch that holds the crossing, until a thread has one entry.
+  for (uint stretch = args.span;;) {
+    ulong before = group_sum(mine, sums, tid).before;
+    bool has_found = crosses(before, mine, wanted);
+    if (stretch == 1) return has_found ? begin : kAllTies;
+    Progress found = announced(has_found, begin, wanted - before, chosen);
+    wanted = found.wanted;
+    uint end = min(uint(found.prefix) + stretch, args.length);
+    stretch = stretch <= kThreads ? 1 : (stretch + kTile - 1) / kTile * kRun;
+    begin = uint(found.prefix) + tid * stretch;
+    mine = 0;
+    if (stretch > 1) {
+      mine = weigh_runs<Key>(source, begin, min(begin + stretch, end), kRun);
+    } else if (begin < end) {
+      mine = weight(source, key_at<Key>(source.row, begin), begin);
+    }
   }
 }
 
@@ -125,7 +152,7 @@ struct Counting {
   Row row;
 };
 template <typename Key>
-inline ulong weight(thread const Counting&, Key, uint) {
+inline uint weight(thread const Counting&, Key, uint) {
   return 1;
 }
 
@@ -151,9 +178,10 @@ inline void finish_search(Row row, SearchMemory memory, constant RowArgs& args, 
     return;
   }
   Ties<Key> ties = {row, key};
+  ulong mine =
+      tid < args.spans ? histogram_of(memory, args, pass, tid)[progress.prefix % kBins] : 0;
   uint last =
-      find_crossing<Key>(ties, args, histogram_of(memory, args, pass, 0) + progress.prefix % kBins,
-                         kBins, progress.wanted, memory.sums, tid);
+      find_crossing<Key>(ties, args, mine, progress.wanted, memory.sums, memory.chosen, tid);
   if (last != kAllTies) *cut = {key, last};
 }
 

@@ -1,4 +1,5 @@
 // TopK. MI_VARIANT is the key type.
+#include "shortlist.h"
 #include "threshold.h"
 
 using namespace mi;
@@ -46,6 +47,29 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
   if (number < args.count && lane < cut.k) out[number * cut.k + lane] = mine;
 }
 
+kernel void find_maxima(device Key* maxima [[buffer(0)]], const device char* data [[buffer(1)]],
+                        constant RowArgs& args [[buffer(2)]],
+                        uint2 group [[threadgroup_position_in_grid]],
+                        uint tid [[thread_index_in_threadgroup]]) {
+  note_maxima<Key>(row_at(data, args, group.y), maxima + maxima_before(args, group.y),
+                   group.x * kTile + tid * kRun, tid);
+}
+
+kernel void list_winners(device uint* out [[buffer(0)]], const device char* data [[buffer(1)]],
+                         constant RowArgs& args [[buffer(2)]], constant CutArgs& cut [[buffer(3)]],
+                         const device Key* maxima [[buffer(4)]],
+                         uint2 group [[threadgroup_position_in_grid]],
+                         uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup uint list[kThreads];
+  threadgroup uint totals[kSimdgroups];
+  threadgroup Best::State entries[kThreads];
+  Row row = row_at(data, args, group.y);
+  shortlist<Key>(row, maxima + maxima_before(args, group.y), cut.k, list, totals, tid);
+  Key key = tid < cut.k ? key_at<Key>(row, list[tid]) : Key(0);
+  uint rank = weight_ahead<Key, uint>(key, 1, cut.k, entries, tid);
+  if (tid < cut.k) out[long(group.y) * cut.k + rank] = list[tid];
+}
+
 kernel void count_keys(device ulong* histograms [[buffer(0)]],
                        device Progress* progress [[buffer(1)]],
                        const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
@@ -74,8 +98,12 @@ kernel void finish_cut(device ulong* histograms [[buffer(0)]],
 }
 
 // The last tie is the k-th best, whose place is known, so it is not counted.
-inline bool is_ahead(Cut<Key> cut, Key key, uint position) {
-  return keeps(cut, key, position) && position != cut.last;
+inline uint ahead_of(Cut<Key> cut, thread const KeyRun<Key, kRun>& keys, uint first) {
+  uint ahead = 0;
+  MI_UNROLL for (uint j = 0; j < kRun; ++j) {
+    ahead |= uint(keeps(cut, keys.of[j], first + j) && first + j != cut.last) << j;
+  }
+  return ahead & keys.present;
 }
 
 kernel void count_winners(device uint* counts [[buffer(0)]], const device char* data [[buffer(1)]],
@@ -87,10 +115,12 @@ kernel void count_winners(device uint* counts [[buffer(0)]], const device char* 
   Row row = row_at(data, args, group.y);
   Cut<Key> boundary = cuts[group.y];
   uint count = 0;
-  for (uint i = group.x * args.span + tid; i < span_end(args, group.x); i += kThreads) {
-    count += uint(is_ahead(boundary, key_at<Key>(row, i), i));
+  for (uint first = group.x * args.span + tid * kRun; first < span_end(args, group.x);
+       first += kTile) {
+    KeyRun<Key, kRun> keys = keys_at<Key, kRun>(row, first);
+    count += popcount(ahead_of(boundary, keys, first));
   }
-  count = group_sum(count, totals, tid).total;
+  count = group_count(count, totals, tid);
   if (tid == 0) counts[long(group.y) * args.spans + group.x] = count;
 }
 
@@ -108,24 +138,18 @@ kernel void write_winners(device uint* out [[buffer(0)]], const device char* dat
   long start = long(group.y) * (cut.partition != 0 ? args.length : cut.k);
   uint before = sum_of(counts + long(group.y) * args.spans, group.x, totals, tid);
   uint end = span_end(args, group.x);
-  for (uint tile = group.x * args.span; tile < end; tile += kThreads * kQuad) {
-    uint first = tile + tid * kQuad;
-    Key mine[kQuad];
-    uint ahead = 0;
-    for (uint j = 0; j < kQuad; ++j) {
-      mine[j] = 0;
-      if (first + j >= end) continue;
-      mine[j] = key_at<Key>(row, first + j);
-      ahead |= uint(is_ahead(boundary, mine[j], first + j)) << j;
-    }
+  for (uint tile = group.x * args.span; tile < end; tile += kTile) {
+    uint first = tile + tid * kRun;
+    KeyRun<Key, kRun> mine = keys_at<Key, kRun>(row, first);
+    uint ahead = ahead_of(boundary, mine, first);
     Prefix<uint> prefix = group_sum(popcount(ahead), totals, tid);
-    for (uint j = 0; j < kQuad; ++j) {
+    MI_UNROLL for (uint j = 0; j < kRun; ++j) {
       uint i = first + j;
       uint rank = before + prefix.before + popcount(ahead & ((1U << j) - 1));
-      if (i == boundary.last || (ahead >> j & 1) != 0) {
+      if (i == boundary.last || has_bit(ahead, j)) {
         long place = start + (i == boundary.last ? cut.k - 1 : rank);
         out[place] = i;
-        if (cut.partition == 0) keys[place] = ~mine[j];
+        if (cut.partition == 0) keys[place] = ~mine.of[j];
       } else if (cut.partition != 0 && i < end) {
         out[start + cut.k + (i - rank - uint(i > boundary.last))] = i;
       }

@@ -12,7 +12,7 @@ using Names = std::vector<std::string>;
 Names libraries_of(const GatherJob&) { return {"gather", "elementwise"}; }
 Names libraries_of(const ScatterJob& job) {
   if (job.fold == Fold::assign) return {"gather", "elementwise"};
-  return {"gather", "elementwise", "sort:uint", fold_library("reduce", job.fold, job.out.type)};
+  return {"gather", "elementwise", "sort:uint", fold_library("scatter", job.fold, job.out.type)};
 }
 Names libraries_of(const SelectJob&) { return {"elementwise"}; }
 Names libraries_of(const ScanJob& job) { return {fold_library("scan", job.fold, job.out.type)}; }

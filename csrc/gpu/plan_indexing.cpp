@@ -69,9 +69,8 @@ void add_move(Planner& planner, const Indexing& at, bool scatters, uint64_t fill
   for (int bits = 8 * at.dense.width(); bits < 64; bits *= 2) fill |= fill << bits;
   args.fill = fill;
   bool single = args.count <= 1;
-  planner.per_thread(
-      "gather", single ? "move_by_index" : "move_by_coordinates",
-      ceil_div(args.total, kQuad * kThreads) * kThreads,
+  planner.per_quad(
+      "gather", single ? "move_by_index" : "move_by_coordinates", args.total,
       with_indices({input(scatters ? at.dense : at.addressed),
                     output(scatters ? at.addressed : at.dense), constants(args), planner.flag()},
                    at, single ? 1 : kMaxIndexedAxes));
@@ -104,19 +103,19 @@ void add(Planner& planner, const ScatterJob& job) {
   args.slot_bytes = rows.row.size * rows.unit;
   int64_t positions = args.total, slot_count = job.out.size() * job.out.width() / args.slot_bytes;
   Binding slots = planner.scratch(4 * positions);
-  planner.per_thread("gather", "find_slots", positions,
-                     with_indices({slots, planner.flag(), constants(args)}, at, kMaxIndexedAxes));
+  planner.per_quad("gather", "find_slots", positions,
+                   with_indices({slots, planner.flag(), constants(args)}, at, kMaxIndexedAxes));
 
   for (Dim& dim : rows.positions) dim.step = {dim.step[kDense]};
-  Binding updates =
-      constants(UpdateArgs{walk_of(rows.positions), positions, rows.row.size, rows.row.step[kDense],
-                           rows.unit, job.out.type, job.include_self});
-  int64_t items = positions * rows.row.size;
+  Binding updates = constants(UpdateArgs{
+      walk_of(rows.positions), positions, rows.row.size, rows.row.step[kDense], rows.unit,
+      job.out.type, job.include_self, slot_count < positions ? slot_count : 0});
   if (assigns) {
+    int64_t fewer = std::min(slot_count, positions);
     Binding winners = planner.scratch(4 * slot_count);
-    planner.per_thread("gather", "clear_winners", positions, {input(slots), winners, updates});
+    planner.per_thread("gather", "clear_winners", fewer, {input(slots), winners, updates});
     planner.per_thread("gather", "claim_slots", positions, {input(slots), winners, updates});
-    planner.per_thread("gather", "write_winners", items,
+    planner.per_thread("gather", "write_winners", fewer * rows.row.size,
                        {input(slots), input(winners), updates, input(at.dense), output(job.out)});
     return;
   }
@@ -125,7 +124,7 @@ void add(Planner& planner, const ScatterJob& job) {
   Binding order = planner.scratch(4 * positions);
   slots = add_sort(planner, {Type::u32, slots, unused(), order, 1, positions, positions, 0,
                              int(std::bit_width(uint64_t(slot_count)))});
-  std::string library = fold_library("reduce", job.fold, job.out.type);
+  std::string library = fold_library("scatter", job.fold, job.out.type);
   Pyramid pyramid(rows.row.size, positions);
   std::vector<Binding> bindings = {input(at.dense), input(slots), input(order), updates,
                                    constants(pyramid.shape)};
@@ -133,7 +132,7 @@ void add(Planner& planner, const ScatterJob& job) {
                 bindings);
   bindings.insert(bindings.begin(), output(job.out));
   bindings.push_back(input(pyramid.memory));
-  planner.per_thread(library, "fold_updates", items, bindings);
+  planner.per_thread(library, "fold_updates", ceil_div(positions, kRun) * rows.row.size, bindings);
 }
 
 }  // namespace mi::gpu

@@ -15,8 +15,9 @@ int key_bits(Type type) { return type == Type::f16 ? 24 : 8 * width_of(type); }
 
 RowArgs row_args(const Operands& operands, const Space& rows, bool flip) {
   const Tensor& data = *operands[0];
-  // Spans this long keep the histograms to half the size of even 16-bit keys.
-  Spans spans(size_of(rows), data.length(), 4096, 256);
+  // Spans this long keep the histograms to half the size of even 16-bit keys, and one
+  // threadgroup has a thread for each.
+  Spans spans(size_of(rows), data.length(), 2 * kTile, kThreads);
   return {walk_of(in_bytes(rows, operands)),
           strand_of(data, data.step()),
           size_of(rows),
@@ -27,7 +28,7 @@ RowArgs row_args(const Operands& operands, const Space& rows, bool flip) {
           flip ? -1 : 0};
 }
 
-// The dispatches of threshold.h. The weighing kernel also takes `more`, and the last one `result`.
+// The dispatches of threshold.h. The weighing kernel also takes `more`, and the last one `results`.
 class ThresholdSearch {
  public:
   ThresholdSearch(Planner& planner, const std::string& library, const Tensor& data,
@@ -35,15 +36,16 @@ class ThresholdSearch {
       : planner_(planner),
         library_(library),
         args_(args),
-        bindings_{planner.scratch(2 * args.count * args.spans * 256 * 8),
-                  planner.scratch(2 * args.count * 16), input(data), constants(args)} {}
+        bindings_{planner.scratch(2 * args.count * args.spans * kBins * sizeof(uint64_t)),
+                  planner.scratch(2 * args.count * sizeof(Progress)), input(data),
+                  constants(args)} {}
 
   void run(const char* weigh, CutArgs cut, const std::vector<Binding>& more,
-           const Binding& result) {
+           const std::vector<Binding>& results) {
     for (cut.pass = 0; cut.pass < args_.key_bits / 8; ++cut.pass) {
       planner_.per_span(library_, weigh, args_.spans, args_.count, bound(cut, more));
     }
-    planner_.per_span(library_, "finish_cut", 1, args_.count, bound(cut, {result}));
+    planner_.per_span(library_, "finish_cut", 1, args_.count, bound(cut, results));
   }
 
  private:
@@ -67,6 +69,12 @@ Binding add_keys(Planner& planner, const Tensor& data, const RowArgs& args) {
   return keys;
 }
 
+// For shortlist.h.
+Binding add_maxima(Planner& planner, const RowArgs& args) {
+  int64_t buckets = round_up(ceil_div(args.length, kBucket), kQuad);
+  return planner.scratch(args.count * buckets * key_width(args.data.type));
+}
+
 SortRequest by_value(Type type, Binding keys, Binding positions, const Tensor& out, int64_t rows,
                      int64_t length) {
   int bits = 8 * key_width(type);
@@ -79,24 +87,27 @@ SortRequest by_value(Type type, Binding keys, Binding positions, const Tensor& o
 Binding add_sort(Planner& planner, const SortRequest& request) {
   std::string library = key_library("sort", request.key_type);
   int64_t total = request.rows * request.length;
-  Spans spans(request.rows, request.length, 2048, 512);
+  Spans spans(request.rows, request.length, kTile, kFullGrid);
   SortArgs args{request.rows,
                 uint32_t(request.length),
                 uint32_t(spans.size),
                 uint32_t(spans.count),
                 0,
                 uint32_t(request.kept),
-                request.positions.slot < 0};
+                request.positions.slot < 0,
+                spans.count > 32,
+                total <= 4 * kTile ? kSimdWidth : 1};
   Binding keys = request.keys, positions = request.positions;
   Binding spare_keys = planner.scratch(total * key_width(request.key_type));
-  if (request.length <= kShortRow) {
+  // Ranking takes quadratic time, but one dispatch, which pays while the GPU is not full.
+  if (request.length <= kShortRow || (request.length <= 2 * kShortRow && args.lanes > 1)) {
     planner.per_thread(
-        library, "sort_by_rank", total,
+        library, "sort_by_rank", total * args.lanes,
         {spare_keys, request.sorted_positions, input(keys), input(positions), constants(args)});
     return spare_keys;
   }
 
-  Binding counts = planner.scratch(request.rows * spans.count * 256 * 4);
+  Binding counts = planner.scratch(request.rows * spans.count * kBins * 4);
   int passes = std::max(1, int(ceil_div(request.high_bit - request.low_bit, 8)));
   Binding spare_positions = passes > 1 ? planner.scratch(4 * total) : unused();
   for (int pass = 0; pass < passes; ++pass) {
@@ -105,6 +116,8 @@ Binding add_sort(Planner& planner, const SortRequest& request) {
     args.shift = request.low_bit + 8 * pass;
     planner.per_span(library, "count_digits", spans.count, request.rows,
                      {counts, input(keys), constants(args)});
+    if (args.summed)
+      planner.per_span(library, "sum_digits", kBins, request.rows, {counts, constants(args)});
     planner.per_span(
         library, "sort_by_digit", spans.count, request.rows,
         {spare_keys, moved, input(keys), input(positions), constants(args), input(counts)});
@@ -164,9 +177,21 @@ void add(Planner& planner, const TopKJob& job) {
     return;
   }
 
-  Binding cuts = planner.scratch(2 * key_width(type) * args.count),
+  if (job.k <= kThreads && args.length <= kLongestListedRow && !job.partition) {
+    Binding maxima = unused();
+    if (args.length > kThreads * kBucket) {
+      maxima = add_maxima(planner, args);
+      planner.per_span(library, "find_maxima", ceil_div(args.length, kTile), args.count,
+                       {maxima, input(job.x), constants(args)});
+    }
+    return planner.per_span(
+        library, "list_winners", 1, args.count,
+        {output(job.out), input(job.x), constants(args), constants(cut), input(maxima)});
+  }
+
+  Binding cuts = planner.scratch(sizeof(Cut<uint64_t>) * args.count),
           counts = planner.scratch(4 * args.count * args.spans);
-  ThresholdSearch(planner, library, job.x, args).run("count_keys", cut, {}, cuts);
+  ThresholdSearch(planner, library, job.x, args).run("count_keys", cut, {}, {cuts});
   planner.per_span(library, "count_winners", args.spans, args.count,
                    {counts, input(job.x), constants(args), input(cuts)});
   int64_t unsorted = job.partition ? 0 : job.out.size();
@@ -185,20 +210,22 @@ void add(Planner& planner, const SampleJob& job) {
   // The masses of a whole row must fit in 63 bits.
   float mass_scale = std::ldexp(1.0f, 62 - std::max(14, int(std::bit_width(args.length))));
   Binding sample = constants(
-      SampleArgs{job.key.step() * job.key.width(),
+      SampleArgs{strand_of(job.removed, 1),
+                 job.key.step() * job.key.width(),
                  {1, bool(job.temperature), bool(job.top_k), bool(job.top_p), bool(job.min_p)},
                  job.min_tokens,
                  job.order,
                  mass_scale});
 
-  constexpr int64_t kRowStateBytes = sizeof(Filters) + 4 + kSearches * sizeof(Cut<uint32_t>);
   Binding totals = planner.scratch(8 * rows * spans),
-          states = planner.scratch(kRowStateBytes * rows);
+          states = planner.scratch(sizeof(RowState) * rows), maxima = add_maxima(planner, args),
+          lists = planner.scratch(job.top_k ? 4 * rows * std::min(args.length, kThreads) : 0);
   planner.per_span("sample", "find_span_tops", spans, rows,
-                   {totals, input(job.logits), constants(args)});
-  planner.per_thread("sample", "open_rows", rows,
-                     {states, input(totals), constants(args), sample, input(job.temperature),
-                      input(job.top_k), input(job.top_p), input(job.min_p), planner.flag()});
+                   {totals, input(job.logits), constants(args), maxima});
+  planner.per_span(
+      "sample", "open_rows", 1, rows,
+      {states, input(totals), constants(args), sample, input(job.temperature), input(job.top_k),
+       input(job.top_p), input(job.min_p), planner.flag(), input(job.logits)});
 
   bool needed[kSearches] = {bool(job.top_k), job.min_tokens > 1 && (job.min_p || job.top_p),
                             bool(job.top_p)};
@@ -206,7 +233,8 @@ void add(Planner& planner, const SampleJob& job) {
   for (uint32_t search = 0; search < kSearches; ++search) {
     if (!needed[search]) continue;
     if (!threshold) threshold.emplace(planner, "sample", job.logits, args);
-    threshold->run("weigh_tokens", {0, search, 0, 0}, {input(states), sample}, states);
+    threshold->run("weigh_tokens", {0, search, 0, 0}, {input(states), sample, totals},
+                   {states, sample, input(totals), input(maxima), lists});
   }
 
   auto bound = [&](Binding result) {
@@ -216,7 +244,8 @@ void add(Planner& planner, const SampleJob& job) {
     return planner.per_span("sample", "flag_removed", spans, rows, bound(output(job.removed)));
   planner.per_span("sample", "weigh_kept", spans, rows, bound(totals));
   std::vector<Binding> bindings = bound(output(job.tokens));
-  bindings.insert(bindings.end(), {input(totals), input(job.key), output(job.logprobs)});
+  bindings.insert(bindings.end(),
+                  {input(totals), input(job.key), output(job.logprobs), input(lists)});
   planner.per_span("sample", "draw_tokens", 1, rows, bindings);
 }
 

@@ -5,23 +5,23 @@ namespace mi::gpu {
 
 Pyramid::Pyramid(int64_t lines, int64_t entries) {
   // Tiles grow with the job, which keeps the pyramid to a few megabytes.
-  int64_t tile = std::max<int64_t>(kFanIn, ceil_div(lines * entries, kFullGrid * kThreads));
-  shape = {lines, tile, entries / tile, 0};
+  int64_t tile =
+      round_up(std::max<int64_t>(kFanIn, ceil_div(lines * entries, kFullGrid * kThreads)), kRun);
+  shape = {lines, tile, entries / tile, 0, 0};
   for (int64_t tiles = shape.tiles; tiles >= 2; tiles /= kFanIn) ++shape.levels;
 }
 
 void Pyramid::build(Planner& planner, const std::string& library, const char* kernel,
                     Type accumulator, std::vector<Binding> bindings) {
   if (shape.levels == 0) return;
-  int64_t row_bytes = shape.lines * (accumulator == Type::c64 ? 12 : 2 * width_of(accumulator));
+  int64_t row_bytes = shape.lines * 2 * width_of(accumulator);
   memory = planner.scratch(shape.tiles * kFanIn / (kFanIn - 1) * row_bytes);
   bindings.insert(bindings.begin(), memory);
   planner.per_thread(library, kernel, shape.tiles * shape.lines, bindings);
-  Binding level = memory;
-  for (PyramidArgs below = shape; --below.levels > 0; below.tiles /= kFanIn) {
-    planner.per_thread(library, "raise_pyramid", below.tiles / kFanIn * below.lines,
-                       {level, constants(below)});
-    level.offset += below.tiles * row_bytes;
+  for (PyramidArgs level = shape; --level.levels > 0; level.tiles /= kFanIn) {
+    planner.per_thread(library, "raise_pyramid", level.tiles / kFanIn * level.lines,
+                       {memory, constants(level)});
+    level.below += level.tiles;
   }
 }
 
@@ -40,19 +40,21 @@ void add(Planner& planner, const SegmentJob& job) {
   std::vector<Binding> bindings = {input(job.data),         input(job.offsets), input(job.rows),
                                    input(job.weights),      input(job.mask),    constants(args),
                                    constants(pyramid.shape)};
-  pyramid.build(planner, library, "fold_segment_tiles", accumulator_of(job.fold, job.out.type),
-                bindings);
+  bool is_plain = !job.rows && !job.weights && !job.mask;
+  pyramid.build(planner, library, is_plain ? "fold_plain_tiles" : "fold_segment_tiles",
+                accumulator_of(job.fold, job.out.type), bindings);
   bindings.insert(bindings.begin(), output(job.out));
   bindings.insert(bindings.end(), {input(pyramid.memory), input(job.initial), planner.flag()});
-  planner.per_thread(library, "fold_segments", job.out.size(), bindings);
+  planner.per_thread(library, is_plain ? "fold_plain_segments" : "fold_segments", job.out.size(),
+                     bindings);
 }
 
 void add(Planner& planner, const SegmentIdsJob& job) {
   if (job.out.size() == 0) return planner.suspect_fault();
   Operands operands = {&job.out, &job.offsets};
   SegmentIdsArgs args{line_args<2>(operands, lines_of(operands)), job.offsets.length(), job.limit};
-  planner.per_thread("elementwise", "find_segments",
-                     args.on.count * std::max(args.on.length, args.offsets),
+  args.on.pieces = std::max(args.on.pieces, args.offsets);
+  planner.per_thread("elementwise", "find_segments", args.on.count * args.on.pieces,
                      {output(job.out), input(job.offsets), constants(args), planner.flag()});
 }
 
@@ -76,10 +78,10 @@ void add(Planner& planner, const SegmentSoftmaxJob& job) {
     add(planner,
         SegmentJob{from, job.offsets, {}, {}, {}, {}, folded, fold, false, {Mode::fill, false}});
     Operands operands = {&to, &from, &job.offsets, &folded};
-    planner.per_thread("elementwise", kernel, to.size(),
-                       {output(to), input(from), input(job.offsets), input(folded),
-                        constants(SoftmaxArgs{line_args<4>(operands, lines_of(operands)),
-                                              folded.length(), job.out.step()})});
+    SoftmaxArgs args{line_args<4>(operands, lines_of(operands)), folded.length(), job.out.step()};
+    planner.per_thread(
+        "elementwise", kernel, args.on.count * args.on.pieces,
+        {output(to), input(from), input(job.offsets), input(folded), constants(args)});
   };
   step(Fold::max, job.data, "weigh_entries", weights);
   step(Fold::sum, weights, "normalize_entries", job.out);

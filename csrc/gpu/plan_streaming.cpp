@@ -1,5 +1,7 @@
 // Select, Arange, Scan and Compact.
 #include <bit>
+#include <cmath>
+#include <utility>
 
 #include "gpu/planner.h"
 
@@ -7,15 +9,47 @@ namespace mi::gpu {
 
 namespace {
 
-// No State of a scan, with its flag, is larger.
-constexpr int64_t kLinkBytes = 32;
-
 // The same elements from the other end.
 Tensor reversed(Tensor tensor) {
   if (!tensor) return tensor;
   tensor.shift += (tensor.length() - 1) * tensor.step() * tensor.width();
   tensor.strides.back() *= -1;
   return tensor;
+}
+
+// Each thread also folds the totals of the spans before its own, so spans are few and long.
+int64_t cut_columns(ScanArgs& args) {
+  int64_t length = args.on.length;
+  int64_t wanted = std::max<int64_t>(1, kFullGrid * kThreads / 2 / args.on.count);
+  args.span =
+      round_up(std::max({ceil_div(length, wanted), int64_t(std::sqrt(length)), int64_t(32)}), kRun);
+  args.has_totals = length > args.span;
+  return ceil_div(length, args.span);
+}
+
+// Lines that follow one another are scanned as one, whose runs are full and aligned.
+void join_lines(ScanArgs& args) {
+  LineArgs<5>& on = args.on;
+  bool joins = on.length % kRun != 0 && on.count > 1 && on.lines.rank == 1 &&
+               on.strand[kScanInitial].width == 0;
+  for (int i = 0; i < 5; ++i) joins &= on.lines.step[0][i] == on.strand[i].step * on.length;
+  if (!joins) return;
+  args.period = on.length;
+  on.length *= std::exchange(on.count, 1);
+  on.pieces = ceil_div(on.length, kRun);
+}
+
+// Spans of whole lines need no first dispatch.
+int64_t cut_lines(ScanArgs& args) {
+  join_lines(args);
+  int64_t pieces = args.on.count * args.on.pieces;
+  int64_t whole = args.period ? args.period / std::gcd<int64_t>(args.period, kRun) : args.on.pieces;
+  int64_t wholes = pieces / whole;
+  args.span = whole <= 4 * kThreads || wholes >= kFullGrid / 4
+                  ? whole * std::max<int64_t>({1, kThreads / whole, wholes / (8 * kFullGrid)})
+                  : round_up(ceil_div(pieces, 2 * kFullGrid), kThreads);
+  args.has_totals = args.span % whole != 0 && pieces > args.span;
+  return ceil_div(pieces, args.span);
 }
 
 }  // namespace
@@ -26,8 +60,9 @@ void add(Planner& planner, const SelectJob& job) {
   Space lines = in_memory_order(space_of(operands, 0, job.out.rank()));
   Dim along = take_dim(lines, lines.size() - 1);
   SelectArgs args = line_args<4>(operands, lines, along);
+  args.pieces = ceil_div(args.length, kVectorBytes / job.out.width());
   planner.per_thread(
-      "elementwise", "select_quads", args.count * args.quads,
+      "elementwise", "select_pieces", args.count * args.pieces,
       {output(job.out), input(job.condition), input(job.x), input(job.y), constants(args)});
 }
 
@@ -37,8 +72,7 @@ void add(Planner& planner, const ArangeJob& job) {
                                     : bits;
   };
   ArangeArgs args{job.out.size(), narrowed(job.start), narrowed(job.step), job.out.type, 0};
-  planner.per_thread("elementwise", "count_up", ceil_div(args.size, kQuad * kThreads) * kThreads,
-                     {output(job.out), constants(args)});
+  planner.per_quad("elementwise", "count_up", args.size, {output(job.out), constants(args)});
 }
 
 void add(Planner& planner, const ScanJob& job) {
@@ -50,26 +84,11 @@ void add(Planner& planner, const ScanJob& job) {
     operands.push_back(&tensor);
   }
   Space lines = in_memory_order(space_of(operands, 0, job.out.rank() - 1));
-  ScanArgs args{line_args<5>(operands, lines), 0, 0, job.inclusive};
-  int64_t count = args.on.count, length = args.on.length, quads = args.on.quads;
+  ScanArgs args{line_args<5>(operands, lines), 0, 0, 0, job.inclusive};
+  int64_t count = args.on.count;
 
   bool by_columns = job.out.step() != 1 && lines.back().size >= 8;
-  int64_t spans;
-  if (by_columns) {
-    // Each thread also folds the totals of the spans before its own, so spans are few and long.
-    int64_t wanted = std::max<int64_t>(1, kFullGrid * kThreads / 2 / count);
-    args.span = round_up(
-        std::max({ceil_div(length, wanted), int64_t(std::sqrt(length)), int64_t(32)}), kQuad);
-    spans = ceil_div(length, args.span);
-  } else {
-    // Spans of whole lines need no first dispatch.
-    bool whole_lines = quads <= 4 * kThreads || count >= kFullGrid / 4;
-    args.span = whole_lines
-                    ? quads * std::max<int64_t>({1, kThreads / quads, count / (8 * kFullGrid)})
-                    : round_up(ceil_div(count * quads, kFullGrid), kThreads);
-    spans = ceil_div(count * quads, args.span);
-  }
-  args.has_totals = by_columns ? spans > 1 : args.span % quads != 0 && spans > 1;
+  int64_t spans = by_columns ? cut_columns(args) : cut_lines(args);
 
   std::string library = fold_library("scan", job.fold, job.out.type);
   std::vector<Binding> bindings = {unused()};
@@ -98,7 +117,7 @@ void add(Planner& planner, const CompactJob& job) {
       collapse(space_of({&none, &job.mask, &job.values}, job.batch_dims, job.mask.rank()));
   Operands operands = {&job.out, &job.mask, &job.values, &job.source};
   int64_t rows = size_of(batches);
-  Spans spans(rows, job.length(), 2048, kFullGrid);
+  Spans spans(rows, job.length(), 2 * kTile, kFullGrid);
 
   CompactArgs args{};
   args.batches = walk_of(in_bytes(batches, operands));

@@ -38,6 +38,12 @@ class Planner {
              std::move(bindings));
   }
 
+  // A flat grid whose threads take kQuad items each.
+  void per_quad(const std::string& library, const char* kernel, int64_t items,
+                std::vector<Binding> bindings) {
+    per_thread(library, kernel, ceil_div(items, kQuad * kThreads) * kThreads, std::move(bindings));
+  }
+
   // For a job with no work, whose indices must be checked all the same.
   void suspect_fault() { per_thread("elementwise", "suspect_fault", 1, {flag()}); }
 
@@ -87,7 +93,8 @@ inline Walk walk_of(const Space& steps_in_bytes) {
 
 // `step` counts elements.
 inline Strand strand_of(const Tensor& tensor, int64_t step) {
-  return {tensor.type, bool(tensor), step * tensor.width(), tensor.origin + tensor.shift};
+  return {tensor.type, tensor ? tensor.width() : 0, step * tensor.width(),
+          tensor.origin + tensor.shift};
 }
 
 // Lines of `length` elements, along which the operands take the steps of `along`.
@@ -97,7 +104,7 @@ LineArgs<kCount> line_args(const Operands& operands, const Space& lines, const D
                         {},
                         size_of(lines),
                         along.size,
-                        ceil_div(along.size, kQuad)};
+                        ceil_div(along.size, kRun)};
   for (int i = 0; i < kCount; ++i) args.strand[i] = strand_of(*operands[i], along.step[i]);
   return args;
 }
@@ -110,11 +117,11 @@ LineArgs<kCount> line_args(const Operands& operands, const Space& lines) {
   return line_args<kCount>(operands, lines, along);
 }
 
-// Cuts each row into spans of whole tiles, no shorter than `shortest`, to fill the GPU.
+// Cuts each row into at most `most` spans of whole tiles, to fill the GPU.
 struct Spans {
-  Spans(int64_t rows, int64_t length, int64_t shortest, int64_t most) {
-    int64_t wanted = std::clamp<int64_t>(kFullGrid / std::max<int64_t>(rows, 1), 1, most);
-    size = round_up(std::max(shortest, ceil_div(length, wanted)), kThreads * kQuad);
+  Spans(int64_t rows, int64_t length, int64_t tile, int64_t most) {
+    int64_t wanted = std::clamp<int64_t>(2 * kFullGrid / std::max<int64_t>(rows, 1), 1, most);
+    size = round_up(std::max<int64_t>(1, ceil_div(length, wanted)), tile);
     count = std::max<int64_t>(1, ceil_div(length, size));
   }
   int64_t size, count;
@@ -149,7 +156,7 @@ void add(Planner& planner, const SortJob& job);
 void add(Planner& planner, const SearchJob& job);
 void add(Planner& planner, const SampleJob& job);
 
-// The partial results of reduce.metal, for `lines` lines of `entries` entries.
+// The partial results of pyramid.h, for `lines` lines of `entries` entries.
 class Pyramid {
  public:
   Pyramid(int64_t lines, int64_t entries);

@@ -12,8 +12,12 @@ MI_CONSTANT uint32_t kSimdWidth = 32;
 MI_CONSTANT uint32_t kSimdgroups = kThreads / kSimdWidth;
 // Threadgroups in one row of a flat grid, which keeps its width below 2^32 threads.
 MI_CONSTANT uint32_t kGridWidth = 1U << 22;
-// Most kernels give each thread this many elements, so that several loads are in flight.
+// A thread loads several elements before it uses one, so that the loads overlap: a quad that lies
+// kThreads apart, or a run of neighbours.
 MI_CONSTANT int kQuad = 4;
+MI_CONSTANT int kRun = 8;
+MI_CONSTANT uint32_t kTile = kThreads * kRun;
+MI_CONSTANT int kVectorBytes = 16;
 MI_CONSTANT int kMaxRank = 12;
 MI_CONSTANT int kMaxOperands = kMaxIndexedAxes + 2;
 MI_CONSTANT uint32_t kNoSlot = 0xffffffffU;
@@ -21,6 +25,13 @@ MI_CONSTANT uint32_t kNoSlot = 0xffffffffU;
 MI_CONSTANT uint32_t kFanIn = 32;
 // Rows up to this length are ranked directly.
 MI_CONSTANT uint32_t kShortRow = 512;
+// The values of one byte of a key.
+MI_CONSTANT uint32_t kBins = 256;
+// A shortlist has up to kThreads entries, from a row of up to kThreads * kBucket buckets.
+MI_CONSTANT uint32_t kBucket = 32;
+MI_CONSTANT uint32_t kLongestListedRow = kThreads * kBucket * kBucket;
+// No state of a scan, with its flag, is larger.
+MI_CONSTANT uint32_t kLinkBytes = 20;
 
 // An iteration space, in row-major order.
 struct Walk {
@@ -32,7 +43,7 @@ struct Walk {
 // How an operand is read along a line.
 struct Strand {
   Type type;
-  int32_t present;
+  int32_t width;  // 0 for an operand that is left out
   int64_t step;
   int64_t origin;  // of the bound pointer within its buffer, which decides alignment
 };
@@ -59,14 +70,15 @@ struct UpdateArgs {
   int32_t unit;
   Type type;
   int64_t include_self;
+  int64_t slots;  // unless 0, the output has this few rows, and threads go by those
 };
 
-// Lines of `length` elements, each cut into `quads` pieces for as many threads.
+// Lines of `length` elements, each cut into `pieces` for as many threads.
 template <int kOperands>
 struct LineArgs {
   Walk lines;
   Strand strand[kOperands];
-  int64_t count, length, quads;
+  int64_t count, length, pieces;
 };
 
 enum SelectOperand { kSelectOut, kSelectCondition, kSelectX, kSelectY };
@@ -82,13 +94,15 @@ struct ArangeArgs {
 enum ScanOperand { kScanOut, kScanX, kScanCoefficients, kScanInitial, kScanResets };
 struct ScanArgs {
   LineArgs<5> on;
-  int64_t span;  // the quads of a threadgroup, or the steps of a thread
+  int64_t span;    // the pieces of a threadgroup, or the steps of a thread
+  int64_t period;  // unless 0, a line joins several of this length
   int32_t has_totals, inclusive;
 };
 
 // Partial results over `tile` entries, then over kFanIn times as many, and so on, for each line.
 struct PyramidArgs {
   int64_t lines, tile, tiles, levels;
+  int64_t below;  // the tiles of all lower levels
 };
 
 enum SegmentOperand {
@@ -147,6 +161,8 @@ struct SortArgs {
   uint32_t length, span, spans, shift;
   uint32_t kept;      // how many of the sorted positions are written
   uint32_t numbered;  // the positions count up from 0 and are not read
+  uint32_t summed;    // sum_digits has run
+  uint32_t lanes;     // the threads that rank one key: 1 or a simdgroup
 };
 
 struct GroupArgs {
@@ -165,8 +181,23 @@ struct CutArgs {
   uint32_t pass, search, k, partition;
 };
 
+// The leading bytes of the threshold, and the weight still to find among the keys that share them.
+struct Progress {
+  uint64_t prefix;
+  uint64_t wanted;
+};
+
+// What the sampler knows of a row so far.
+struct RowState {
+  Filters filters;
+  uint32_t top;
+  uint32_t listed;  // how many tokens top-k keeps, if they fit a shortlist
+  Cut<uint32_t> cuts[kSearches];
+};
+
 // The rows' operands are those of SampleJob.
 struct SampleArgs {
+  Strand removed;
   int64_t key_step;
   int32_t present[5];  // by operand
   int32_t min_tokens;

@@ -33,9 +33,18 @@ def timings(case, run):
     operands = [torch.from_numpy(operand).cuda() for operand in case.operands]
     moved = sum(array.nbytes for array in (*case.operands, *case.outputs))
     source, target = (torch.empty(moved // 2, dtype=torch.uint8, device="cuda") for _ in range(2))
-    ours, copy = gpu_seconds(torch, run), gpu_seconds(torch, lambda: target.copy_(source))
-    peer = case.peer and gpu_seconds(torch, functools.partial(case.peer, torch, *operands))
+    [ours], [copy] = gpu_seconds(torch, run), gpu_seconds(torch, lambda: target.copy_(source))
+    peer = case.peer and gpu_seconds(torch, functools.partial(case.peer, torch, *operands))[0]
     return f"{ours * 1e6:.0f} | {copy / ours:.0%} | " + (f"{peer / ours:.2f}" if peer else "-")
+
+
+def dispatch_timings(case, run):
+    import torch
+
+    names = [dispatch["kernel"] for dispatch in case.job.plan["dispatches"]]
+    steps = [functools.partial(*launch) for launch in run.launches]
+    times = gpu_seconds(torch, *steps)
+    return ", ".join(f"{name} {time * 1e6:.0f}" for name, time in zip(names, times, strict=True))
 
 
 def main(argv=None):
@@ -43,6 +52,8 @@ def main(argv=None):
     parser.add_argument("--emulator", action="store_true", help="check small cases without a GPU")
     parser.add_argument("--small", action="store_true", help="check small cases, and time nothing")
     parser.add_argument("--no-sanitizer", action="store_true", help="skip compute-sanitizer")
+    parser.add_argument("--dispatches", action="store_true", help="also time each dispatch")
+    parser.add_argument("families", nargs="*", help="functions of cases.py (default: all)")
     options = parser.parse_args(argv)
     is_full = not (options.emulator or options.small)
     device = Emulated() if options.emulator else Cuda()
@@ -50,11 +61,13 @@ def main(argv=None):
         f"On {device.name}:\n| case | dispatches |" + " µs | of copy speed | x PyTorch |" * is_full
     )
     failures = 0
-    for case in cases(LARGE if is_full else SMALL):
+    for case in cases(LARGE if is_full else SMALL, options.families):
         run, read = device.load(case.job)
         try:
             check(case, run, read, repeats=3 if is_full else 2)
             outcome = f" {timings(case, run)} |" if is_full else ""
+            if is_full and options.dispatches:
+                outcome += f" {dispatch_timings(case, run)} |"
         except AssertionError as error:
             failures += 1
             outcome = f" FAILED {error}"
@@ -62,7 +75,7 @@ def main(argv=None):
     for tool in ("memcheck", "racecheck") if is_full and not options.no_sanitizer else ():
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         done = subprocess.run(
-            [*command, sys.executable, "-m", "tests.cuda", "--small"],
+            [*command, sys.executable, "-m", "tests.cuda", "--small", *options.families],
             capture_output=True,
             text=True,
         )

@@ -42,16 +42,16 @@ def sums_by(ids, values, size):
     return np.stack([np.bincount(ids, column, size) for column in values.T], 1)
 
 
-def gather(rng, n, width, bad=False):
-    table = normal(rng, n // width + 1, width)
-    ids = rng.integers(-len(table), len(table), len(table), "i4")
+def gather(rng, n, width, bad=False, rows=None):
+    table = normal(rng, rows or n // width + 1, width)
+    ids = rng.integers(-len(table), len(table), n // width + 1, "i4")
     expected = table[ids]
     if bad:
         ids[::5], expected[::5] = 2**31 - 1, 0
     out = np.empty_like(expected)
     job = Job("Gather", rows_at(out, table, ids, RAISE), 0)
     peer = None if bad else lambda torch, table, ids: torch.index_select(table, 0, ids)
-    name = f"gather, rows of {width}" + ", bad indices" * bad
+    name = f"gather, rows of {width}" + ", bad indices" * bad + f", table of {rows}" * bool(rows)
     operands = [table, ids % len(table)]
     return Case(name, job, [out], equals(lambda: expected), operands, peer, faults=bad)
 
@@ -167,6 +167,33 @@ def segment_sum(rng, n, width, skew=False):
     return Case(name, job, [out], verify, [data, offsets], peer)
 
 
+def embedding_bag(rng, n, width):
+    ids = rng.integers(0, n // width // 4, n // width, "i4")
+    table, offsets = (
+        normal(rng, len(ids) // 4, width),
+        np.r_[0 : len(ids) : 20, len(ids)].astype("i4"),
+    )
+    out = np.empty((len(offsets) - 1, width), "f4")
+    bounds, rows = (np.broadcast_to(line, (width, len(line))) for line in (offsets, ids))
+    job = Job("Segment", table.T, bounds, rows, None, None, None, out.T, SUM, False, RAISE)
+    verify = equals(lambda: np.add.reduceat(table[ids], offsets[:-1]), tolerance=1e-5)
+
+    def peer(torch, table, ids, offsets):
+        return torch.nn.functional.embedding_bag(ids, table, offsets[:-1], mode="sum")
+
+    return Case(f"embedding_bag, rows of {width}", job, [out], verify, [table, ids, offsets], peer)
+
+
+def segment_softmax(rng, n, width):
+    data = normal(rng, n // width + 1, width)
+    count = len(data) // 20 + 1
+    ids, out = np.sort(rng.integers(0, count, len(data))), np.empty_like(data)
+    offsets = np.searchsorted(ids, np.arange(count + 1))
+    job = Job("SegmentSoftmax", data.T, np.broadcast_to(offsets, (width, count + 1)), out.T)
+    verify = equals(lambda: np.exp(data) / sums_by(ids, np.exp(data), count)[ids], tolerance=1e-5)
+    return Case(f"segment softmax, rows of {width}", job, [out], verify, [data, offsets])
+
+
 def segment_ids(rng, n):
     counts = rng.integers(0, 20, n // 10 + 1)
     offsets, out = np.concatenate([[0], counts.cumsum()]), np.empty(counts.sum(), "i4")
@@ -254,12 +281,13 @@ def sample(rng, rows, vocabulary, k, p):
     return Case(name, job, [tokens, logprobs], verify, [logits], peer)
 
 
-def cases(n):
+def cases(n, families=()):
     """Yields each case in turn, so that only one is in memory."""
-    rng, vocabulary = np.random.default_rng(0), min(n // 2, 151_936)
+    vocabulary = min(n // 2, 151_936)
     batch = min(n // vocabulary, 64)
     for make, *arguments in [
         *((gather, n, width) for width in (1, 3, 64, 1000)),
+        (gather, n, 1, False, 4096),
         (gather, n // 8, 5, True),
         *((scatter, n // 4, width, fold) for width in (1, 64) for fold in (ASSIGN, SUM)),
         *((scatter, n // 4, 1, fold, True) for fold in (ASSIGN, SUM)),
@@ -278,6 +306,8 @@ def cases(n):
         (segment_sum, n, 1),
         (segment_sum, n, 64),
         (segment_sum, n, 64, True),
+        (embedding_bag, n, 64),
+        (segment_softmax, n // 4, 4),
         (segment_ids, n // 4),
         (masked_select, n),
         (top_k, 1, vocabulary, 50),
@@ -288,4 +318,5 @@ def cases(n):
         (search, n // 16),
         *((sample, rows, vocabulary, k, 0.9) for rows in (1, batch) for k in (0, 50)),
     ]:
-        yield make(rng, *arguments)
+        if make.__name__ in families or not families:
+            yield make(np.random.default_rng(0), *arguments)

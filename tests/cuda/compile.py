@@ -28,6 +28,7 @@ _REWRITES = [
     (r"\bconstant\b(?= constexpr)|(?<=constexpr )constant\b", ""),
     (r"\b(const constant|constant const|constant)\b", "const"),
     (r"\b(device|thread|threadgroup)\b", ""),
+    (r"clang loop unroll\(full\)", "unroll"),
     (r"\binline\b", "__device__ inline"),
     # Metal has no double, so its literals are floats.
     (r"(?<![\w.])((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])", r"\1f"),

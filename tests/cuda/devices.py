@@ -1,6 +1,6 @@
 """Where a case runs: an NVIDIA GPU, or the Metal emulator in its place."""
 
-import statistics
+import itertools
 
 import numpy as np
 
@@ -40,18 +40,18 @@ class Cuda:
         return launch, lambda slot: copies[slot].get().reshape(arrays[slot].shape)
 
 
-def gpu_seconds(torch, work, repeats=9):
-    """The median time on the GPU. A wait is queued first, which hides the cost of launching."""
-    work()
+def gpu_seconds(torch, *steps, repeats=9):
+    """Each step's median time on the GPU. A queued wait hides the cost of launching."""
+    for step in steps:
+        step()
     times = []
-    for _ in range(repeats):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    while len(times) < repeats and np.sum(times) < 0.2:
+        start, *ends = (torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1))
         torch.cuda._sleep(2_000_000)
         start.record()
-        work()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1e3)
-        if sum(times) > 0.2:
-            break
-    return statistics.median(times)
+        for step, end in zip(steps, ends, strict=True):
+            step()
+            end.record()
+        ends[-1].synchronize()
+        times.append([a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise([start, *ends])])
+    return np.median(times, axis=0)

@@ -20,6 +20,7 @@ KINDS = [
     "Sort",
     "Search",
     "Sample",
+    "SegmentSoftmax",
 ]
 TYPES = [
     np.dtype(code)

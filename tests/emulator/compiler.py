@@ -74,6 +74,8 @@ def _qualify_method(scope, statement):
 
 def _to_opencl(source):
     text = msl.translate(source, _open_kernel, _declare_threadgroup)
+    # Unrolled, the checked accesses take several times as long to compile.
+    text = text.replace("unroll(full)", "unroll(disable)")
     text = _VECTOR_CONSTRUCTOR.sub(r"emu::make_vector<\1>(", text)
     return "".join(_qualify_method(*statement) for statement in statements(text))
 

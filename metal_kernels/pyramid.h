@@ -1,0 +1,97 @@
+// Folding a range of entries in a fixed order, with no atomics. Long ranges stay cheap because
+// tiles that lie inside one group are folded beforehand, into a pyramid. MI_VARIANT is the
+// operator.
+//
+// Entries have a flag `aligns` and a function batch_at(entries, first, wanted).
+#pragma once
+
+#include "runs.h"
+#include "shared/operators.h"
+
+using namespace mi;
+
+using Op = MI_VARIANT;
+using Value = Op::Value;
+
+// A fold, and how many entries took part.
+using Partial = Pair<Value, uint>;
+static_assert(sizeof(Partial) <= 2 * sizeof(Value), "the plans give a partial too little scratch");
+
+inline Partial nothing() { return {Op::neutral(), 0}; }
+inline Partial joined(Partial a, Partial b) {
+  return {Op::combine(a.first, b.first), a.second + b.second};
+}
+
+// A run of entries. Bit j of `taken` says whether entry j takes part.
+struct Batch {
+  Run<Value, kRun> values;
+  uint taken;
+};
+
+// With `entries.aligns`, runs start at multiples of kRun, where they can be loaded as vectors.
+template <typename Entries>
+inline Partial fold_entries(thread const Entries& entries, long begin, long end) {
+  Running<Op>::Carry carry = {Op::neutral(), Value{}};
+  uint count = 0;
+  for (long first = entries.aligns ? begin & -kRun : begin; first < end; first += kRun) {
+    Batch batch =
+        batch_at(entries, first, within<kRun>(end - first) & ~within<kRun>(begin - first));
+    Value fold = Op::neutral();
+    MI_UNROLL for (int j = 0; j < kRun; ++j) {
+      if (has_bit(batch.taken, j)) fold = Op::combine(fold, batch.values.of[j]);
+    }
+    if (batch.taken != 0) carry = Running<Op>::push(carry, fold);
+    count += popcount(batch.taken);
+  }
+  return {carry.first, count};
+}
+
+inline Partial fold_partials(const device Partial* column, long lines, long begin, long end) {
+  Partial total = nothing();
+  for (long i = begin; i < end; ++i) {
+    Partial next = column[i * lines];
+    total = joined(total, next);
+  }
+  return total;
+}
+
+// Takes the ragged ends of the range from each level, and leaves the middle to the next.
+template <typename Entries>
+inline Partial fold_range(thread const Entries& entries, const device Partial* pyramid,
+                          constant PyramidArgs& shape, long line, long begin, long end) {
+  bool is_short = shape.levels == 0 || end - begin < 2 * shape.tile;
+  long first = is_short ? 0 : split(begin + shape.tile - 1, shape.tile).quotient;
+  long last = is_short ? 0 : split(end, shape.tile).quotient;
+  Partial total = nothing();
+  // A loop, so that the library holds fold_entries once.
+  for (int side = 0; side < (is_short ? 1 : 2); ++side) {
+    total = joined(total, fold_entries(entries, side == 0 ? begin : last * shape.tile,
+                                       side == 0 && !is_short ? first * shape.tile : end));
+  }
+  if (is_short) return total;
+  const device Partial* column = pyramid + line;
+  long tiles = shape.tiles;
+  for (long level = 1; level < shape.levels && last - first >= 2 * kFanIn; ++level) {
+    long above = (first + kFanIn - 1) / kFanIn;
+    total = joined(total, fold_partials(column, shape.lines, first, above * kFanIn));
+    total = joined(total, fold_partials(column, shape.lines, last / kFanIn * kFanIn, last));
+    column += tiles * shape.lines;
+    tiles /= kFanIn;
+    first = above;
+    last /= kFanIn;
+  }
+  return joined(total, fold_partials(column, shape.lines, first, last));
+}
+
+// Folds a level of `shape.tiles` tiles into the next, which follows it.
+kernel void raise_pyramid(device Partial* pyramid [[buffer(0)]],
+                          constant PyramidArgs& shape [[buffer(1)]],
+                          uint2 group [[threadgroup_position_in_grid]],
+                          uint tid [[thread_index_in_threadgroup]]) {
+  long number = thread_number(group, tid);
+  Split item = split(number, shape.lines);
+  if (item.quotient >= shape.tiles / kFanIn) return;
+  device Partial* level = pyramid + shape.below * shape.lines;
+  level[shape.tiles * shape.lines + number] = fold_partials(
+      level + item.remainder, shape.lines, item.quotient * kFanIn, (item.quotient + 1) * kFanIn);
+}

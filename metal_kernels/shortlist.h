@@ -1,0 +1,109 @@
+// The best k entries of a row, for k up to kThreads, from one read of it. They all lie in the k
+// buckets with the best maxima, and one threadgroup holds in registers first the maxima, then those
+// buckets.
+#pragma once
+
+#include "group.h"
+#include "rows.h"
+
+namespace mi {
+
+inline uint buckets_of(constant RowArgs& args) { return (args.length + kBucket - 1) / kBucket; }
+
+// Each row's maxima start at a multiple of kQuad, so that they load as vectors.
+inline long maxima_before(constant RowArgs& args, long row) {
+  return row * ((buckets_of(args) + kQuad - 1) / kQuad * kQuad);
+}
+
+// A threadgroup stores the maxima of one tile. Returns that of the thread's own run.
+template <typename Key>
+inline Key note_maxima(Row row, device Key* maxima, uint first, uint tid) {
+  KeyRun<Key, kRun> keys = keys_at<Key, kRun>(row, first);
+  Key mine = 0;
+  MI_UNROLL for (int j = 0; j < kRun; ++j) mine = max(mine, keys.of[j]);
+  Key most = mine;
+  for (uint distance = 1; distance < kBucket / kRun; distance *= 2)
+    most = max(most, Shuffle<Key>::from(most, ushort((tid ^ distance) % kSimdWidth)));
+  if (first % kBucket == 0 && keys.present != 0) maxima[first / kBucket] = most;
+  return mine;
+}
+
+// The k-th largest of the threadgroup's keys, found bit by bit, or a smaller number that just k
+// keys reach.
+template <typename Key>
+inline Key threshold_of(thread const KeyRun<Key, kBucket>& keys, uint key_bits, uint k,
+                        threadgroup uint* totals, uint tid) {
+  Key threshold = 0;
+  for (uint bit = 1; bit <= key_bits; ++bit) {
+    Key trial = threshold | Key(1) << (8 * sizeof(Key) - bit);
+    uint4 counts = uint4(0);
+    if (keys.present != 0) {
+      MI_UNROLL for (uint j = 0; j < kBucket; ++j) counts[j % 4] += uint(keys.of[j] >= trial);
+    }
+    uint reached = group_count(counts.x + counts.y + counts.z + counts.w, totals, tid);
+    if (reached >= k) threshold = trial;
+    if (reached == k) break;
+  }
+  return threshold;
+}
+
+// Lists the positions of the best k keys, in order. The thread's keys start at position `first`.
+template <typename Key>
+inline void list_best(thread const KeyRun<Key, kBucket>& keys, uint first, uint key_bits, uint k,
+                      threadgroup uint* list, threadgroup uint* totals, uint tid) {
+  Key threshold = threshold_of<Key>(keys, key_bits, k, totals, tid);
+  uint above = 0;
+  uint ties = 0;
+  MI_UNROLL for (uint j = 0; j < kBucket; ++j) {
+    above |= uint(keys.of[j] > threshold) << j;
+    ties |= uint(keys.of[j] == threshold) << j;
+  }
+  ties &= keys.present;
+  Prefix<uint> both = group_sum(popcount(above) << 16 | popcount(ties), totals, tid);
+  uint ties_kept = k - (both.total >> 16);
+  uint tie = both.before & 0xffff;
+  uint place = (both.before >> 16) + min(tie, ties_kept);
+  for (uint left = above | ties; left != 0; left &= left - 1) {
+    uint j = ctz(left);
+    if (has_bit(above, j) || tie++ < ties_kept) list[place++] = first + j;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+// Fills `list` with the positions of the row's best k entries, in order. A row of up to kThreads
+// buckets needs no maxima.
+template <typename Key>
+inline void shortlist(Row row, const device Key* maxima, uint k, threadgroup uint* list,
+                      threadgroup uint* totals, uint tid) {
+  uint buckets = buckets_of(*row.args);
+  uint first = tid * kBucket;
+  if (buckets > kThreads) {
+    KeyRun<Key, kBucket> keys;
+    keys.present = within<kBucket>(long(buckets) - first);
+    Run<Key, kBucket> run =
+        load_parts<Key, Key, kBucket>(reinterpret_cast<const device char*>(maxima + first),
+                                      sizeof(Key), int(keys.present == ~0U), keys.present);
+    MI_UNROLL for (uint j = 0; j < kBucket; ++j) keys.of[j] = run.of[j];
+    list_best<Key>(keys, first, row.args->key_bits, k, list, totals, tid);
+    first = tid < k ? list[tid] * kBucket : row.args->length;
+  }
+  KeyRun<Key, kBucket> keys = keys_at<Key, kBucket>(row, first);
+  list_best<Key>(keys, first, row.args->key_bits, k, list, totals, tid);
+}
+
+// Thread t holds entry t of a shortlist of k. Returns the weight of the entries that beat its own.
+template <typename Key, typename Weight>
+inline Weight weight_ahead(Key key, Weight weight, uint k, threadgroup Pair<Key, Weight>* entries,
+                           uint tid) {
+  Pair<Key, Weight> mine = {key, weight};
+  entries[tid] = mine;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  Weight ahead = 0;
+  for (uint i = 0; i < k; ++i) {
+    Pair<Key, Weight> other = entries[i];
+    if (other.first > key || (other.first == key && i < tid)) ahead += other.second;
+  }
+  return ahead;
+}
+
+}  // namespace mi
