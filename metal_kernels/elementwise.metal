@@ -161,7 +161,7 @@ inline void relate_to_segment(device char* out, const device char* data, const d
   Run<float, kRun> run =
       load_values<float>(data, strands[1], at.of[1] + first * strands[1].step, wanted);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    float result = kNormalizes ? run.of[j] / folds.of[j] : precise::exp(run.of[j] - folds.of[j]);
+    float result = kNormalizes ? run.of[j] / folds.of[j] : math::exp(run.of[j] - folds.of[j]);
     run.of[j] = has_bit(inside, j) ? result : 0.0f;
   }
   store_values(out, strands[0], at.of[0] + first * strands[0].step, wanted, run);

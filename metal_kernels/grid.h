@@ -3,12 +3,32 @@
 
 #include "shared/arguments.h"
 
-using namespace metal;
-
 // An array stays in registers only if every loop over it is unrolled.
 #define MI_UNROLL _Pragma("clang loop unroll(full)")
 
 namespace mi {
+
+// Named one by one, so that nothing which a later Metal adds can clash with a name of ours.
+using metal::atomic_fetch_add_explicit;
+using metal::atomic_fetch_max_explicit;
+using metal::atomic_load_explicit;
+using metal::atomic_store_explicit;
+using metal::atomic_uint;
+using metal::clamp;
+using metal::conditional_t;
+using metal::ctz;
+using metal::is_same_v;
+using metal::max;
+using metal::mem_flags;
+using metal::memory_order_relaxed;
+using metal::min;
+using metal::popcount;
+using metal::simd_ballot;
+using metal::simd_shuffle;
+using metal::simd_sum;
+using metal::simd_vote;
+using metal::simdgroup_barrier;
+using metal::threadgroup_barrier;
 
 // In a flat grid, the thread's number, or its first of kQuad items that lie kThreads apart.
 inline long thread_number(uint2 group, uint tid) {

@@ -22,7 +22,7 @@ struct Masses {
 
 inline ulong weight(thread const Masses& masses, uint key, uint position) {
   if (!keeps(masses.cut, key, position)) return 0;
-  return ulong(precise::exp(relative_logit(float_of(key), masses.top, masses.scale)) * masses.unit);
+  return ulong(math::exp(relative_logit(float_of(key), masses.top, masses.scale)) * masses.unit);
 }
 
 inline Masses masses_of(Row row, thread const RowState& state, Cut<uint> cut, float scale,
@@ -285,5 +285,5 @@ kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* lo
   tokens[group.y] = token;
   logprobs[group.y] =
       relative_logit(float_of(key_at<uint>(kept.row, token)), kept.top, kept.scale) -
-      precise::log(float(total) / kept.unit);
+      math::log(float(total) / kept.unit);
 }

@@ -173,16 +173,17 @@ inline void finish_search(Row row, SearchMemory memory, constant RowArgs& args, 
   uint pass = args.key_bits / 8 - 1;
   Progress progress = after_pass(memory, args, pass, target, tid);
   Key key = Key(progress.prefix) << (8 * sizeof(Key) - args.key_bits);
+  Cut<Key> found = {key, kAllTies};
   if (target.is_share) {
-    if (tid == 0) *cut = {key, kAllTies};
+    if (tid == 0) *cut = found;
     return;
   }
   Ties<Key> ties = {row, key};
   ulong mine =
       tid < args.spans ? histogram_of(memory, args, pass, tid)[progress.prefix % kBins] : 0;
-  uint last =
+  found.last =
       find_crossing<Key>(ties, args, mine, progress.wanted, memory.sums, memory.chosen, tid);
-  if (last != kAllTies) *cut = {key, last};
+  if (found.last != kAllTies) *cut = found;
 }
 
 }  // namespace mi

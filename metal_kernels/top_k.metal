@@ -27,7 +27,7 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
   Row row = row_at(data, args, min(number, args.count - 1));
   Key keys[kShortRow / kSimdWidth];
   uint left = 0;
-  for (uint j = 0; j < kShortRow / kSimdWidth; ++j) {
+  MI_UNROLL for (uint j = 0; j < kShortRow / kSimdWidth; ++j) {
     keys[j] = 0;
     if (j * kSimdWidth + lane >= args.length) continue;
     keys[j] = key_at<Key>(row, j * kSimdWidth + lane);
@@ -38,7 +38,8 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
     Best::State best = {0, 0};
     for (uint j = 0; j < kShortRow / kSimdWidth; ++j) {
       if (j * kSimdWidth >= args.length) break;
-      if ((left >> j & 1) != 0) best = Best::combine(best, {keys[j], ~(j * kSimdWidth + lane)});
+      Best::State entry = {keys[j], ~(j * kSimdWidth + lane)};
+      if (has_bit(left, j)) best = Best::combine(best, entry);
     }
     uint position = ~simd_shuffle(simd_scan<Best>(best, lane).second, ushort(kSimdWidth - 1));
     if (position % kSimdWidth == lane) left &= ~(1U << position / kSimdWidth);
@@ -80,8 +81,8 @@ kernel void count_keys(device ulong* histograms [[buffer(0)]],
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   Counting source = {row_at(data, args, group.y)};
-  weigh_span<Key>(source, for_row({histograms, progress, sums, &chosen}, args, group.y), args,
-                  cut.pass, {cut.k, false}, bins, group.x, tid);
+  weigh_span<Key>(source, for_row(SearchMemory{histograms, progress, sums, &chosen}, args, group.y),
+                  args, cut.pass, Target{cut.k, false}, bins, group.x, tid);
 }
 
 kernel void finish_cut(device ulong* histograms [[buffer(0)]],
@@ -93,8 +94,8 @@ kernel void finish_cut(device ulong* histograms [[buffer(0)]],
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   finish_search<Key>(row_at(data, args, group.y),
-                     for_row({histograms, progress, sums, &chosen}, args, group.y), args,
-                     {cut.k, false}, cuts + group.y, tid);
+                     for_row(SearchMemory{histograms, progress, sums, &chosen}, args, group.y),
+                     args, Target{cut.k, false}, cuts + group.y, tid);
 }
 
 // The last tie is the k-th best, whose place is known, so it is not counted.

@@ -58,8 +58,9 @@ Binding constants(const Args& args) {
   return {-1, 0, false, std::string(reinterpret_cast<const char*>(&args), sizeof args)};
 }
 
-// Stands in for an input that the kernel will not read.
-inline Binding unused() { return constants(std::array<char, 16>{}); }
+// Stands in for an input that the kernel will not read. Metal's validation wants room for one
+// element, and a scan's link is the largest.
+inline Binding unused() { return constants(std::array<char, kLinkBytes>{}); }
 
 inline Binding input(const Tensor& tensor) {
   return tensor && tensor.size() > 0 ? Binding{tensor.slot, tensor.shift, false, {}} : unused();

@@ -1,0 +1,106 @@
+"""What the launch plans cost, and what happens when a library does not compile."""
+
+import warnings
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_indexing as mi
+from tests.backends import Emulated, standing_in
+from tests.emulator import counts
+from tests.emulator.counts import run_counted
+from tests.msl.marks import METAL_TOOLING
+
+pytestmark = METAL_TOOLING
+
+
+def logits(rows, vocabulary, dtype):
+    values = np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)
+    return mx.array(3 * values).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("options", "for_bfloat16", "for_float32"),
+    [
+        ({}, 4, 4),
+        ({"min_p": 0.1}, 4, 4),
+        ({"top_k": 50}, 7, 9),
+        ({"top_p": 0.9}, 7, 9),
+        ({"top_k": 50, "top_p": 0.9, "min_p": 0.1}, 10, 14),
+        ({"top_k": 50, "top_p": 0.9, "min_tokens_to_keep": 3}, 13, 19),
+    ],
+    ids=str,
+)
+def test_dispatches_of_a_sampling_step(options, for_bfloat16, for_float32):
+    for dtype, expected in ((mx.bfloat16, for_bfloat16), (mx.float32, for_float32)):
+        _, cost, _ = run_counted(mi.sample, logits(2, 20_000, dtype), **options)
+        assert cost.dispatches == expected
+
+
+@pytest.mark.parametrize(("rows", "vocabulary"), [(1, 151_936), (3, 32_000), (1, 300_000)])
+def test_sampler_scratch_is_below_one_copy_of_the_logits(rows, vocabulary):
+    x = logits(rows, vocabulary, mx.bfloat16)
+    _, cost, scratch = run_counted(mi.sample, x, top_k=50, top_p=0.9, min_tokens_to_keep=3)
+    assert scratch < x.nbytes
+    assert cost.threadgroups > 8 * cost.dispatches, "a row must spread over many threadgroups"
+
+
+@pytest.mark.parametrize(("order", "reads"), [("transformers", 1), ("mlx_lm", 2)])
+def test_a_small_top_k_spares_the_later_reads(order, reads):
+    x = logits(1, 151_936, mx.float32)
+    _, cost, _ = run_counted(mi.sample, x, top_k=50, top_p=0.9, order=order)
+    # Every thread reads its row's state, which a cache serves.
+    state = cost.threadgroups * 256 * 56
+    assert cost.bytes_read < (reads + 0.1) * x.nbytes + state
+
+
+def test_segment_scratch_stops_growing():
+    from tests.cuda.jobs import DROP, SUM, Job
+
+    def scratch(rows):
+        data = np.broadcast_to(np.zeros(1, "f4"), (64, rows))
+        offsets, out = np.broadcast_to(np.array([0, rows]), (64, 2)), np.empty((1, 64), "f4")
+        job = Job("Segment", data, offsets, None, None, None, None, out.T, SUM, False, DROP)
+        return sum(job.plan["scratch"])
+
+    assert scratch(2**30) <= scratch(2**20) < 4 * 2**20
+
+
+def test_the_counts_command_has_a_row_for_each_call(monkeypatch, capsys):
+    monkeypatch.setattr(counts, "SIZE", 2**12)
+    monkeypatch.setattr(counts, "VOCABULARY", 2**12)
+    counts.main()
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len(rows) == len(counts.calls())
+    assert "| where | 1 | 4 | 36 | 36 | 16 | 16 |" in rows
+
+
+class Rejecting(Emulated):
+    def compile(self, library):
+        if library.startswith("scan"):
+            raise RuntimeError("program_source:7:3: error: no such thing")
+        super().compile(library)
+
+
+def test_a_rejected_library_falls_back_to_the_cpu_and_warns_once():
+    x = np.arange(100, dtype=np.float32)
+    with standing_in(Rejecting()) as emulated, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            assert np.array_equal(mi.cumsum(mx.array(x)), x.cumsum())
+        assert not emulated.plans
+        # The other libraries stay in use, also on what the CPU kernel made.
+        assert mi.take(mi.cumsum(mx.array(x)), mx.array([4])).tolist() == [10]
+        assert len(emulated.plans) == 1
+    [warning] = caught
+    assert warning.category is RuntimeWarning
+    assert "scan:Sum<float>" in str(warning.message)
+    assert "program_source:7:3: error: no such thing" in str(warning.message)
+
+
+def test_too_many_dimensions_fall_back_to_the_cpu():
+    x = np.arange(2**13, dtype=np.int32).reshape((2,) * 13)
+    with standing_in(Emulated()) as emulated:
+        assert np.array_equal(mi.cumsum(mx.array(x), 3), x.cumsum(3))
+    assert not emulated.plans
