@@ -32,7 +32,7 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
   long batch = locate<2>(args.batches, group.y).of[kMask];
-  long end = min((group.x + 1) * args.span, args.length);
+  long end = (group.x + 1) * args.span;
   uint count = 0;
   for (long first = group.x * args.span + tid * kFlags; first < end; first += kFlagTile) {
     count += popcount(true_entries(mask, args, batch, first));
@@ -54,7 +54,7 @@ inline void store_coordinates(device char* out, constant CompactArgs& args, long
 struct Tile {
   long first;
   long rank;
-  int count;
+  long count;
   const threadgroup ushort* places;
 };
 
@@ -135,7 +135,7 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
     threadgroup_barrier(mem_flags::mem_threadgroup);
     long room = expands ? end - first : args.capacity - before;
     long count = expands ? kFlagTile : prefix.total;
-    Tile tile = {first, before, room < count ? int(room > 0 ? room : 0) : int(count), places};
+    Tile tile = {first, before, min(room, count), places};
     write_tile(out, values + at.of[kValues], source + at.of[kSource], args, tile, tid);
     before += prefix.total;
   }

@@ -56,7 +56,7 @@ inline Key key_at(Row row, uint position) {
                      data.type);
 }
 
-// Keys beyond the row's end are 0, and have no bit in `present`.
+// Keys beyond the row's end have no bit in `present`. They are 0, so they rank after all others.
 template <typename Key, int kCount>
 struct KeyRun {
   Key of[kCount];

@@ -61,8 +61,8 @@ inline bool needs_search(thread const RowState& state, uint search, uint vocabul
 inline Target target_of(Filters filters, uint search, uint vocabulary) {
   if (search == kTopPSearch)
     return {ulong(clamp(filters.top_p, 0.0f, 0.99999994f) * 4294967296.0f), true};
-  return {search == kTopKSearch ? top_k_count(filters, vocabulary) : uint(filters.min_tokens),
-          false};
+  if (search == kTopKSearch) return {top_k_count(filters, vocabulary), false};
+  return {min(uint(filters.min_tokens), vocabulary), false};
 }
 
 // Each span's largest key, and the start of the first run that holds it.
@@ -201,7 +201,7 @@ kernel void finish_cut(device ulong* histograms [[buffer(0)]],
     if (tid < state.listed) lists[tid] = list[tid];
   }
   Token token = listed_token(row, lists, state.listed, tid);
-  ulong mine = tid < state.listed ? 1 : 0;
+  ulong mine = 1;
   ulong wanted = min(uint(target.amount), state.listed);
   if (target.is_share) {
     Masses masses = nucleus_masses(row, state, sample);

@@ -58,7 +58,6 @@ inline void list_best(thread const KeyRun<Key, kBucket>& keys, uint first, uint 
     above |= uint(keys.of[j] > threshold) << j;
     ties |= uint(keys.of[j] == threshold) << j;
   }
-  ties &= keys.present;
   Prefix<uint> both = group_sum(popcount(above) << 16 | popcount(ties), totals, tid);
   uint ties_kept = k - (both.total >> 16);
   uint tie = both.before & 0xffff;

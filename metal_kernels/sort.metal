@@ -17,7 +17,7 @@ kernel void read_keys(device Key* keys [[buffer(0)]], const device char* data [[
   keys[number] = key_at<Key>(row_at(data, args, item.quotient), uint(item.remainder));
 }
 
-// Ids that belong to no group sort after all the others.
+// Ids that belong to no group resolve to -1, which sorts after all the others.
 kernel void read_groups(device Key* keys [[buffer(0)]], const device char* data [[buffer(1)]],
                         constant RowArgs& args [[buffer(2)]],
                         constant GroupArgs& groups [[buffer(3)]],
@@ -29,7 +29,7 @@ kernel void read_groups(device Key* keys [[buffer(0)]], const device char* data 
   if (item.quotient >= args.count) return;
   long id = load<long>(data + offset_of(args.rows, 0, item.quotient), args.data, item.remainder);
   long position = resolve(id, args.data.type, groups.groups, bounds_of(groups.bounds));
-  keys[number] = Key(position < 0 ? groups.groups : position);
+  keys[number] = Key(position);
   if (position < 0 && raises(groups.bounds.mode)) raise_flag(flag);
 }
 

@@ -98,7 +98,7 @@ inline void weigh_span(thread const Source& source, SearchMemory memory, constan
     KeyRun<Key, kRun> keys = keys_at<Key, kRun>(source.row, first);
     MI_UNROLL for (int j = 0; j < kRun; ++j) {
       Key leading = keys.of[j] >> shift;
-      if (has_bit(keys.present, j) && leading >> 8 == Key(progress.prefix))
+      if (leading >> 8 == Key(progress.prefix))
         add_to_bin(bins, uint(leading) % kBins, weight(source, keys.of[j], first + j));
     }
   }
@@ -114,9 +114,7 @@ inline ulong weigh_runs(thread const Source& source, uint first, uint end, uint 
   ulong total = 0;
   for (; first < end; first += stride) {
     KeyRun<Key, kRun> keys = keys_at<Key, kRun>(source.row, first);
-    MI_UNROLL for (int j = 0; j < kRun; ++j) {
-      if (has_bit(keys.present, j)) total += weight(source, keys.of[j], first + j);
-    }
+    MI_UNROLL for (int j = 0; j < kRun; ++j) { total += weight(source, keys.of[j], first + j); }
   }
   return total;
 }
@@ -135,13 +133,12 @@ inline uint find_crossing(thread const Source& source, constant RowArgs& args, u
     if (stretch == 1) return has_found ? begin : kAllTies;
     Progress found = announced(has_found, begin, wanted - before, chosen);
     wanted = found.wanted;
-    uint end = min(uint(found.prefix) + stretch, args.length);
     stretch = stretch <= kThreads ? 1 : (stretch + kTile - 1) / kTile * kRun;
     begin = uint(found.prefix) + tid * stretch;
     mine = 0;
     if (stretch > 1) {
-      mine = weigh_runs<Key>(source, begin, min(begin + stretch, end), kRun);
-    } else if (begin < end) {
+      mine = weigh_runs<Key>(source, begin, begin + stretch, kRun);
+    } else if (begin < args.length) {
       mine = weight(source, key_at<Key>(source.row, begin), begin);
     }
   }

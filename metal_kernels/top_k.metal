@@ -104,7 +104,7 @@ inline uint ahead_of(Cut<Key> cut, thread const KeyRun<Key, kRun>& keys, uint fi
   MI_UNROLL for (uint j = 0; j < kRun; ++j) {
     ahead |= uint(keeps(cut, keys.of[j], first + j) && first + j != cut.last) << j;
   }
-  return ahead & keys.present;
+  return ahead;
 }
 
 kernel void count_winners(device uint* counts [[buffer(0)]], const device char* data [[buffer(1)]],

@@ -16,13 +16,14 @@ from tests.test_metal_kernels import CASES, check
 
 FOLDER = Path(metal_kernels.__file__).parent
 TIMEOUT = 60
+SURVIVES, INVALID = -1, -2
 
 _BALANCED = r"(?:[^()]|\((?:[^()]|\([^()]*\))*\))"
 _TERM = r"(?:[\w.]+|\([\w. +]+\))"
 _SUM = rf"{_TERM}(?: [-+*/] {_TERM})*"
 _LIMIT = (
     r"(?:[\w.]+\.)?(?:count|length|end|size|positions|slots|rows|tiles|spans|k|kept|listed|"
-    r"capacity|offsets)\b(?: [*/] [\w.]+)?"
+    r"capacity|offsets|vocabulary)\b(?: [*/] [\w.]+)?"
 )
 # Each pattern, and what stands in its place once the check is gone.
 RULES = [
@@ -30,15 +31,15 @@ RULES = [
     (rf"{_SUM} >= {_LIMIT}(?=\) (return|continue))", "false"),
     (rf"(?:(?<=if \()|(?<=&& )|(?<== )|(?<=return )){_SUM} < {_LIMIT}(?=\)| \?| &&)", "true"),
     (r"\b(position|row|winner|begin) < 0\b", "false"),
-    (r"\bfirst > 0\b|\b\w*(\.present|present|wanted) != 0(?=\) maxima| \?|\) \{\n +store)", "true"),
+    (r"\bfirst > 0\b|(?<=&& )[\w.]*present != 0", "true"),
     (r"[\w.\[\]]+ == kNoSlot", "false"),
     (r"\w+ != kNoSlot", "true"),
     (r"has_bit\([^(),]*(wanted|present|inside|taken), \w( - 1)?\)", "true"),
     (r"(?<=&= )(keys\.)?present|(?<=& )keys\.present", "~0U"),
     (rf"within<(\w+)>\((?!k\w+\)){_BALANCED}*\)", r"within<\1>(\1)"),
     (rf"\bmin\(({_BALANCED}+?), {_LIMIT}(?: - 1)?\)", r"(\1)"),
-    (r"\broom < count\b|\broom > 0\b", lambda match: str(">" in match[0]).lower()),
-    (rf"(?<!bool )\b(is_inside|is_valid_offset|is_valid)\({_BALANCED}*\)", "true"),
+    (r"\bmin\(room, count\)", "count"),
+    (rf"(?<!bool )\b(is_inside|is_valid_offset)\({_BALANCED}*\)", "true"),
 ]
 
 
@@ -54,9 +55,8 @@ def mutants(path):
     start = text.index("\n", max(text.rfind("#include"), text.find("#pragma once")))
     for pattern, replacement in RULES:
         for match in re.compile(pattern).finditer(text, start):
-            new = replacement(match) if callable(replacement) else match.expand(replacement)
             line = text.count("\n", 0, match.start()) + 1
-            after = text[start : match.start()] + new + text[match.end() :]
+            after = text[start : match.start()] + match.expand(replacement) + text[match.end() :]
             yield Mutant(f"{path.name}:{line}: {match[0]}", text[start:], after)
 
 
@@ -80,18 +80,18 @@ def try_cases(mutant, cases, progress):
             check(case, backends.Emulated())
     except CompileError as error:
         print(error, file=sys.stderr)
-        progress.value = -2
+        progress.value = INVALID
     except Exception:
         return
     else:
-        progress.value = -1
+        progress.value = SURVIVES
 
 
 def verdict(mutant, cases):
-    """The position of the case that fails, -1 if none does, or -2 if the mutant is no valid MSL."""
+    """The position of the case that fails, or SURVIVES or INVALID, and whether time ran out."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["scripts.mutate_kernels"])
-    progress = context.Value("i", -2)
+    context.set_forkserver_preload(["tests.test_metal_kernels", "tests.emulator"])
+    progress = context.Value("i", INVALID)
     # A kernel without its guard may never end, which counts as a failure.
     process = context.Process(target=try_cases, args=(mutant, cases, progress))
     process.start()
@@ -116,7 +116,10 @@ def main(names):
             total += 1
             if position < 0:
                 survivors += 1
-                print(f"{mutant.place}: {'SURVIVES' if position == -1 else 'INVALID'}", flush=True)
+                print(
+                    f"{mutant.place}: {'SURVIVES' if position == SURVIVES else 'INVALID'}",
+                    flush=True,
+                )
                 continue
             print(f"{mutant.place}: {'hangs' if timed_out else 'fails'} {chosen[position][0]!r}")
             # The next mutant is likely to fail the same case.

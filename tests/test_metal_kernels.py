@@ -67,12 +67,17 @@ CASES = {
     ),
     "index_put, many": lambda: mi.index_put(floats(30, 3), ids(30, 41), floats(41, 3), mode="drop"),
     "index_add": lambda: mi.index_add(floats(30, 3), ids(30, 43), floats(43, 3), mode="drop"),
+    "index_add, last axis": lambda: mi.index_add(
+        floats(3, 9), ids(9, 43), floats(3, 43), 1, mode="drop"
+    ),
     "index_add, slot 0": lambda: mi.index_add(floats(3), lazy([0, 0, 0]), floats(3)),
     "index_add, whole runs": lambda: mi.index_add(floats(3), ints(3, 64), floats(64)),
     "index_add, hot": lambda: mi.index_add(
         floats(300), one_hot_slot(4501, 300), floats(4501), mode="drop"
     ),
-    "index_reduce": lambda: mi.index_reduce(floats(5), ints(5, 43), floats(43) - 9, reduce="max"),
+    "index_reduce": lambda: mi.index_reduce(
+        floats(5), ints(5, 43), floats(43) - 9, reduce="max", include_self=False
+    ),
     "where": lambda: mi.where(flags(3, 7), floats(3, 7), floats(7)),
     "where, transposed": lambda: mi.where(floats(5, 19), floats(19, 5, dtype=mx.int8).T, 3),
     "arange": lambda: mi.arange(3, 300),
@@ -101,6 +106,7 @@ CASES = {
     "segment_softmax, few offsets": lambda: mi.segment_softmax(floats(43), lazy([2, 5, 40])),
     "repeat": lambda: mi.repeat(floats(30), ints(2, 30), size=301),
     "repeat, mostly empty": lambda: mi.repeat(floats(90), ints(9, 90) // 8, size=13),
+    "repeat, vmapped": lambda: mx.vmap(lambda n: mi.repeat(floats(5), n, size=9))(ints(3, 2, 5)),
     "repeat, fault": lambda: mi.repeat(floats(3), lazy([2, -1, 2]), size=9),
     "group_by": lambda: mi.group_by(ids(300, 4501), 300, mode="drop"),
     "group_by, many spans": lambda: mi.group_by(ints(5, 70_001), 5),
@@ -123,6 +129,7 @@ CASES = {
     "sample, last": lambda: draw(best_last(4101), top_p=0.9),
     "sample, shortlist": lambda: draw(logits(2, 9001), top_k=40, top_p=0.01, min_tokens_to_keep=2),
     "sample, tiny": lambda: draw(logits(2, 5), top_k=3, min_p=0.9, min_tokens_to_keep=4),
+    "sample, keeps all": lambda: draw(logits(2, 5), min_p=0.9, min_tokens_to_keep=300),
     "sample, per row": lambda: draw(logits(4, 4101), order="transformers", **ROW_SETTINGS),
     "sample, greedy": lambda: draw(floats(2, 4101), temperature=mx.array([0.0, 1.0])),
     "sample, fault": lambda: draw(mx.full((2, 9), mx.nan), top_k=3, top_p=0.5),

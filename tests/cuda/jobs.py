@@ -35,7 +35,7 @@ def owner(view):
 
 
 class Job:
-    """Fields are arrays, None for one left out, integers, tuples for structs and lists for vectors."""
+    """Fields are arrays (None if left out), integers, tuples for structs and lists for vectors."""
 
     def __init__(self, kind, *fields):
         self.arrays = []
