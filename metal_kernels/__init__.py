@@ -27,7 +27,7 @@ _SCANS = (
 LIBRARIES = (
     *("gather", "elementwise", "compact", "sample"),
     *(f"{file}:{key}" for file in ("sort", "top_k") for key in ("uint", "ulong")),
-    *(f"{file}:{op}" for file in ("reduce", "scatter") for op in _REDUCTIONS),
+    *(f"{file}:{op}" for file in ("reduce", "scatter") for op in (*_REDUCTIONS, "Sum<Floats>")),
     *(f"scan:{op}" for op in _SCANS),
 )
 

@@ -5,13 +5,15 @@
 // Entries have a flag `aligns` and a function batch_at(entries, first, wanted).
 #pragma once
 
-#include "runs.h"
+#include "cells.h"
 #include "shared/operators.h"
 
 using namespace mi;
 
 using Op = MI_VARIANT;
 using Value = Op::Value;
+using Cell = Cells<Value>;
+using Scalar = Cell::Scalar;
 
 // A fold, and how many entries took part.
 using Partial = Pair<Value, uint>;

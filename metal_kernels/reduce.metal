@@ -1,4 +1,4 @@
-// SegmentReduce. A thread folds one column of one segment. MI_VARIANT is the operator.
+// SegmentReduce. A thread folds one cell of one segment. MI_VARIANT is the operator.
 #include "pyramid.h"
 
 // One line of the data.
@@ -17,8 +17,7 @@ inline PlainEntries plain_entries(const device char* data, constant SegmentArgs&
 inline Batch batch_at(thread const PlainEntries& entries, long first, uint wanted) {
   constant Strand& strand = entries.args->on.strand[kSegmentData];
   uint loaded = entries.aligns ? within<kRun>(entries.args->entries - first) : wanted;
-  return {load_values<Value>(entries.data, strand, entries.offset + first * strand.step, loaded),
-          wanted};
+  return {Cell::along(entries.data, strand, entries.offset + first * strand.step, loaded), wanted};
 }
 
 // The same with rows, weights or a mask. These take more registers, so they have their own kernels.
@@ -42,8 +41,7 @@ inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
     rows.of[j] = row * strands[kSegmentData].step;
   }
   const device char* line = entries.plain.data + entries.plain.offset;
-  return {load_values_at<Value>(line, strands[kSegmentData].type, rows, piece.wanted),
-          piece.wanted};
+  return {Cell::at(line, strands[kSegmentData].type, rows, piece.wanted), piece.wanted};
 }
 
 inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wanted) {
@@ -57,11 +55,11 @@ inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wan
   Batch batch = is_present(strands[kSegmentRows]) ? gather_rows(entries, piece)
                                                   : batch_at(entries.plain, first, piece.wanted);
   if (is_present(strands[kSegmentWeights])) {
-    Run<Value, kRun> weights =
-        load_values<Value>(entries.weights, strands[kSegmentWeights],
-                           offset_of(args.on, kSegmentWeights, piece), wanted);
+    Run<Scalar, kRun> weights =
+        load_values<Scalar>(entries.weights, strands[kSegmentWeights],
+                            offset_of(args.on, kSegmentWeights, piece), wanted);
     MI_UNROLL for (int j = 0; j < kRun; ++j) batch.values.of[j] =
-        batch.values.of[j] * weights.of[j];
+        batch.values.of[j] * Cell::spread(weights.of[j]);
   }
   return batch;
 }
@@ -118,7 +116,8 @@ inline void fold_segment(thread const Entries& entries, device char* out,
   Type type = strands[kSegmentOut].type;
   out += at.of[kSegmentOut] + s * strands[kSegmentOut].step;
   if (begin < 0 || !is_valid_offset(begin, end, args.entries)) {
-    store_bits(out, width_of(type), fault_bits(type));
+    for (uint j = 0; j < sizeof(Value) / sizeof(Scalar); ++j)
+      store_bits(out + j * width_of(type), width_of(type), fault_bits(type));
     raise_flag(flag);
     return;
   }
@@ -132,9 +131,10 @@ inline void fold_segment(thread const Entries& entries, device char* out,
     total.first = Number<Value>::divide(total.first, total.second);
   } else if (is_present(strands[kSegmentInitial])) {
     total.first = Op::combine(
-        load<Value>(initial + at.of[kSegmentInitial], strands[kSegmentInitial], s), total.first);
+        Cell::spread(load<Scalar>(initial + at.of[kSegmentInitial], strands[kSegmentInitial], s)),
+        total.first);
   }
-  store(out, type, total.first);
+  Cell::put(out, type, total.first);
 }
 
 kernel void fold_plain_segments(

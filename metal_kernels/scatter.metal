@@ -19,7 +19,7 @@ inline Batch batch_at(thread const SortedUpdates& updates, long first, uint want
   Run<long, kRun> offsets = load_numbers<long>(updates.order, first, wanted);
   constant Walk& walk = updates.args->walk;
   MI_UNROLL for (int j = 0; j < kRun; ++j) offsets.of[j] = offset_of(walk, 0, offsets.of[j]);
-  return {load_values_at<Value>(updates.column, updates.args->type, offsets, wanted), wanted};
+  return {Cell::at(updates.column, updates.args->type, offsets, wanted), wanted};
 }
 
 kernel void fold_update_tiles(
@@ -94,10 +94,9 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
     if (run.of[j] == kNoSlot) starts &= ~(1U << j);
     places.of[j] = (run.of[j] * args.columns + item.remainder) * args.unit;
   }
-  Run<Value, kRun> own =
-      load_values_at<Value>(out, args.type, places, args.include_self != 0 ? starts : 0);
+  Run<Value, kRun> own = Cell::at(out, args.type, places, args.include_self != 0 ? starts : 0);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     fold = args.include_self != 0 ? Op::combine(own.of[j], batch.values.of[j]) : batch.values.of[j];
-    if (has_bit(starts, j)) store(out + places.of[j], args.type, fold);
+    if (has_bit(starts, j)) Cell::put(out + places.of[j], args.type, fold);
   }
 }

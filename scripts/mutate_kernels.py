@@ -23,7 +23,7 @@ _TERM = r"(?:[\w.]+|\([\w. +]+\))"
 _SUM = rf"{_TERM}(?: [-+*/] {_TERM})*"
 _LIMIT = (
     r"(?:[\w.]+\.)?(?:count|length|end|size|positions|slots|rows|tiles|spans|k|kept|listed|"
-    r"capacity|offsets|vocabulary)\b(?: [*/] [\w.]+)?"
+    r"capacity|offsets|vocabulary|x)\b(?: [*/] [\w.]+)?"
 )
 # Each pattern, and what stands in its place once the check is gone.
 RULES = [
@@ -38,6 +38,9 @@ RULES = [
     (r"(?<=&= )(keys\.)?present|(?<=& )keys\.present", "~0U"),
     (rf"within<(\w+)>\((?!k\w+\)){_BALANCED}*\)", r"within<\1>(\1)"),
     (rf"\bmin\(({_BALANCED}+?), {_LIMIT}(?: - 1)?\)", r"(\1)"),
+    (r"[\w.]*wanted == within<\w+>\(\w+\)|keys\.present == ~0U|(?<=&& )is_aligned", "true"),
+    (r"\b(i|span|item\.remainder) == 0(?= \?| \|\|)", "false"),
+    (r"\bmin\(end - tile, (uint\(kTile\))\)", r"\1"),
     (r"\bmin\(room, count\)", "count"),
     (rf"(?<!bool )\b(is_inside|is_valid_offset)\({_BALANCED}*\)", "true"),
 ]

@@ -70,16 +70,20 @@ CASES = {
     "index_add, last axis": lambda: mi.index_add(
         floats(3, 9), ids(9, 43), floats(3, 43), 1, mode="drop"
     ),
+    "index_add, quads": lambda: mi.index_add(
+        floats(5, 8), one_hot_slot(203, 5), floats(203, 8), mode="drop"
+    ),
     "index_add, slot 0": lambda: mi.index_add(floats(3), lazy([0, 0, 0]), floats(3)),
     "index_add, whole runs": lambda: mi.index_add(floats(3), ints(3, 64), floats(64)),
     "index_add, hot": lambda: mi.index_add(
         floats(300), one_hot_slot(4501, 300), floats(4501), mode="drop"
     ),
     "index_reduce": lambda: mi.index_reduce(
-        floats(5), ints(5, 43), floats(43) - 9, reduce="max", include_self=False
+        floats(5), lazy([2, 0, 2]), floats(3) - 9, reduce="max", include_self=False
     ),
     "where": lambda: mi.where(flags(3, 7), floats(3, 7), floats(7)),
     "where, transposed": lambda: mi.where(floats(5, 19), floats(19, 5, dtype=mx.int8).T, 3),
+    "where, unaligned": lambda: mi.where(flags(43), floats(44)[1:], 3),
     "arange": lambda: mi.arange(3, 300),
     "cumsum, long": lambda: mi.cumsum(floats(2, 9001), 1, initial=2.0),
     "cumsum, many spans": lambda: mi.cumsum(ints(9, 600_001, dtype=mx.uint8), dtype=mx.uint8),
@@ -97,10 +101,17 @@ CASES = {
     "segments, masked": lambda: mi.segment_reduce(
         floats(203), lazy([1, 5, 70, 203]), mask=flags(203)
     ),
-    "segments, negative": lambda: mi.segment_reduce(floats(9), lazy([-9, 5])),
-    "segments, too long": lambda: mi.segment_reduce(floats(9), lazy([0, 19])),
+    "segments, quads": lambda: mi.segment_reduce(
+        floats(2, 203, 8, dtype=mx.float16), lazy([1, 5, 5, 203]), "mean", axis=1, initial=3
+    ),
+    "segments, unaligned quads": lambda: mi.segment_reduce(floats(9, 12)[:, 1:9], lazy([0, 9])),
+    "segments, fault below": lambda: mi.segment_reduce(floats(9, 4), lazy([-9, 5])),
+    "segments, fault above": lambda: mi.segment_reduce(floats(9), lazy([0, 19])),
     "embedding_bag": lambda: mi.embedding_bag(
         floats(7, 3), ids(7, 99), lazy([0, 3, 99]), weights=floats(99), mode="drop"
+    ),
+    "embedding_bag, quads": lambda: mi.embedding_bag(
+        floats(7, 8), ids(7, 99), lazy([0, 3, 99]), weights=floats(99), mode="drop"
     ),
     "segment_softmax": lambda: mi.segment_softmax(floats(43, 3), lazy([2, 5, *[9] * 12, 11, 40])),
     "segment_softmax, few offsets": lambda: mi.segment_softmax(floats(43), lazy([2, 5, 40])),
@@ -129,6 +140,9 @@ CASES = {
     "sample, last": lambda: draw(best_last(4101), top_p=0.9),
     "sample, shortlist": lambda: draw(logits(2, 9001), top_k=40, top_p=0.01, min_tokens_to_keep=2),
     "sample, tiny": lambda: draw(logits(2, 5), top_k=3, min_p=0.9, min_tokens_to_keep=4),
+    "filter_logits, tiny": lambda: mi.filter_logits(
+        logits(2, 9), top_k=3, min_p=1.0, min_tokens_to_keep=7
+    ),
     "sample, keeps all": lambda: draw(logits(2, 5), min_p=0.9, min_tokens_to_keep=300),
     "sample, per row": lambda: draw(logits(4, 4101), order="transformers", **ROW_SETTINGS),
     "sample, greedy": lambda: draw(floats(2, 4101), temperature=mx.array([0.0, 1.0])),
@@ -143,7 +157,7 @@ def outcome(case):
         result = CASES[case]()
         mi.eval(result)
     except (IndexError, ValueError) as error:
-        assert "fault" in case or case.startswith("segments"), error
+        assert "fault" in case, error
         return str(error)
     return [np.array(array) for array in (result if isinstance(result, tuple) else [result])]
 

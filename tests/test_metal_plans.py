@@ -64,7 +64,7 @@ def test_segment_scratch_stops_growing():
         job = Job("Segment", data, offsets, None, None, None, None, out.T, SUM, False, DROP)
         return sum(job.plan["scratch"])
 
-    assert scratch(2**30) <= scratch(2**20) < 4 * 2**20
+    assert scratch(2**30) <= scratch(2**20) < 16 * 2**20
 
 
 def test_the_counts_command_has_a_row_for_each_call(monkeypatch, capsys):

@@ -9,20 +9,26 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+Names with_folds(Names names, const char* file, Fold fold, Type type) {
+  names.push_back(fold_library(file, fold, type));
+  if (folds_quads(fold, type)) names.push_back(quad_library(file));
+  return names;
+}
+
 Names libraries_of(const GatherJob&) { return {"gather", "elementwise"}; }
 Names libraries_of(const ScatterJob& job) {
   if (job.fold == Fold::assign) return {"gather", "elementwise"};
-  return {"gather", "elementwise", "sort:uint", fold_library("scatter", job.fold, job.out.type)};
+  return with_folds({"gather", "elementwise", "sort:uint"}, "scatter", job.fold, job.out.type);
 }
 Names libraries_of(const SelectJob&) { return {"elementwise"}; }
 Names libraries_of(const ScanJob& job) { return {fold_library("scan", job.fold, job.out.type)}; }
 Names libraries_of(const ArangeJob&) { return {"elementwise"}; }
 Names libraries_of(const SegmentJob& job) {
-  return {"elementwise", fold_library("reduce", job.fold, job.out.type)};
+  return with_folds({"elementwise"}, "reduce", job.fold, job.out.type);
 }
 Names libraries_of(const SegmentIdsJob&) { return {"elementwise"}; }
 Names libraries_of(const SegmentSoftmaxJob&) {
-  return {"elementwise", "reduce:Max<float>", "reduce:Sum<float>"};
+  return with_folds({"elementwise", "reduce:Max<float>"}, "reduce", Fold::sum, Type::f32);
 }
 Names libraries_of(const CompactJob&) { return {"compact", "elementwise"}; }
 Names libraries_of(const TopKJob& job) {

@@ -11,18 +11,18 @@ using enum Indexing::Operand;
 
 // An iteration space in bytes, as positions that each address one contiguous row.
 struct Rows {
-  // With `widens`, a row moves in the largest units that its size and alignment allow.
-  Rows(const Indexing& at, bool widens) : unit(at.dense.width()) {
+  // A row moves in the largest units, up to `widest` bytes, that its size and alignment allow.
+  Rows(const Indexing& at, int widest) : unit(at.dense.width()) {
     Operands operands = {&at.dense, &at.addressed};
     for (const Tensor& index : at.indices) operands.push_back(&index);
     positions = in_bytes(at.space(), operands);
     if (Indexing::moves_index(positions.back()) || positions.back().step[kAddressed] != unit)
       return;
     row = take_dim(positions, positions.size() - 1);
-    if (!widens || row.step[kDense] != unit) return;
+    if (row.step[kDense] != unit) return;
 
     int64_t bytes = row.size * unit;
-    uint64_t offsets = 16 | bytes | (at.dense.origin + at.dense.shift) |
+    uint64_t offsets = widest | bytes | (at.dense.origin + at.dense.shift) |
                        (at.addressed.origin + at.addressed.shift);
     for (const Dim& dim : positions) offsets |= dim.step[kDense] | dim.step[kAddressed];
     for (size_t k = 0; k < at.indices.size(); ++k) offsets |= at.axis_stride(k) * unit;
@@ -63,7 +63,7 @@ std::vector<Binding> with_indices(std::vector<Binding> bindings, const Indexing&
 }
 
 void add_move(Planner& planner, const Indexing& at, bool scatters, uint64_t fill) {
-  Rows rows(at, true);
+  Rows rows(at, kVectorBytes);
   IndexArgs args = index_args(at, rows.units(), rows.unit);
   args.scatters = scatters;
   for (int bits = 8 * at.dense.width(); bits < 64; bits *= 2) fill |= fill << bits;
@@ -93,7 +93,11 @@ void add(Planner& planner, const ScatterJob& job) {
   }
 
   bool assigns = job.fold == Fold::assign;
-  Rows rows(at, assigns);
+  int width = job.out.width();
+  bool has_quads =
+      folds_quads(job.fold, job.out.type) && Rows(at, kVectorBytes).unit >= kQuad * width;
+  int columns = has_quads ? kQuad : 1;
+  Rows rows(at, assigns ? kVectorBytes : columns * width);
   bool collides = std::any_of(rows.positions.begin(), rows.positions.end(), [](const Dim& dim) {
     return dim.size > 1 && dim.step[kAddressed] == 0;
   });
@@ -124,12 +128,13 @@ void add(Planner& planner, const ScatterJob& job) {
   Binding order = planner.scratch(4 * positions);
   slots = add_sort(planner, {Type::u32, slots, unused(), order, 1, positions, positions, 0,
                              int(std::bit_width(uint64_t(slot_count)))});
-  std::string library = fold_library("scatter", job.fold, job.out.type);
+  std::string library =
+      has_quads ? quad_library("scatter") : fold_library("scatter", job.fold, job.out.type);
   Pyramid pyramid(rows.row.size, positions);
   std::vector<Binding> bindings = {input(at.dense), input(slots), input(order), updates,
                                    constants(pyramid.shape)};
-  pyramid.build(planner, library, "fold_update_tiles", accumulator_of(job.fold, job.out.type),
-                bindings);
+  pyramid.build(planner, library, "fold_update_tiles",
+                columns * width_of(accumulator_of(job.fold, job.out.type)), bindings);
   bindings.insert(bindings.begin(), output(job.out));
   bindings.push_back(input(pyramid.memory));
   planner.per_thread(library, "fold_updates", ceil_div(positions, kRun) * rows.row.size, bindings);

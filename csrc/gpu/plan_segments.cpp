@@ -12,9 +12,9 @@ Pyramid::Pyramid(int64_t lines, int64_t entries) {
 }
 
 void Pyramid::build(Planner& planner, const std::string& library, const char* kernel,
-                    Type accumulator, std::vector<Binding> bindings) {
+                    int value_bytes, std::vector<Binding> bindings) {
   if (shape.levels == 0) return;
-  int64_t row_bytes = shape.lines * 2 * width_of(accumulator);
+  int64_t row_bytes = shape.lines * 2 * value_bytes;
   memory = planner.scratch(shape.tiles * kFanIn / (kFanIn - 1) * row_bytes);
   bindings.insert(bindings.begin(), memory);
   planner.per_thread(library, kernel, shape.tiles * shape.lines, bindings);
@@ -25,28 +25,44 @@ void Pyramid::build(Planner& planner, const std::string& library, const char* ke
   }
 }
 
+namespace {
+
+// Whether kQuad neighbouring lines make aligned vectors of data and output, and share all else.
+bool has_quads(const SegmentJob& job, const Space& lines) {
+  Steps side_by_side = {1, 1};
+  int64_t elements = lines.back().size | job.out.step() | job.data.step();
+  for (const Tensor* tensor : {&job.out, &job.data})
+    elements |= (tensor->origin + tensor->shift) / tensor->width();
+  for (size_t d = 0; d + 1 < lines.size(); ++d)
+    elements |= lines[d].step[kSegmentOut] | lines[d].step[kSegmentData];
+  return lines.back().step == side_by_side && elements % kQuad == 0;
+}
+
+}  // namespace
+
 void add(Planner& planner, const SegmentJob& job) {
   if (job.out.size() == 0) return planner.suspect_fault();
   Operands operands = {&job.out,  &job.data,    &job.initial, &job.offsets,
                        &job.rows, &job.weights, &job.mask};
-  SegmentArgs args{line_args<7>(operands, job.lines()),
-                   job.entries(),
-                   job.data.length(),
-                   job.out.step(),
-                   job.bounds,
-                   job.mean};
-  std::string library = fold_library("reduce", job.fold, job.out.type);
+  Space lines = job.lines();
+  int columns = folds_quads(job.fold, job.out.type) && has_quads(job, lines) ? kQuad : 1;
+  lines.back().size /= columns;
+  for (int64_t& step : lines.back().step) step *= columns;
+  SegmentArgs args{line_args<7>(operands, lines), job.entries(), job.data.length(),
+                   job.out.step() / columns,      job.bounds,    job.mean};
+  std::string library =
+      columns > 1 ? quad_library("reduce") : fold_library("reduce", job.fold, job.out.type);
   Pyramid pyramid(args.on.count, args.entries);
   std::vector<Binding> bindings = {input(job.data),         input(job.offsets), input(job.rows),
                                    input(job.weights),      input(job.mask),    constants(args),
                                    constants(pyramid.shape)};
   bool is_plain = !job.rows && !job.weights && !job.mask;
   pyramid.build(planner, library, is_plain ? "fold_plain_tiles" : "fold_segment_tiles",
-                accumulator_of(job.fold, job.out.type), bindings);
+                columns * width_of(accumulator_of(job.fold, job.out.type)), bindings);
   bindings.insert(bindings.begin(), output(job.out));
   bindings.insert(bindings.end(), {input(pyramid.memory), input(job.initial), planner.flag()});
-  planner.per_thread(library, is_plain ? "fold_plain_segments" : "fold_segments", job.out.size(),
-                     bindings);
+  planner.per_thread(library, is_plain ? "fold_plain_segments" : "fold_segments",
+                     job.out.size() / columns, bindings);
 }
 
 void add(Planner& planner, const SegmentIdsJob& job) {

@@ -129,6 +129,11 @@ struct Spans {
 };
 
 std::string fold_library(const char* file, Fold fold, Type type);
+// Float sums also have a library whose threads take kQuad columns each. See cells.h.
+inline bool folds_quads(Fold fold, Type type) {
+  return fold == Fold::sum && accumulator_of(fold, type) == Type::f32;
+}
+inline std::string quad_library(const char* file) { return file + std::string(":Sum<Floats>"); }
 inline std::string key_library(const char* file, Type type) {
   return file + std::string(width_of(type) == 8 ? ":ulong" : ":uint");
 }
@@ -163,7 +168,7 @@ class Pyramid {
   Pyramid(int64_t lines, int64_t entries);
 
   // `kernel` folds the lowest level. It takes the pyramid, followed by `bindings`.
-  void build(Planner& planner, const std::string& library, const char* kernel, Type accumulator,
+  void build(Planner& planner, const std::string& library, const char* kernel, int value_bytes,
              std::vector<Binding> bindings);
 
   PyramidArgs shape;

@@ -7,6 +7,8 @@ import numpy as np
 
 from tests.cuda.jobs import AFFINE, ASSIGN, DROP, LOGADDEXP, MAX, PROD, RAISE, SUM, Job, rows_at
 
+MLX_LM, TRANSFORMERS = range(2)
+
 
 class Case(NamedTuple):
     name: str
@@ -257,27 +259,33 @@ def search(rng, n):
     )
 
 
-def sample(rng, rows, vocabulary, k, p):
+def sample(rng, rows, vocabulary, k, p, order=TRANSFORMERS):
     logits, keys = 3 * normal(rng, rows, vocabulary), rng.integers(0, 2**32, (rows, 2), "u4")
     tokens, logprobs = np.empty(rows, "u4"), np.empty(rows, "f4")
     top_k, top_p = np.full(rows, k, "i4") if k else None, np.full(rows, p, "f4")
-    job = Job("Sample", logits, None, top_k, top_p, None, keys, tokens, logprobs, None, 1, 1)
+    job = Job("Sample", logits, None, top_k, top_p, None, keys, tokens, logprobs, None, 1, order)
 
     def verify(tokens, logprobs):
         weights = np.exp(-np.sort(-logits)[:, : k or None].astype("f8"))
-        kept = weights * (weights.cumsum(1) - weights < p * weights.sum(1, keepdims=True))
+        total = (weights if order == TRANSFORMERS else np.exp(logits.astype("f8"))).sum(1)
+        kept = weights * (weights.cumsum(1) - weights < p * total[:, None])
         drawn = np.exp(logits[range(rows), tokens].astype("f8"))
         assert (drawn >= 0.9999 * np.where(kept, kept, np.inf).min(1)).all()
         assert np.allclose(logprobs, np.log(drawn / kept.sum(1)), atol=1e-3)
 
     def peer(torch, logits):
-        values, order = torch.topk(logits, k) if k else torch.sort(logits, descending=True)
-        probabilities = values.softmax(1)
+        values, places = torch.topk(logits, k) if k else torch.sort(logits, descending=True)
+        probabilities = (
+            values.softmax(1) if order == TRANSFORMERS else logits.softmax(1).gather(1, places)
+        )
         kept = probabilities * (probabilities.cumsum(1) - probabilities < p)
         # Unlike torch.multinomial, this does not wait for the GPU.
-        return order.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(1, True))
+        return places.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(1, True))
 
-    name = f"sample, {logits.shape}, top_p" + f" after top_k={k}" * bool(k)
+    name = (
+        f"sample, {logits.shape}, top_p"
+        + f" {'after' if order == TRANSFORMERS else 'before'} top_k={k}" * bool(k)
+    )
     return Case(name, job, [tokens, logprobs], verify, [logits], peer)
 
 
@@ -317,6 +325,7 @@ def cases(n, families=()):
         (group_by, n // 8),
         (search, n // 16),
         *((sample, rows, vocabulary, k, 0.9) for rows in (1, batch) for k in (0, 50)),
+        *((sample, rows, vocabulary, 50, 0.9, MLX_LM) for rows in (1, batch)),
     ]:
         if make.__name__ in families or not families:
             yield make(np.random.default_rng(0), *arguments)
