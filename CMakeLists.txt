@@ -37,6 +37,7 @@ add_compile_definitions(NDEBUG)
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing -fno-trapping-math)
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csrc/primitives/*.cpp)
+# Symbols stay, so that profiles and crash reports name the kernel.
 nanobind_add_module(_ext NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(_ext PRIVATE mlx Threads::Threads)

@@ -35,9 +35,9 @@ from mlx_indexing.scatter import (
     put_along_axis,
     scatter_nd,
     scatter_reduce,
-    slice_assign,
 )
 from mlx_indexing.segments import embedding_bag, group_by, segment_reduce, segment_softmax
+from mlx_indexing.slices import slice_assign
 
 __version__ = "0.1.0"
 

@@ -97,7 +97,8 @@ def _scalar(value: Scalar, dtype: mx.Dtype | None) -> mx.array:
         limits = mx.iinfo(dtype)
         if not (math.isfinite(value.real) and limits.min <= int(value.real) <= limits.max):
             raise ValueError(f"{value} does not fit in {dtype}")
-        return mx.array(np.uint64(value.real) if dtype == mx.uint64 else int(value.real), dtype)
+        whole = int(value.real)
+        return mx.array(np.array(whole, np.uint64) if dtype == mx.uint64 else whole, dtype)
     return mx.array(value, dtype)
 
 

@@ -7,12 +7,13 @@ import warnings
 import mlx.core as mx
 
 BUILT_FOR_MLX = "0.32.5"
+INSTALLED_MLX: str = mx.__version__  # type: ignore[attr-defined]
 SIMD_LEVELS = ("baseline", "neon", "avx2", "avx512")
 
 # MLX's ABI changes between patch releases. A mismatch loads, and then hangs or corrupts memory.
-if mx.__version__ != BUILT_FOR_MLX:
+if INSTALLED_MLX != BUILT_FOR_MLX:
     raise ImportError(
-        f"mlx_indexing needs MLX {BUILT_FOR_MLX}, but MLX {mx.__version__} is installed. "
+        f"mlx_indexing needs MLX {BUILT_FOR_MLX}, but MLX {INSTALLED_MLX} is installed. "
         f"Run `pip install mlx=={BUILT_FOR_MLX}` (on Linux also mlx-cpu=={BUILT_FOR_MLX}), "
         "or reinstall an mlx_indexing that was built for your MLX."
     )

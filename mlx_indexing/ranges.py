@@ -26,7 +26,11 @@ from mlx_indexing._native import ext
 from mlx_indexing.gather import gather, take_slices
 
 _WORD = 2**64
-_NUMPY_FLOATS = {mx.float16: np.float16, mx.float32: np.float32, mx.complex64: np.float32}
+_NUMPY_FLOATS: dict[mx.Dtype, Any] = {
+    mx.float16: np.float16,
+    mx.float32: np.float32,
+    mx.complex64: np.float32,
+}
 
 
 def _number(value: Any) -> int | float:
@@ -53,7 +57,7 @@ def _length(start: float, stop: float, step: float) -> int:
     if math.isinf(step):
         return int(start < stop if step > 0 else start > stop)
     if type(start) is type(stop) is type(step) is int:
-        length = -((start - stop) // step)
+        length: float = -((start - stop) // step)
     else:
         length = (stop - start) / step
     if length > MAX_SIZE:

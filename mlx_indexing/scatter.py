@@ -1,20 +1,15 @@
 """Writing and combining at indices."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_indexing._arguments import (
     ASSIGN,
-    CLIP,
-    MAX_SIZE,
     RAISE,
     SUM,
     TRUNCATE,
-    WRAP,
     ArrayLike,
     Bounds,
     IndexMap,
@@ -23,10 +18,8 @@ from mlx_indexing._arguments import (
     Stream,
     as_array,
     as_indices,
-    as_int,
     as_size,
     as_vector,
-    axis_of,
     bounds_of,
     cast,
     concrete,
@@ -35,7 +28,7 @@ from mlx_indexing._arguments import (
     spread,
     widened,
 )
-from mlx_indexing._index_maps import coordinates_map, dims, elements_map, slices_map
+from mlx_indexing._index_maps import coordinates_map, elements_map, slices_map
 from mlx_indexing._native import ext
 
 
@@ -221,72 +214,6 @@ def scatter_nd(
     a, bounds = as_array(op, a), bounds_of(op, mode, wrap_negative)
     arrays, index_map = coordinates_map(op, a, indices, 0)
     return scatter(op, a, arrays, values, index_map, bounds, stream, reduce, include_self)
-
-
-def slice_assign(
-    a: ArrayLike,
-    values: ArrayLike,
-    start: ArrayLike,
-    axis: int = 0,
-    step: int = 1,
-    *,
-    mode: Mode = "raise",
-    wrap_negative: bool = True,
-    stream: Stream = None,
-) -> mx.array:
-    """`a` with `values` written along `axis`, at positions `start + i * step`.
-
-    `start` is one integer, or one for each entry of axis 0, as a batched KV cache needs. A negative
-    start counts from the end. A slice that does not fit is out of bounds.
-
-    >>> mi.slice_assign(mx.zeros((2, 3), mx.int32), [[1, 2], [3, 4]], [0, 1], axis=1).tolist()
-    [[1, 2, 0], [0, 3, 4]]
-    """
-    op = "slice_assign"
-    a, start, step = as_array(op, a), as_indices(op, start, "starts"), as_int(op, "step", step)
-    axis, bounds = axis_of(op, axis, a), bounds_of(op, mode, False)
-    a, values = (
-        ext.fix_shape(op, a, stream),
-        ext.fix_shape(op, as_array(op, values, a.dtype), stream),
-    )
-    if not 0 < abs(step) <= MAX_SIZE:
-        raise ValueError(f"[{op}] step must be non-zero and fit in 32 bits, but is {step}")
-    if start.ndim > 0 and (axis == 0 or start.shape not in ((1,), a.shape[:1])):
-        raise ValueError(
-            f"[{op}] start must be one integer or, unless axis is 0, one per row: "
-            f"got shape {start.shape} for axis {axis} of shape {a.shape}"
-        )
-    count = values.shape[axis - a.ndim] if values.ndim >= a.ndim - axis else 1
-    size = a.shape[axis]
-
-    steps = np.arange(0, count * step, step)
-
-    def resolved(first: Any, smaller: Callable[..., Any], larger: Callable[..., Any]) -> Any:
-        """Takes an int or an array. No axis is 2^61 long, and that limit keeps sums in range."""
-        first = smaller(first % max(size, 1) if bounds[0] == WRAP else first, 2**61)
-        first = larger(first.astype(mx.int64) if isinstance(first, mx.array) else first, -(2**61))
-        return first + (first < 0) * (size if wrap_negative else 0)
-
-    if ext.is_available(start):
-        # Positions that are computed at once are also checked at once.
-        firsts: Any = start.tolist()
-        if start.ndim:
-            column = np.array([resolved(first, min, max) for first in firsts], np.int64)[:, None]
-        indices = mx.array(steps + (column if start.ndim else resolved(firsts, min, max)))
-    else:
-        with mx.stream(stream or mx.default_device()):
-            wide = mx.expand_dims(mx.stop_gradient(start).astype(widened(start.dtype)), -1)
-            indices = resolved(wide, mx.minimum, mx.maximum) + mx.array(steps)
-    index_map = (
-        a.ndim,
-        1 << axis,
-        dims(0, a.ndim) ^ 1 << axis,
-        start.ndim | 1 << axis,
-        False,
-        False,
-    )
-    unique = bounds[0] not in (CLIP, WRAP)
-    return scatter(op, a, [indices], values, index_map, bounds, stream, unique=unique)
 
 
 def bincount(

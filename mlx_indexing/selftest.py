@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_indexing as mi
-from mlx_indexing._native import ext, metal_kernels
+from mlx_indexing._native import INSTALLED_MLX, ext, metal_kernels
 
 _DTYPES = (
     mx.float32,
@@ -35,7 +35,7 @@ def info() -> str:
         f"{name:<14}{value}"
         for name, value in {
             "mlx_indexing": mi.__version__,
-            "mlx": mx.__version__,
+            "mlx": INSTALLED_MLX,
             "numpy": np.__version__,
             "python": platform.python_version(),
             "system": platform.platform(),

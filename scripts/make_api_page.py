@@ -33,7 +33,7 @@ out      [ C  A  C ]""",
     ),
     (
         "Scatter",
-        ("scatter",),
+        ("scatter", "slices"),
         """\
 values   [ 1  2  3 ]
 indices  [ 2  0  2 ]            out[indices[i]] += values[i]

@@ -9,7 +9,7 @@ pip install -q --target "$copy/tools" --upgrade "cmake>=3.27"
 export PATH=$copy/tools/cmake/data/bin:$PATH
 cmake -S "$root" -B "$copy/objects" -DPython_EXECUTABLE="$(command -v python)" \
   -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$copy/mlx_indexing" \
-  -DCMAKE_CXX_FLAGS="-O1 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all"
+  -DCMAKE_CXX_FLAGS="-O1 -w -fsanitize=address,undefined -fno-sanitize-recover=all"
 cmake --build "$copy/objects" --parallel "$(nproc)"
 cp -r "$root"/{tests,metal_kernels,pyproject.toml} "$copy"
 cp -r "$root"/mlx_indexing/{*.py,bench} "$root/metal_kernels" "$copy/mlx_indexing"

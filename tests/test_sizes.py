@@ -56,7 +56,7 @@ def test_many_blocks_and_threads(backend, op):
 def test_heavy_duplicates_and_one_hot_slot(backend, op):
     for skew, geometry in itertools.product(("few", "hot"), SKEWED):
         for call in op.samples([geometry], skew=skew, density=1):
-            check(op, call)
+            check(op, call, repeats_factors=True)
 
 
 @for_ops(lambda op: op.indexed == "scatter" or op.name in ("bincount", "embedding_bag"))

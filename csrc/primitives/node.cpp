@@ -275,6 +275,12 @@ void Node::merge_shape(Dims& common, const Dims& shape, const Tensors& in) const
   }
 }
 
+Dims Node::common_shape(const Tensors& in) const {
+  Dims shape;
+  for (const Tensor& operand : in) merge_shape(shape, operand.shape, in);
+  return shape;
+}
+
 int Node::input_index(int i) const { return std::popcount(present_ & ((1u << i) - 1)); }
 
 void Node::allocate(const Arrays&, Arrays& outputs) const {

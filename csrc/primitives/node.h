@@ -73,6 +73,9 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   // Broadcasts `shape` into `common`, aligned at the last dimension.
   void merge_shape(Dims& common, const Dims& shape, const Tensors& in) const;
 
+  // The shape to which all operands broadcast.
+  Dims common_shape(const Tensors& in) const;
+
   // The index of operand `i` in MLX's list of inputs.
   int input_index(int i) const;
   bool has(int i) const { return present_ >> i & 1; }

@@ -12,11 +12,7 @@ class Select : public NodeWith<std::monostate> {
   const char* name() const override { return "mlx_indexing.Select"; }
 
  protected:
-  std::vector<Dims> shapes(const Tensors& in) const override {
-    Dims shape;
-    for (const Tensor& operand : in) merge_shape(shape, operand.shape, in);
-    return {shape};
-  }
+  std::vector<Dims> shapes(const Tensors& in) const override { return {common_shape(in)}; }
 
   void allocate(const Arrays& inputs, Arrays& outputs) const override {
     if (take_over(inputs[kX], outputs[0]) || take_over(inputs[kY], outputs[0])) return;

@@ -19,7 +19,14 @@ namespace math = metal::precise;
 #include <cmath>
 #include <cstdint>
 
-#define MI_FUNC inline __attribute__((always_inline))
+// Forced inlining makes a sanitizer build take many times longer.
+#ifdef __SANITIZE_ADDRESS__
+#define MI_INLINE
+#else
+#define MI_INLINE __attribute__((always_inline))
+#endif
+
+#define MI_FUNC inline MI_INLINE
 #define MI_CONSTANT inline constexpr
 #define MI_THREAD
 #define MI_BITS_AS(type, value) __builtin_bit_cast(type, value)

@@ -64,11 +64,13 @@ def assert_close(actual, expected, terms=1, floor=1.0):
         _assert_everywhere(near | (got == want) | (np.isnan(got) & np.isnan(want)), got, want)
 
 
-def assert_matches(op, call, outputs, expected=None):
+def assert_matches(op, call, outputs, expected=None, repeats_factors=False):
     expected = leaves(op.expected(call) if expected is None else expected)
     terms = max((x.size for x in call.arrays), default=1)
-    if call.kwargs.get("reduce") == "prod" and call.arrays[-1].size == 1:
-        # Products of one repeated factor round alike, so their errors add up instead of cancelling.
+    if repeats_factors and "prod" in [
+        x for x in (*call.args, *call.kwargs.values()) if isinstance(x, str)
+    ]:
+        # Products of the same factors round alike, so their errors add up instead of cancelling.
         terms **= 2
     for actual, wanted in zip(outputs, map(np.asarray, expected), strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
@@ -99,7 +101,7 @@ def fault_of(op, call):
     return None
 
 
-def check(op, call, place=to_mx):
+def check(op, call, place=to_mx, repeats_factors=False):
     """The op gives the reference's result or fault, and leaves its inputs as they were."""
     with naming(op, call, "placed by", getattr(place, "__name__", place)):
         operands = [place(x) for x in call.arrays]
@@ -111,6 +113,6 @@ def check(op, call, place=to_mx):
         else:
             result = op.run(call, operands)
             assert isinstance(result, tuple) == isinstance(expected, tuple)
-            assert_matches(op, call, fetch(result), expected)
+            assert_matches(op, call, fetch(result), expected, repeats_factors)
         for operand, original in zip(operands, call.arrays, strict=True):
             assert_same_bits(to_np(operand), original)

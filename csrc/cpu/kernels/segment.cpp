@@ -2,88 +2,14 @@
 // threads, so that one huge segment takes no longer than many small ones.
 #include <atomic>
 
-#include "cpu/kernels/addressing.h"
 #include "cpu/kernels/offsets.h"
+#include "cpu/kernels/segment_loops.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
 using enum SegmentJob::Operand;
-
-// Rows data[offsets[i]] for i in [0, count). Offsets up to `known` may be prefetched.
-template <typename T>
-struct RowBatch {
-  const char* data;
-  const int64_t* offsets;
-  const T* weights;
-  int64_t count, known, columns;
-};
-
-// Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
-// column overlap the one before instead, so only rows narrower than a vector need partial loads.
-template <template <typename> class Op, typename T, typename S, int kVectors, bool kPartial = false>
-MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns, T* totals) {
-  using V = Vector<T>;
-  const S* data = reinterpret_cast<const S*>(rows.data) + first;
-  int64_t last = kPartial ? 0 : columns - kLanes<T>;
-  auto column = [=](int v) {
-    return 2 * v < kVectors - 1 ? v * kLanes<T> : std::min<int64_t>(v * kLanes<T>, last);
-  };
-  V parts[kVectors];
-  for (V& part : parts) part = splat(Op<T>::neutral());
-  for (int64_t i = 0; i < rows.count; ++i) {
-    if (i + kRowsAhead < rows.known && rows.offsets[i + kRowsAhead] != kNowhere) {
-      const char* ahead = reinterpret_cast<const char*>(data + rows.offsets[i + kRowsAhead]);
-      for (size_t byte = 0; byte < kVectors * kLanes<T> * sizeof(S); byte += 64) {
-        __builtin_prefetch(ahead + std::min(byte, columns * sizeof(S) - 1));
-      }
-      __builtin_prefetch(ahead + columns * sizeof(S) - 1);
-    }
-    if (rows.offsets[i] == kNowhere) continue;
-    auto add = [&](auto weigh) MI_INLINE {
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        V value = load<T>(data + rows.offsets[i] + column(v), kPartial ? columns : kLanes<T>);
-        parts[v] = Op<V>::combine(parts[v], weigh(value));
-      }
-    };
-    if (rows.weights) {
-      add([weight = splat(rows.weights[i])](V value) { return value * weight; });
-    } else {
-      add([](V value) { return value; });
-    }
-  }
-  for (int v = 0; v < kVectors; ++v)
-    parts[v] = Op<V>::combine(load<T>(totals + first + column(v)), parts[v]);
-  for (int v = 0; v < kVectors; ++v) store<T>(totals + first + column(v), parts[v]);
-}
-
-// A few vectors of columns at a time stay in registers while a few rows stream past.
-template <template <typename> class Op, typename T, typename S>
-void fold_rows(const RowBatch<T>& all, T* totals) {
-  // Only floats are worth the code for every width.
-  constexpr int kMost = std::is_same_v<T, float> ? 8 : 2;
-  RowBatch<T> rows = all;
-  int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? kRowsAhead : 256;
-  for (; left > 0; left -= rows.count, rows.known -= rows.count, rows.offsets += rows.count) {
-    rows.count = std::min(left, most);
-    for (int64_t first = 0; first < rows.columns; first += kMost * kLanes<T>) {
-      int64_t columns = std::min<int64_t>(kMost * kLanes<T>, rows.columns - first);
-      int64_t vectors = ceil_div(columns, kLanes<T>);
-      if (vectors == 1) {
-        fold_columns<Op, T, S, 1, true>(rows, first, columns, totals);
-      } else if (vectors == 2) {
-        fold_columns<Op, T, S, 2>(rows, first, columns, totals);
-      } else if constexpr (kMost > 2) {
-        vectors <= 4   ? fold_columns<Op, T, S, 4>(rows, first, columns, totals)
-        : vectors <= 6 ? fold_columns<Op, T, S, 6>(rows, first, columns, totals)
-                       : fold_columns<Op, T, S, 8>(rows, first, columns, totals);
-      }
-    }
-    if (rows.weights) rows.weights += rows.count;
-  }
-}
 
 // What does not depend on the operator or the type.
 struct Layout {

@@ -183,6 +183,4 @@ MI_FUNC void for_vectors(int64_t size, F body) {
   if (kLanes<T> > 1 && i < size) body(i, size - i);
 }
 
-#define MI_INLINE __attribute__((always_inline))
-
 }  // namespace mi::cpu::MI_LEVEL
