@@ -13,7 +13,8 @@ class MetalBackend : public Backend {
  public:
   void compile(const std::string& library) override {
     std::string source = host().library_source(library);
-    auto pool = mx::metal::new_scoped_memory_pool();
+    // MLX does not export its own new_scoped_memory_pool.
+    auto pool = NS::TransferPtr(NS::AutoreleasePool::alloc()->init());
     auto& device = mx::metal::device(mx::Device::gpu);
     NS::Array* kernels =
         device.get_library(prefixed(library), [&] { return source; })->functionNames();
