@@ -54,29 +54,33 @@ inline void store_coordinates(device char* out, constant CompactArgs& args, long
 struct Tile {
   long first;
   long rank;
-  long count;
+  uint count;
   const threadgroup ushort* places;
 };
+
+// Where neighbour i of the tile's output comes from.
+template <bool kFlat>
+inline const device char* origin_of(const device char* values, const device char* source,
+                                    constant CompactArgs& args, Tile tile, uint i) {
+  bool expands = args.output == kExpanded;
+  uint place = tile.places[i];
+  if (expands && place != kUnmoved && tile.rank + place < args.capacity)
+    return source + (tile.rank + place) * args.source_step;
+  long entry = tile.first + (expands ? i : place);
+  return values + (kFlat ? entry * args.values.step : offset_of(args.entries, kValues, entry));
+}
 
 template <typename Part>
 inline void move_tile(device char* out, const device char* values, const device char* source,
                       constant CompactArgs& args, Tile tile, uint tid) {
-  bool expands = args.output == kExpanded;
-  out += (expands ? tile.first : tile.rank) * sizeof(Part);
-  for (int start = tid; start < tile.count; start += kQuad * kThreads) {
+  for (uint start = tid; start < tile.count; start += kQuad * kThreads) {
     Part parts[kQuad] = {};
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
-      int i = start + j * kThreads;
-      if (i >= tile.count) continue;
-      int place = tile.places[i];
-      const device char* from =
-          values + offset_of(args.entries, kValues, tile.first + (expands ? i : place));
-      if (expands && place != kUnmoved && tile.rank + place < args.capacity)
-        from = source + (tile.rank + place) * args.source_step;
-      parts[j] = load_as<Part>(from);
+      uint i = start + j * kThreads;
+      if (i < tile.count) parts[j] = load_as<Part>(origin_of<true>(values, source, args, tile, i));
     }
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
-      int i = start + j * kThreads;
+      uint i = start + j * kThreads;
       if (i < tile.count) store_as(out + i * sizeof(Part), parts[j]);
     }
   }
@@ -85,8 +89,16 @@ inline void move_tile(device char* out, const device char* values, const device 
 inline void write_tile(device char* out, const device char* values, const device char* source,
                        constant CompactArgs& args, Tile tile, uint tid) {
   if (args.output == kCoordinates) {
-    for (int i = tid; i < tile.count; i += kThreads)
+    for (uint i = tid; i < tile.count; i += kThreads)
       store_coordinates(out, args, tile.rank + i, tile.first + tile.places[i]);
+    return;
+  }
+  out += (args.output == kExpanded ? tile.first : tile.rank) * args.width;
+  if (args.entries.rank > 1) {
+    for (uint i = tid; i < tile.count; i += kThreads) {
+      store_bits(out + i * args.width, args.width,
+                 load_bits(origin_of<false>(values, source, args, tile, i), args.width));
+    }
   } else if (args.width == 4) {
     move_tile<uint>(out, values, source, args, tile, tid);
   } else if (args.width == 2) {
@@ -123,6 +135,8 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
   long end = min((group.x + 1) * args.span, args.length);
   bool expands = args.output == kExpanded;
   for (long first = group.x * args.span; first < end; first += kFlagTile) {
+    long room = expands ? end - first : args.capacity - before;
+    if (room <= 0) break;
     uint flags = true_entries(mask, args, at.of[kMask], first + tid * kFlags);
     Prefix<uint> prefix = group_sum(popcount(flags), totals, tid);
     uint rank = prefix.before;
@@ -133,9 +147,8 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
       for (; flags != 0; flags &= flags - 1) places[rank++] = ushort(tid * kFlags + ctz(flags));
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    long room = expands ? end - first : args.capacity - before;
     long count = expands ? kFlagTile : prefix.total;
-    Tile tile = {first, before, min(room, count), places};
+    Tile tile = {first, before, uint(min(room, count)), places};
     write_tile(out, values + at.of[kValues], source + at.of[kSource], args, tile, tid);
     before += prefix.total;
   }

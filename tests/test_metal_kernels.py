@@ -93,6 +93,7 @@ CASES = {
     "cumsum, columns": lambda: mi.cumsum(floats(75, 9), 0),
     "masked_select": lambda: mi.masked_select(floats(9001), flags(9001), size=3500),
     "masked_select, cut short": lambda: mi.masked_select(floats(9001), flags(9001), size=50),
+    "masked_select, transposed": lambda: mi.masked_select(floats(7, 9).T, flags(9, 7), size=30),
     "nonzero": lambda: mi.nonzero(floats(7, 9).T, size=70, fill_value=-1),
     "masked_scatter": lambda: mi.masked_scatter(floats(99), flags(99), floats(9), mode="drop"),
     "masked_scatter, fault": lambda: mi.masked_scatter(floats(99), flags(99), floats(9)),
