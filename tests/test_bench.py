@@ -27,7 +27,7 @@ def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
 
     monkeypatch.setattr(bench, "CASES", [Case("cumsum", "small", Variant(), wrong)])
     assert bench.main(["--seconds", "0"]) == 1
-    assert "FAILED cumsum cache: our result agrees with no peer's" in capsys.readouterr().out
+    assert "FAILED cumsum small: our result agrees with no peer's" in capsys.readouterr().out
 
 
 def test_the_seed_decides_the_shapes():
@@ -48,7 +48,7 @@ def test_summary_takes_the_fastest_peer_of_each_case():
     assert summary["overall"] == pytest.approx(
         {"cases": 2, "vs_fastest": 4, "vs_mlx": math.sqrt(128)}
     )
-    assert summary["worst"][0] == {"case": "a cache", "peer": "jax", "speedup": 2}
+    assert summary["worst"][0] == {"case": "a small", "peer": "jax", "speedup": 2}
     assert summary["tiny_cost"] == {"a tiny": 1.5}
 
 
