@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.27)
+set(CMAKE_OSX_DEPLOYMENT_TARGET
+    14.0
+    CACHE STRING "The oldest macOS that MLX supports")
 project(mlx_indexing LANGUAGES CXX)
 
 set(MI_X86_LEVELS

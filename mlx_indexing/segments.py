@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlx_indexing._arguments import (
     DROP,
+    FILL,
     INEXACT,
     MAX,
     RAISE,
@@ -33,6 +34,7 @@ from mlx_indexing._arguments import (
 )
 from mlx_indexing._index_maps import slices_map
 from mlx_indexing._native import ext
+from mlx_indexing.gather import gather
 
 
 def _offsets(
@@ -131,11 +133,13 @@ def embedding_bag(
     *,
     mode: Mode = "raise",
     wrap_negative: bool = False,
+    fill_value: ArrayLike | None = None,
     stream: Stream = None,
 ) -> mx.array:
     """`segment_reduce` of the rows `weights[i] * table[ids[i]]`, without ever storing those rows.
 
-    Negative ids are out of bounds. An id that `mode="drop"` skips does not count in a mean.
+    Negative ids are out of bounds. `mode="drop"` skips such an id, which then does not count in a
+    mean. Given a `fill_value`, it stands for a row of that value instead, and the rows are stored.
 
     >>> mi.embedding_bag(mx.array([[1, 2], [3, 4]]), [0, 1, 1], [0, 2, 3]).tolist()
     [[4, 6], [3, 4]]
@@ -149,6 +153,9 @@ def embedding_bag(
             f"[{op}] weights of shape {factors.shape} do not match ids of shape {ids.shape}"
         )
     offsets = _offsets(op, offsets, ids, 0, mode, stream)
+    if bounds[0] == FILL and fill_value is not None:
+        rows = gather(op, table, [ids], slices_map(op, table, ids, 0), bounds, fill_value, stream)
+        return _reduce(op, rows, offsets, reduce, axis, stream, weights=factors)
     return _reduce(
         op, table, offsets, reduce, axis, stream, rows=ids, bounds=bounds, weights=factors
     )

@@ -132,3 +132,12 @@ class TestOneBadIndex:
 def test_host_indices_are_checked_during_the_call(indices):
     with pytest.raises(IndexError, match=rf"^\[take\] index {np.ravel(indices)[-1]} "):
         mi.take(mx.arange(5), indices)
+
+
+def test_a_bag_skips_a_bad_id_unless_it_has_a_fill_value(backend):
+    def mean(**options):
+        table = mx.array([[2.0], [6.0]])
+        bag = mi.embedding_bag(table, [1, -1], [0, 2], "mean", [1, 3], mode="fill", **options)
+        return bag.item()
+
+    assert (mean(), mean(fill_value=0), mean(fill_value=2)) == (6, 3, 6)
