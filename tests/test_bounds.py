@@ -141,3 +141,10 @@ def test_a_bag_skips_a_bad_id_unless_it_has_a_fill_value(backend):
         return bag.item()
 
     assert (mean(), mean(fill_value=0), mean(fill_value=2)) == (6, 3, 6)
+
+
+@pytest.mark.parametrize("offsets", [[0], [0, 0], [2, 3], [0, 1]])
+def test_a_lazy_id_in_no_bag_is_still_checked(backend, offsets):
+    bags = mi.embedding_bag(mx.ones((3, 2)), mx.array([0, 7, 1]) + 0, offsets)
+    with pytest.raises(IndexError, match=r"index 7 \(at position 1\)"):
+        mi.eval(bags)

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import struct
 import subprocess
+import threading
 
 import mlx_indexing as mi
 
@@ -11,6 +12,7 @@ import mlx_indexing as mi
 class Remote:
     def __init__(self, *command):
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._lock = threading.Lock()
         atexit.register(self._process.communicate)
 
     def compile(self, library):
@@ -23,6 +25,10 @@ class Remote:
         return data
 
     def run(self, job, plan, operands):
+        with self._lock:
+            self._exchange(job, operands)
+
+    def _exchange(self, job, operands):
         *arrays, (flag, *_) = operands
         sent = [ctypes.string_at(address + low, high - low) for address, low, high, _ in arrays]
         words = (mi.get_num_threads(), len(job), *job, len(arrays))

@@ -228,6 +228,19 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
   });
 }
 
+// The rows of entries in no segment are never read, but may be out of bounds all the same.
+bool leaves_out_entries(const SegmentJob& job) {
+  Space lines = lines_of({&job.offsets});
+  std::erase_if(lines, [](const Dim& dim) { return dim.step[0] == 0; });
+  for (int64_t i = 0; i < size_of(lines); ++i) {
+    Line offsets = line_at(job.offsets, Cursor(lines, i)[0]);
+    if (read_one<int64_t>(offsets.from(job.out.length())) - read_one<int64_t>(offsets) <
+        job.entries())
+      return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 bool run(const SegmentJob& job) {
@@ -243,7 +256,7 @@ bool run(const SegmentJob& job) {
       reduce_segments<Op, T>(layout, fold_rows<Op, T, S>);
     });
   });
-  return layout.faulted;
+  return layout.faulted || (job.rows && leaves_out_entries(job));
 }
 
 }  // namespace mi::cpu::MI_LEVEL

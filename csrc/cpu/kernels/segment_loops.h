@@ -30,7 +30,7 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
     if (i + kRowsAhead < rows.known && rows.offsets[i + kRowsAhead] != kNowhere) {
       const char* ahead = reinterpret_cast<const char*>(data + rows.offsets[i + kRowsAhead]);
       for (size_t byte = 0; byte < kVectors * kLanes<T> * sizeof(S); byte += 64) {
-        __builtin_prefetch(ahead + std::min(byte, columns * sizeof(S) - 1));
+        __builtin_prefetch(ahead + std::min<size_t>(byte, columns * sizeof(S) - 1));
       }
       __builtin_prefetch(ahead + columns * sizeof(S) - 1);
     }
