@@ -1,7 +1,9 @@
 """Turns arguments, as users write them, into what the primitives take."""
 
+import contextlib
 import math
 import operator
+import reprlib
 from collections.abc import Sequence
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
@@ -82,11 +84,15 @@ def as_array(op: str, value: Any, dtype: mx.Dtype | None = None) -> mx.array:
     try:
         if isinstance(value, bool | int | float | complex):
             return _scalar(value, dtype)
-        if not isinstance(value, list | tuple):
-            # MLX takes neither negative strides nor a foreign byte order.
-            value = np.asarray(value)
-            value = value.astype(value.dtype.newbyteorder("="), order="C", copy=False)
-        return mx.array(value, dtype)
+        if isinstance(value, list | tuple):
+            # MLX keeps the lazy arrays in a list lazy, but refuses one that holds NumPy's.
+            with contextlib.suppress(ValueError, RuntimeError):
+                return mx.array(value, dtype)
+        array = np.asarray(value)
+        if array.dtype.kind in "OSUMm":
+            raise TypeError(f"{reprlib.repr(value)} is not made of numbers that fit in 64 bits")
+        # MLX takes neither negative strides nor a foreign byte order.
+        return mx.array(array.astype(array.dtype.newbyteorder("="), order="C", copy=False), dtype)
     except (ValueError, OverflowError, RuntimeError, TypeError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"[{op}] cannot make an array of this {type(value).__name__}: {error}") from None

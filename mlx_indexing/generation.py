@@ -108,7 +108,9 @@ def _add_bias(ids: mx.array, biases: mx.array, _: ArrayLike, logits: mx.array) -
 def _penalize(
     kind: str, penalty: float, context: int | None, tokens: ArrayLike, logits: mx.array
 ) -> mx.array:
-    history = as_indices("apply_penalties", tokens, "tokens")
+    # An empty history may be mx.array([]), which is float32.
+    is_empty = isinstance(tokens, mx.array) and tokens.size == 0
+    history = as_indices("apply_penalties", [] if is_empty else tokens, "tokens")
     if context and history.shape[-1] > context:
         history = history[..., -context:]
     return apply_penalties(logits, history, stream=None, **{kind: penalty})

@@ -169,16 +169,16 @@ def unique(
     axis = None if axis is None else axis_of(op, axis, a)
     keys = mx.flatten(a, stream=stream) if axis is None else _slice_keys(op, a, axis, stream)
     order, firsts = ext.sort(op, keys, -1, DROP, stream)
-    pads = size is not None and fill_value is not None
+    fill = None if size is None else fill_value
     size = result_size(op, firsts, size, stream)
-    if keys.size == 0 and size > 0 and fill_value is None:
+    if keys.size == 0 and size > 0 and fill is None:
         raise ValueError(f"[{op}] an empty array needs a fill_value to give size={size}")
 
     starts = mx.squeeze(compacted(op, firsts, None, size, 0, stream), 0, stream=stream)
     index = take_slices(op, order, starts, 0, stream)
     results = [take_slices(op, a, index, axis, stream)]
-    if pads and fill_value is not None:
-        results[0] = pad_after(op, results[0], firsts, fill_value, stream, axis or 0)
+    if fill is not None:
+        results[0] = pad_after(op, results[0], firsts, fill, stream, axis or 0)
     if return_index:
         results.append(index)
     if return_inverse or return_counts:

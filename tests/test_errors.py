@@ -2,9 +2,11 @@
 
 import inspect
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlx_indexing as mi
 from tests.table import for_ops, takes_indices
 from tests.table.arrays import to_mx
 from tests.table.checks import naming
@@ -58,3 +60,20 @@ def test_an_unknown_mode(op):
 def test_an_unknown_reduction(op):
     for call in op.samples(ORDINARY):
         assert "median" in str(refusal(op, call.with_options(reduce="median"), ValueError))
+
+
+@pytest.mark.parametrize("value", [None, "1", [1, None], [2**70]])
+def test_what_is_not_numbers_is_named(value):
+    with pytest.raises(TypeError, match=r"\[cumsum\] .* is not made of numbers"):
+        mi.cumsum(value)
+
+
+def test_a_list_may_hold_numpy_values():
+    rows = np.array([[1, 2], [3, 4]], np.float32)
+    assert mi.cumsum(list(rows), 0).tolist() == [[1, 2], [4, 6]]
+    assert mi.cumsum(list(rows[0])).tolist() == [1, 3]
+
+
+def test_an_empty_history_may_have_any_dtype():
+    (penalize,) = mi.make_logits_processors(repetition_penalty=2.0)
+    assert penalize(mx.array([]), mx.array([[1.0, 2.0]])).tolist() == [[1, 2]]
