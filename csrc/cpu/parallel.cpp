@@ -1,16 +1,17 @@
 #include "cpu/parallel.h"
 
 #include <atomic>
-
 #include <condition_variable>
 #include <deque>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #ifdef __APPLE__
 #include <dispatch/dispatch.h>
 #else
+#include <pthread.h>
 #include <sched.h>
 #endif
 
@@ -18,23 +19,47 @@ namespace mi::cpu {
 
 namespace {
 
-struct Queue {
-  int64_t count;
-  void (*task)(void*, int64_t);
-  void* context;
-  std::atomic<int64_t> started = 0, finished = 0;
-  std::atomic<bool> out_of_memory = false;
-
-  void drain() {
-    for (int64_t i = started++; i < count; i = started++) {
-      try {
-        task(context, i);
-      } catch (const std::bad_alloc&) {
-        out_of_memory = true;
-      }
-      ++finished;
+// A thread works through its own lane before it helps in the others. So consecutive jobs find their
+// parts of an array in the same core's cache, and threads do not fault in the same huge page.
+class Queue {
+ public:
+  Queue(int64_t count, int lanes, void (*task)(void*, int64_t), void* context)
+      : lanes_(lanes), unfinished_(count), task_(task), context_(context) {
+    for (int i = 0; i < lanes; ++i) {
+      lanes_[i].next = count * i / lanes;
+      lanes_[i].end = count * (i + 1) / lanes;
     }
   }
+
+  void drain(size_t own_lane) {
+    int64_t done = 0;
+    for (size_t step = 0; step < lanes_.size(); ++step) {
+      Lane& lane = lanes_[(own_lane + step) % lanes_.size()];
+      for (int64_t i; (i = lane.next++) < lane.end; ++done) {
+        try {
+          task_(context_, i);
+        } catch (const std::bad_alloc&) {
+          out_of_memory = true;
+        }
+      }
+    }
+    unfinished_ -= done;
+  }
+
+  bool is_finished() const { return unfinished_ == 0; }
+
+  std::atomic<bool> out_of_memory = false;
+
+ private:
+  struct alignas(128) Lane {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  std::vector<Lane> lanes_;
+  std::atomic<int64_t> unfinished_;
+  void (*task_)(void*, int64_t);
+  void* context_;
 };
 
 #ifdef __APPLE__
@@ -43,7 +68,7 @@ int usable_cores() { return int(std::thread::hardware_concurrency()); }
 
 void drain_together(const std::shared_ptr<Queue>& queue, int threads) {
   dispatch_apply_f(threads, DISPATCH_APPLY_AUTO, queue.get(),
-                   [](void* shared, size_t) { static_cast<Queue*>(shared)->drain(); });
+                   [](void* shared, size_t lane) { static_cast<Queue*>(shared)->drain(lane); });
 }
 
 #else
@@ -59,45 +84,82 @@ class Helpers {
  public:
   void invite(const std::shared_ptr<Queue>& queue, int count) {
     std::unique_lock lock(mutex_);
-    try {
-      for (; threads_ < count; ++threads_) std::thread([this] { serve(); }).detach();
-    } catch (const std::system_error&) {
-      // The job gets done by the threads that exist.
+    while (int(helpers_.size()) < count && hire()) {
     }
-    std::erase_if(invitations_, [](const auto& old) { return old->started >= old->count; });
+    std::erase_if(invitations_, [](const auto& old) { return old->is_finished(); });
     invitations_.insert(invitations_.end(), count, queue);
     has_invitations_ = true;
+    for (Helper& helper : helpers_) move_off_this_core(helper);
     lock.unlock();
     while (count-- > 0) invited_.notify_one();
   }
 
  private:
-  [[noreturn]] void serve() {
+  struct Helper {
+    pthread_t thread;
+    std::atomic<int> polling_on = -1;  // a core
+  };
+
+  bool hire() {
+    Helper& helper = helpers_.emplace_back();
+    try {
+      std::thread thread([this, &helper] { serve(helper); });
+      helper.thread = thread.native_handle();
+      thread.detach();
+      return true;
+    } catch (const std::system_error&) {
+      // The job gets done by the threads that exist.
+      helpers_.pop_back();
+      return false;
+    }
+  }
+
+  // A polling helper that gave way to this thread would wait behind it for the whole job, because
+  // the scheduler looks for an idle core only when a thread wakes.
+  static void move_off_this_core(Helper& helper) {
+    int core = sched_getcpu();
+    cpu_set_t allowed, others;
+    if (helper.polling_on != core ||
+        pthread_getaffinity_np(helper.thread, sizeof allowed, &allowed))
+      return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (pthread_setaffinity_np(helper.thread, sizeof others, &others) == 0) {
+      pthread_setaffinity_np(helper.thread, sizeof allowed, &allowed);
+    }
+  }
+
+  [[noreturn]] void serve(Helper& self) {
     for (;;) {
-      spin_briefly([this] { return has_invitations_.load(); });
+      // The thread that waits in mx.eval is often woken on this core, and must not wait for it.
+      spin_briefly([&] {
+        self.polling_on = sched_getcpu();
+        return has_invitations_ || (std::this_thread::yield(), has_invitations_);
+      });
+      self.polling_on = -1;
       std::unique_lock lock(mutex_);
       invited_.wait(lock, [this] { return !invitations_.empty(); });
       std::shared_ptr<Queue> queue = std::move(invitations_.front());
       invitations_.pop_front();
       has_invitations_ = !invitations_.empty();
       lock.unlock();
-      queue->drain();
+      queue->drain(sched_getcpu());
     }
   }
 
   std::mutex mutex_;
   std::condition_variable invited_;
+  std::deque<Helper> helpers_;
   std::deque<std::shared_ptr<Queue> > invitations_;
   std::atomic<bool> has_invitations_ = false;
-  int threads_ = 0;
 };
 
 void drain_together(const std::shared_ptr<Queue>& queue, int threads) {
   // Never freed: its threads run until the process ends.
   static Helpers& helpers = *new Helpers;
   helpers.invite(queue, threads - 1);
-  queue->drain();
-  wait_until([&] { return queue->finished == queue->count; });
+  queue->drain(sched_getcpu());
+  wait_until([&] { return queue->is_finished(); });
 }
 
 #endif
@@ -110,12 +172,12 @@ int thread_count() { return configured_threads; }
 
 void set_thread_count(int count) { configured_threads = count; }
 
-void run_tasks(int64_t count, int threads, void (*task)(void*, int64_t), void* context) {
+void run_tasks(int64_t count, int threads, int lanes, void (*task)(void*, int64_t), void* context) {
   if (threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(context, i);
     return;
   }
-  std::shared_ptr<Queue> queue(new Queue{count, task, context});
+  auto queue = std::make_shared<Queue>(count, lanes, task, context);
   drain_together(queue, threads);
   if (queue->out_of_memory) throw std::bad_alloc();
 }

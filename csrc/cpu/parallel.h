@@ -15,6 +15,9 @@ void set_thread_count(int count);
 // Work that moves fewer bytes than this is done before another thread would wake.
 inline constexpr int64_t kParallelBytes = 512 << 10;
 
+// Smaller pieces of a job leave less waiting at its end, but each costs a start.
+inline constexpr int64_t kPieceBytes = 256 << 10;
+
 inline int threads_for(int64_t bytes) {
   return int(std::clamp<int64_t>(2 * bytes / kParallelBytes, 1, thread_count()));
 }
@@ -33,28 +36,29 @@ void wait_until(F is_ready) {
   for (spin_briefly(is_ready); !is_ready();) std::this_thread::yield();
 }
 
-void run_tasks(int64_t count, int threads, void (*task)(void*, int64_t), void* context);
+// The tasks are divided into `lanes` consecutive shares, and each share's start in order.
+void run_tasks(int64_t count, int threads, int lanes, void (*task)(void*, int64_t), void* context);
 
-// Calls task(i) for each i in [0, count), starting them in that order. `bytes` is the memory
-// traffic that the whole job is worth. If a task runs out of memory, the caller gets the exception.
+// Calls task(i) for each i in [0, count). `bytes` is the memory traffic that the whole job is
+// worth. With `in_order`, tasks start in that order. If one runs out of memory, the caller gets the
+// exception.
 template <typename F>
-void parallel_for(int64_t count, int64_t bytes, F task) {
+void parallel_for(int64_t count, int64_t bytes, F task, bool in_order = false) {
   int threads = int(std::min<int64_t>(threads_for(bytes), count));
-  run_tasks(count, threads, [](void* f, int64_t i) { (*static_cast<F*>(f))(i); }, &task);
+  run_tasks(
+      count, threads, in_order ? 1 : threads, [](void* f, int64_t i) { (*static_cast<F*>(f))(i); },
+      &task);
 }
 
 // Calls task(begin, end) on pieces of [0, count). Their bounds depend on the number of threads.
 template <typename F>
 void parallel_ranges(int64_t count, int64_t bytes, F task) {
   int threads = threads_for(bytes);
-  int64_t pieces = std::min<int64_t>(count, threads == 1 ? 1 : 8 * threads);
+  int64_t pieces = std::min<int64_t>(
+      count,
+      threads == 1 ? 1 : std::clamp<int64_t>(bytes / threads / kPieceBytes, 4, 32) * threads);
   auto bound = [=](int64_t i) { return count / pieces * i + std::min(i, count % pieces); };
-  // Tasks that start together lie far apart, so that they do not fault in the same huge page.
-  int64_t lanes = pieces % threads == 0 ? threads : 1;
-  parallel_for(pieces, bytes, [&](int64_t i) {
-    int64_t piece = i % lanes * (pieces / lanes) + i / lanes;
-    task(bound(piece), bound(piece + 1));
-  });
+  parallel_for(pieces, bytes, [&](int64_t i) { task(bound(i), bound(i + 1)); });
 }
 
 // The least non-negative result of search(i) for i in [0, count), or -1. Results rise with i.

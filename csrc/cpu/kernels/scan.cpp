@@ -146,20 +146,24 @@ class Scan {
     int64_t chunks = ceil_div(axis_.size, kChunk);
     std::atomic<int64_t> turn = 0;
     Carry handed;
-    parallel_for(size_of(lines_) * chunks, bytes_, [&](int64_t task) {
-      Buffers buffers;
-      Steps at = Cursor(lines_, task / chunks).offsets();
-      int64_t begin = task % chunks * kChunk, end = std::min(begin + kChunk, axis_.size);
-      Carry total = Loops::start();
-      for_blocks(begin, end, [&](int64_t first, int64_t count) {
-        total = Running<Op<V>>::push(total, Loops::total(stage(at, axis_, first, count, buffers)));
-      });
-      wait_until([&] { return turn.load(std::memory_order_acquire) == task; });
-      Carry carry = begin == 0 ? seed(at) : handed;
-      handed = Running<Op<V>>::push(carry, total.first);
-      turn.store(task + 1, std::memory_order_release);
-      along(at, begin, end, carry, buffers);
-    });
+    parallel_for(
+        size_of(lines_) * chunks, bytes_,
+        [&](int64_t task) {
+          Buffers buffers;
+          Steps at = Cursor(lines_, task / chunks).offsets();
+          int64_t begin = task % chunks * kChunk, end = std::min(begin + kChunk, axis_.size);
+          Carry total = Loops::start();
+          for_blocks(begin, end, [&](int64_t first, int64_t count) {
+            total =
+                Running<Op<V>>::push(total, Loops::total(stage(at, axis_, first, count, buffers)));
+          });
+          wait_until([&] { return turn.load(std::memory_order_acquire) == task; });
+          Carry carry = begin == 0 ? seed(at) : handed;
+          handed = Running<Op<V>>::push(carry, total.first);
+          turn.store(task + 1, std::memory_order_release);
+          along(at, begin, end, carry, buffers);
+        },
+        true);
   }
 
   void across() {
