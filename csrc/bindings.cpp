@@ -224,6 +224,7 @@ NB_MODULE(_ext, m) {
   m.def("check_size", [](const std::string& op, const Dims& shape, mx::Dtype dtype) {
     checked_shape(op, shape, dtype);
   });
+  m.def("evaluate_now", Node::evaluate_now);
   m.def("is_available", [](const array& a) { return a.is_available(); });
   m.def("is_tracer", [](const array& a) { return a.is_tracer(); });
   m.def("is_tracing_shapeless", is_tracing_shapeless);

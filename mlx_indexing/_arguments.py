@@ -209,6 +209,7 @@ def mean_of(total: mx.array, count: mx.array, dtype: mx.Dtype, stream: Stream) -
 def concrete(op: str, argument: str, scalar: mx.array) -> int:
     """Evaluates a size that depends on data."""
     try:
+        ext.evaluate_now(scalar)
         value = int(scalar)
     except (ValueError, RuntimeError) as error:
         if not ext.is_tracer(scalar):

@@ -73,6 +73,7 @@ def _without_masks(
 def _count(op: str, mask: mx.array) -> int:
     count = count_true(op, mask, None)
     try:
+        ext.evaluate_now(count)
         return int(count)
     except (ValueError, RuntimeError):
         if not ext.is_tracer(count):

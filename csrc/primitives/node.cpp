@@ -142,6 +142,20 @@ void Node::check_now(const array& result) {
   if (Fault fault = node.diagnose(node.tensors(result.inputs()))) std::rethrow_exception(fault);
 }
 
+void Node::evaluate_now(array result) {
+  auto* node = result.has_primitive() ? dynamic_cast<Node*>(&result.primitive()) : nullptr;
+  const Arrays& inputs = result.inputs();
+  bool is_ready = node && !node->backend_ && result.status() == array::Status::unscheduled &&
+                  !result.is_tracer() && node->dtypes_.size() == 1 && node->suspects().empty() &&
+                  std::all_of(inputs.begin(), inputs.end(), std::mem_fn(&array::is_available));
+  if (!is_ready) return;
+  node->allocate_new(result);
+  cpu::kernels().run(
+      node->job(node->tensors(inputs), output_views(layouts_of(inputs, {result}), 1)));
+  result.set_status(array::Status::available);
+  result.detach();
+}
+
 void Node::eval_cpu(const Arrays& inputs, Arrays& outputs) { evaluate(inputs, outputs); }
 
 void Node::eval_gpu(const Arrays& inputs, Arrays& outputs) { evaluate(inputs, outputs); }

@@ -36,6 +36,10 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   // Raises now what the kernel of `result` would find later, if its indices are already computed.
   static void check_now(const array& result);
 
+  // Computes `result` on this thread, if it is a CPU kernel's and its inputs are computed. That
+  // spares a caller who is about to read it the trip to the stream's thread and back.
+  static void evaluate_now(array result);
+
   void eval_cpu(const Arrays& inputs, Arrays& outputs) final;
   void eval_gpu(const Arrays& inputs, Arrays& outputs) final;
   Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
