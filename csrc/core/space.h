@@ -97,6 +97,8 @@ class Cursor {
 
   int64_t operator[](int operand) const { return offsets_[operand]; }
   const Steps& offsets() const { return offsets_; }
+  // The entries of the last dimension from this one on.
+  int64_t left_in_last() const { return space_.back().size - index_[space_.size() - 1]; }
 
   void next() {
     for (size_t d = space_.size(); d-- > 0;) {

@@ -6,8 +6,8 @@ namespace {
 
 template <typename F>
 MI_FUNC auto with_indices(Line line, int64_t count, int64_t* buffer, F f) {
-  if (line.step == 1 && line.type == Type::i32) return f(reinterpret_cast<int32_t*>(line.data));
   if (line.step == 1 && line.type == Type::u32) return f(reinterpret_cast<uint32_t*>(line.data));
+  if (line.type == Type::i32) return f(read(line, count, reinterpret_cast<int32_t*>(buffer)));
   return f(read(line, count, buffer));
 }
 
@@ -23,12 +23,40 @@ MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64
   return is_inside(from_start(lowest, end), size) && is_inside(from_start(highest, end), size);
 }
 
+// resolve_line in 32 bits, which gives up if an index is out of bounds. `starts` may be `offsets`.
+bool resolve_near(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
+                  int32_t* offsets, const int32_t* starts) {
+  Buffer<int64_t, Tiling::kLongestLine> staged;
+  return with_indices(line, count, staged, [=]<typename Index>(const Index* indices) MI_INLINE {
+    using Unsigned = std::make_unsigned_t<Index>;
+    Unsigned end = counts_from_end(bounds, line.type) ? Unsigned(size) : 0, highest = 0;
+    auto fill = [&](auto start_of) MI_INLINE {
+      for (int64_t i = 0; i < count; ++i) {
+        Unsigned position = Unsigned(indices[i]) + (indices[i] < 0 ? end : 0);
+        highest = position > highest ? position : highest;
+        offsets[i] = int32_t(uint32_t(position) * uint32_t(stride) + uint32_t(start_of(i)));
+      }
+    };
+    starts ? fill([=](int64_t i) { return starts[i]; }) : fill([](int64_t) { return 0; });
+    return highest < uint64_t(size);
+  });
+}
+
+bool are_positions(const uint32_t* indices, int64_t count, int64_t size) {
+  Words highest = {};
+  for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
+    highest = Max<Words>::combine(highest, load<uint32_t>(indices + i, n));
+  });
+  return fold_lanes<Max, uint32_t>(highest) < size;
+}
+
 }  // namespace
 
 bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
                   int64_t* offsets, const int64_t* starts) {
   int64_t end = counts_from_end(bounds, line.type) ? size : 0;
-  return with_indices(line, count, offsets, [=](const auto* indices) MI_INLINE {
+  Buffer<int64_t, Tiling::kLongestLine> staged;
+  return with_indices(line, count, staged, [=](const auto* indices) MI_INLINE {
     // Unsigned arithmetic, because the product of a bad index may overflow before it is discarded.
     auto fill = [=](auto position_of, bool may_miss, uint64_t step) MI_INLINE {
       auto offset_of = [=](int64_t i, uint64_t start) MI_INLINE {
@@ -83,7 +111,15 @@ Tiling::Tiling(const Indexing& at, bool ordered) : tiles(at.space()) {
 
   if (has_rows || !join_short_lines()) choose_line(ordered);
   if (row.size > kLongestPiece) tiles.push_back(in_pieces(row, kLongestPiece, kColumn));
-  if (!starts.empty()) furthest_start = *std::max_element(starts.begin(), starts.end());
+  for (int64_t start : starts) reach = std::max(reach, std::abs(start));
+  // A broadcast axis counts too, because its positions must fit as well.
+  int64_t longest = 0;
+  for (size_t k = 0; k < at.indices.size(); ++k) {
+    reach += std::abs((at.axis_size(k) - 1) * at.axis_stride(k));
+    longest = std::max(longest, at.axis_size(k));
+  }
+  is_near = row.size == 1 && std::max(reach, longest) <= INT32_MAX;
+  if (is_near) near_starts.assign(starts.begin(), starts.end());
 }
 
 // Many short lines form one, if only the addressed array has gaps between them.
@@ -123,7 +159,7 @@ void Tiling::choose_line(bool ordered) {
   line = tiles[chosen];
   // Tiles side by side share cache lines, so those must be few enough to stay.
   bool interleaved = chosen + 1 < tiles.size();
-  block = std::clamp<int64_t>((interleaved ? 1 : 16) * kLongestLine / row.size, 1,
+  block = std::clamp<int64_t>((interleaved ? 1 : 8) * kLongestLine / row.size, 1,
                               interleaved ? 256 : kLongestLine);
   tiles[chosen] = in_pieces(line, block, kEntry);
   int64_t step = line.step[Indexing::kAddressed];
@@ -131,9 +167,11 @@ void Tiling::choose_line(bool ordered) {
   for (size_t i = 0; i < starts.size(); ++i) starts[i] = int64_t(i) * step;
 }
 
-void Runs::find(const int64_t* offsets, int64_t size) {
+template <typename Offset>
+void Runs::find(const Offset* offsets, int64_t size) {
   auto continues = [=](int64_t i) {
-    return uint64_t(offsets[i]) == uint64_t(offsets[i - 1]) + (offsets[i - 1] != kNowhere);
+    using Unsigned = std::make_unsigned_t<Offset>;
+    return Unsigned(offsets[i]) == Unsigned(offsets[i - 1]) + (int64_t(offsets[i - 1]) != kNowhere);
   };
   count = 0;
   auto has_run_at = [=](int64_t i) { return continues(i) && continues(i + 1) && continues(i + 2); };
@@ -164,22 +202,50 @@ void TileOffsets::move_to(const Cursor& tile) {
       base = position < 0 ? kNowhere : base + position * at_.axis_stride(k);
     }
   }
+  next_indices = {};
   if (same) return;
-  resolve_entries(tile);
-  if (tiling_.row.size == 1 && tiling_.line.step[Indexing::kDense] == 1) runs.find(offsets, count);
+
+  complete = true;
+  // After one index out of bounds, more are likely.
+  offsets.near = tiling_.is_near && !offsets.wide ? resolve_near_entries(tile) : nullptr;
+  if (!offsets.near) offsets.wide = resolve_entries(tile);
+  if (tiling_.row.size == 1 && tiling_.line.step[Indexing::kDense] == 1) {
+    offsets.visit([this](const auto* found) { runs.find(found, count); });
+  }
 }
 
-void TileOffsets::resolve_entries(const Cursor& tile) {
-  int64_t* sums = offsets;
+Line TileOffsets::index_line(const Cursor& tile, size_t k) const {
+  int operand = Indexing::kFirstIndex + int(k);
+  return {at_.indices[k].at(tile[operand]), at_.indices[k].type, tiling_.line.step[operand]};
+}
+
+const int32_t* TileOffsets::resolve_near_entries(const Cursor& tile) {
+  int32_t* sums = reinterpret_cast<int32_t*>(buffer_.items);
+  const int32_t* found = tiling_.near_starts.empty() ? nullptr : tiling_.near_starts.data();
+  for (size_t k = 0; k < at_.indices.size(); ++k) {
+    Line line = index_line(tile, k);
+    if (line.step == 0) continue;
+    int64_t size = at_.axis_size(k), stride = at_.axis_stride(k);
+    if (line.step == 1) next_indices = {line.from(count).data, width_of(line.type)};
+    if (!found && stride == 1 && is_plain<int32_t>(line) &&
+        are_positions(reinterpret_cast<const uint32_t*>(line.data), count, size)) {
+      found = reinterpret_cast<const int32_t*>(line.data);
+    } else if (!resolve_near(line, count, size, stride, at_.bounds, sums,
+                             std::exchange(found, sums))) {
+      return nullptr;
+    }
+  }
+  return found;
+}
+
+const int64_t* TileOffsets::resolve_entries(const Cursor& tile) {
+  int64_t* sums = buffer_;
   const int64_t* starts = tiling_.starts.empty() ? nullptr : tiling_.starts.data();
   int64_t entries = count;
   Buffer<int64_t, Tiling::kLongestLine> further;
   bool started = false;
-  complete = true;
   for (size_t k = 0; k < at_.indices.size(); ++k) {
-    int operand = Indexing::kFirstIndex + int(k);
-    const Tensor& index = at_.indices[k];
-    Line line{index.at(tile[operand]), index.type, tiling_.line.step[operand]};
+    Line line = index_line(tile, k);
     if (line.step == 0) continue;
     complete &= resolve_line(line, entries, at_.axis_size(k), at_.axis_stride(k), at_.bounds,
                              started ? further.items : sums, started ? nullptr : starts);
@@ -190,6 +256,7 @@ void TileOffsets::resolve_entries(const Cursor& tile) {
     }
   }
   if (!started) starts ? std::copy_n(starts, entries, sums) : std::fill_n(sums, entries, 0);
+  return sums;
 }
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -35,7 +35,9 @@ class Tiling {
   int64_t block;
   // Where each entry of a tile points before its indices are added, unless all are 0.
   std::vector<int64_t> starts;
-  int64_t furthest_start = 0;
+  std::vector<int32_t> near_starts;  // the same, where `is_near`
+  int64_t reach = 0;                 // no entry points further than this from its tile's base
+  bool is_near;                      // entries are single elements, at offsets that fit 32 bits
 
  private:
   bool join_short_lines();
@@ -49,7 +51,63 @@ struct Runs {
   int count = 0;
   int64_t starts[kMost + 1];
 
-  void find(const int64_t* offsets, int64_t size);
+  template <typename Offset>
+  void find(const Offset* offsets, int64_t size);
+};
+
+// Offsets in 64 bits or, where those would only waste time, in 32. Near ones are never kNowhere.
+struct Offsets {
+  const int64_t* wide = nullptr;
+  const int32_t* near = nullptr;
+
+  int64_t operator[](int64_t i) const { return near ? near[i] : wide[i]; }
+  template <typename F>
+  MI_FUNC auto visit(F f) const {
+    return near ? f(near) : f(wide);
+  }
+};
+
+// How far ahead of use a row is requested from memory, and how much of it.
+inline constexpr int64_t kRowsAhead = 16;
+inline constexpr int64_t kPrefetchBytes = 256;
+
+// A prefetch cannot fault, so `offset` may be anything, even kNowhere.
+template <typename T>
+MI_FUNC void prefetch(const T* items, int64_t offset, int64_t further_bytes = 0) {
+  __builtin_prefetch(
+      reinterpret_cast<void*>(uintptr_t(items) + uintptr_t(offset) * sizeof(T) + further_bytes));
+}
+
+template <typename T>
+MI_FUNC void prefetch_row(const T* items, int64_t offset, int64_t columns) {
+  int64_t bytes = std::min<int64_t>(columns * sizeof(T), kPrefetchBytes);
+  prefetch(items, offset);
+  if (bytes <= 16) return;
+  for (int64_t i = 64; i < bytes; i += 64) prefetch(items, offset, i);
+  prefetch(items, offset, bytes - 1);
+}
+
+// Calls body(i) for each i in [0, count), and per_line(i) whenever i passes a multiple of 16.
+template <typename F, typename G>
+MI_FUNC void for_elements(int64_t count, F body, G per_line) {
+  int64_t i = 0;
+  for (; i + 16 <= count; i += 16) {
+    per_line(i);
+#pragma GCC unroll 16
+    for (int j = 0; j < 16; ++j) body(i + j);
+  }
+  for (; i < count; ++i) body(i);
+}
+
+// Memory that the next tile will read in one go, and that is better fetched beside this one's work.
+struct Upcoming {
+  const char* start = nullptr;
+  int64_t entry_bytes = 0;
+
+  MI_FUNC void fetch(int64_t entry) const {
+    prefetch(start, entry * entry_bytes);
+    if (entry_bytes > 4) prefetch(start, entry * entry_bytes, 64);
+  }
 };
 
 // The offsets of a tile's entries, relative to `base`. Consecutive tiles often share them.
@@ -62,29 +120,20 @@ class TileOffsets {
   int64_t base = 0;  // kNowhere if an index that is constant along the line is out of bounds
   int64_t count = 0;
   bool complete = true;  // no offset is kNowhere
-  Buffer<int64_t, Tiling::kLongestLine> offsets;
+  Offsets offsets;
+  Upcoming next_indices;
   Runs runs;  // none unless the entries are contiguous elements
 
  private:
-  void resolve_entries(const Cursor& tile);
+  Line index_line(const Cursor& tile, size_t k) const;
+  const int32_t* resolve_near_entries(const Cursor& tile);
+  const int64_t* resolve_entries(const Cursor& tile);
 
   const Indexing& at_;
   const Tiling& tiling_;
   Steps resolved_at_ = {};
+  Buffer<int64_t, Tiling::kLongestLine> buffer_;
 };
-
-// How far ahead of use a row is requested from memory, and how much of it.
-inline constexpr int64_t kRowsAhead = 16;
-inline constexpr int64_t kPrefetchBytes = 256;
-
-MI_FUNC void prefetch_row(const void* row, int64_t bytes) {
-  const char* first = static_cast<const char*>(row);
-  __builtin_prefetch(first);
-  if (bytes <= 16) return;
-  bytes = std::min(bytes, kPrefetchBytes);
-  for (int64_t i = 64; i < bytes; i += 64) __builtin_prefetch(first + i);
-  __builtin_prefetch(first + bytes - 1);
-}
 
 // Calls f(copy), where copy(to, from) is a memcpy of `bytes` bytes that makes no call for a short
 // row.

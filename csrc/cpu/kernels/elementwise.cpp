@@ -5,36 +5,42 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-// One operand of a select. A scalar is spread over its buffer only once.
+constexpr int64_t kLongestPanelRow = 32 << 10;
+
+// One operand of a select, read a stretch at a time and handed out in blocks.
 template <typename Bits>
 class Branch {
  public:
   Branch(const Reader& reader, int64_t longest) : reader_(reader) {
+    // A scalar is spread over its buffer only once.
     if (reader.is_uniform()) read(reader.line(0, longest, rows_), longest, block_.items);
+  }
+
+  void open(int64_t first, int64_t count) {
+    if (count <= kBlock || !reader_.is_transposed()) return void(stretch_.data = nullptr);
+    stretch_ = reader_.line(first, count, panel_.reserve(count));
+    start_ = first;
   }
 
   const Bits* block(int64_t first, int64_t count) {
     if (reader_.is_uniform()) return block_;
-    return read(reader_.line(first, count, rows_), count, block_.items);
+    return read(stretch_.data ? stretch_.from(first - start_) : reader_.line(first, count, rows_),
+                count, block_.items);
   }
 
  private:
   const Reader& reader_;
   Buffer<Bits> rows_, block_;
+  Scratch<Bits> panel_;
+  Line stretch_;
+  int64_t start_ = 0;
 };
 
 template <typename Bits>
 void select_block(const uint8_t* flags, const Bits* x, const Bits* y, Bits* out, int64_t count) {
-  // `out` may be the very memory of an operand, which is no obstacle to vectors.
-#ifdef __clang__
-#pragma clang loop vectorize(assume_safety)
-#else
-#pragma GCC ivdep
-#endif
-  for (int64_t i = 0; i < count; ++i) {
-    Bits when_true = x[i], when_false = y[i];
-    out[i] = flags[i] ? when_true : when_false;
-  }
+  for_vectors<Bits>(count, [=](int64_t i, int64_t n) MI_INLINE {
+    store<Bits>(out + i, choose<Bits>(flags + i, n, load<Bits>(x + i, n), load<Bits>(y + i, n)), n);
+  });
 }
 
 template <typename T>
@@ -57,18 +63,31 @@ bool run(const SelectJob& job) {
       in_memory_order(space_of({&job.out, &job.condition, &job.x, &job.y}, 0, job.out.rank()));
   Reader condition(job.condition, space, 1), x(job.x, space, 2), y(job.y, space, 3);
   int64_t size = job.out.size();
+  if (size == 0) return false;
+  // A stretch is a long row, since a block across two has to be assembled, or else whole panels.
+  int64_t row = space.back().size, stretch = kBlock;
+  if (space.size() > 1 && row >= kBlock / 4 && row <= kLongestPanelRow) stretch = row;
+  for (const Reader* branch : {&x, &y}) {
+    int64_t panel = Reader::kPanelRows * branch->row_size();
+    if (branch->is_transposed() && branch->row_size() <= kLongestPanelRow)
+      stretch = panel * (kBlock / panel + 1);
+  }
   with_width(job.out.width(), [&]<typename Bits>(Bits) {
-    parallel_ranges(ceil_div(size, kBlock), 3 * size * sizeof(Bits), [&](int64_t from, int64_t to) {
-      Branch<Bits> when_true(x, std::min(size, kBlock)), when_false(y, std::min(size, kBlock));
-      Buffer<uint64_t> rows;
-      Buffer<uint8_t> flags;
-      for (int64_t first = from * kBlock; first < std::min(size, to * kBlock); first += kBlock) {
-        int64_t count = std::min(kBlock, size - first);
-        select_block(read_flags(condition.line(first, count, rows), count, flags),
-                     when_true.block(first, count), when_false.block(first, count),
-                     reinterpret_cast<Bits*>(job.out.data) + first, count);
-      }
-    });
+    parallel_ranges(
+        ceil_div(size, stretch), 3 * size * sizeof(Bits), [&](int64_t from, int64_t to) {
+          Branch<Bits> when_true(x, std::min(size, kBlock)), when_false(y, std::min(size, kBlock));
+          Buffer<uint64_t> rows;
+          Buffer<uint8_t> flags;
+          for (int64_t first = from * stretch; from < to; ++from) {
+            int64_t end = std::min(size, first + stretch);
+            when_true.open(first, end - first), when_false.open(first, end - first);
+            for (int64_t count; (count = std::min(kBlock, end - first)) > 0; first += count) {
+              select_block(read_flags(condition.line(first, count, rows), count, flags),
+                           when_true.block(first, count), when_false.block(first, count),
+                           reinterpret_cast<Bits*>(job.out.data) + first, count);
+            }
+          }
+        });
   });
   return false;
 }

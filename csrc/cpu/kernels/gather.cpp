@@ -7,16 +7,19 @@ namespace mi::cpu::MI_LEVEL {
 namespace {
 
 template <typename Bits>
-void gather_elements(const Bits* source, const int64_t* offsets, int64_t count, bool complete,
+void gather_elements(const Bits* source, const TileOffsets& line, Upcoming next_source,
                      const Bits* fill, Bits* out, int64_t step) {
-  if (complete && step == 1) {
-#pragma GCC unroll 8
-
-    for (int64_t i = 0; i < count; ++i) out[i] = source[offsets[i]];
-  } else if (complete) {
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < count; ++i) out[i * step] = source[offsets[i]];
+  int64_t count = line.count;
+  auto fetch = [=, next_indices = line.next_indices](int64_t i) MI_INLINE {
+    next_indices.fetch(i);
+    next_source.fetch(i);
+  };
+  if (const int32_t* near = line.offsets.near; near && step == 1) {
+    for_elements(count, [=](int64_t i) MI_INLINE { out[i] = source[near[i]]; }, fetch);
+  } else if (near) {
+    for_elements(count, [=](int64_t i) MI_INLINE { out[i * step] = source[near[i]]; }, fetch);
   } else {
+    const int64_t* offsets = line.offsets.wide;
     for (int64_t i = 0; i < count; ++i) {
       // Choosing the address, not the value, leaves no branch to mispredict.
       uintptr_t missing = -uintptr_t(offsets[i] == kNowhere);
@@ -32,9 +35,7 @@ void gather_rows(const Bits* source, const int64_t* offsets, int64_t count, int6
                  Bits fill, Bits* out, int64_t step) {
   with_row_copy(columns * sizeof(Bits), [=](auto copy) MI_INLINE {
     for (int64_t i = 0; i < count; ++i) {
-      if (i + kRowsAhead < count && offsets[i + kRowsAhead] != kNowhere) {
-        prefetch_row(source + offsets[i + kRowsAhead], columns * sizeof(Bits));
-      }
+      if (i + kRowsAhead < count) prefetch_row(source, offsets[i + kRowsAhead], columns);
       if (offsets[i] == kNowhere) [[unlikely]] {
         fill_line(reinterpret_cast<char*>(out + i * step), sizeof(Bits), fill, columns);
       } else {
@@ -63,14 +64,18 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
     }
     const Bits* source = reinterpret_cast<const Bits*>(job.at.addressed.data) + line.base;
     if (tiling.row.size > 1) {
-      gather_rows<Bits>(source, line.offsets, line.count, columns, fill, out, step);
+      gather_rows<Bits>(source, line.offsets.wide, line.count, columns, fill, out, step);
     } else if (runs.count == 0) {
-      gather_elements<Bits>(source, line.offsets, line.count, line.complete, &fill, out, step);
+      // Jumping about in a short stretch hides from the hardware that the next one will follow.
+      Upcoming next_source;
+      if (tiling.reach < 2 * line.count) {
+        next_source = {reinterpret_cast<const char*>(source + tiling.reach), int64_t(sizeof(Bits))};
+      }
+      gather_elements<Bits>(source, line, next_source, &fill, out, step);
     } else {
       for (int r = 0; r < runs.count; ++r) {
-        int64_t first = runs.starts[r];
-        gather_rows(source, line.offsets.items + first, 1, runs.starts[r + 1] - first, fill,
-                    out + first, 0);
+        int64_t first = runs.starts[r], offset = line.offsets[first];
+        gather_rows(source, &offset, 1, runs.starts[r + 1] - first, fill, out + first, 0);
       }
     }
   }

@@ -147,6 +147,21 @@ MI_FUNC Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+#if defined(__x86_64__)
+// Max::combine and Min::combine, where `a` waits for one instruction instead of three.
+template <bool kLarger>
+MI_FUNC Floats extreme(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  __mmask16 is_number = _mm512_cmp_ps_mask(b, b, _CMP_ORD_Q);
+  return kLarger ? _mm512_mask_max_ps(b, is_number, b, a) : _mm512_mask_min_ps(b, is_number, b, a);
+#elif defined(__AVX2__)
+  return b != b ? b : Floats(kLarger ? _mm256_max_ps(b, a) : _mm256_min_ps(b, a));
+#else
+  return b != b ? b : Floats(kLarger ? _mm_max_ps(b, a) : _mm_min_ps(b, a));
+#endif
+}
+#endif
+
 // GCC splits the plain conversions in two.
 MI_FUNC Words widen_shorts(Shorts shorts) {
 #if defined(__AVX512F__)
@@ -156,6 +171,21 @@ MI_FUNC Words widen_shorts(Shorts shorts) {
 #else
   return __builtin_convertvector(shorts, Words);
 #endif
+}
+
+// A vector of Bits from the first of `bytes`.
+template <typename Bits, typename Bytes, typename V = Pack<Bits, kVectorBytes / sizeof(Bits)>>
+MI_FUNC V widen_bytes(Bytes bytes) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Bits) == 2) return V(_mm512_cvtepu8_epi16(__m256i(bytes)));
+  if constexpr (sizeof(Bits) == 4) return V(_mm512_cvtepu8_epi32(__m128i(bytes)));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Bits) == 2) return V(_mm256_cvtepu8_epi16(__m128i(bytes)));
+  if constexpr (sizeof(Bits) == 4) return V(_mm256_cvtepu8_epi32(__m128i(bytes)));
+#endif
+  Pack<uint8_t, kVectorBytes / sizeof(Bits)> first;
+  std::memcpy(&first, &bytes, sizeof first);
+  return __builtin_convertvector(first, V);
 }
 
 MI_FUNC Floats floats_from_halves(Shorts halves) {

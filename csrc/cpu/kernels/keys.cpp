@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "cpu/kernels/counting_sort.h"
+
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
@@ -25,16 +27,43 @@ MI_FUNC void float_keys(const S* values, int64_t count, uint32_t flip, uint32_t*
   });
 }
 
-// Calls body(i, counter) with the counter of each key's digit.
-template <typename Key, typename F>
-void sort_part(const Key* keys, int64_t begin, int64_t end, Key lowest, int shift, Key mask,
-               uint32_t* counters, F shared) {
-  F body = shared;  // a local copy stays in registers
-#pragma GCC unroll 4
-  for (int64_t i = begin; i < end; ++i) body(i, counters[(keys[i] - lowest) >> shift & mask]);
+// Whatever the type, a lane's largest value has the largest bits, signed or unsigned, or else the
+// smallest unsigned ones: that is the case of floats that are all negative.
+template <typename Bits>
+MI_FUNC Words maxima_of(const Bits* items, Type type) {
+  using V = Vector<Bits>;
+  using Signed = Vector<std::make_signed_t<Bits>>;
+  constexpr int kChains = 2;
+  V extremes[kChains][3];
+  for (int c = 0; c < kChains; ++c)
+    std::fill_n(extremes[c], 3, load<Bits>(items + c * kLanes<Bits>));
+  auto include = [](V* into, V high, V signed_high, V low) MI_INLINE {
+    into[0] = high > into[0] ? high : into[0];
+    into[1] = V(Signed(signed_high) > Signed(into[1]) ? Signed(signed_high) : Signed(into[1]));
+    into[2] = low < into[2] ? low : into[2];
+  };
+  for (int64_t i = kChains * kLanes<Bits>; i < kBlock; i += kChains * kLanes<Bits>) {
+    for (int c = 0; c < kChains; ++c) {
+      V bits = load<Bits>(items + i + c * kLanes<Bits>);
+      include(extremes[c], bits, bits, bits);
+    }
+  }
+  include(extremes[0], extremes[1][0], extremes[1][1], extremes[1][2]);
+  uint32_t keys[3 * kLanes<Bits>];
+  read_keys<uint32_t>({reinterpret_cast<char*>(extremes[0]), type, 1}, std::size(keys), 0, keys);
+  Words maxima = {};
+  for (size_t i = 0; i < std::size(keys); i += kFloatLanes)
+    maxima = Max<Words>::combine(maxima, load<uint32_t>(keys + i));
+  return maxima;
 }
 
 }  // namespace
+
+Words block_maxima(Line block) {
+  return width_of(block.type) == 2
+             ? maxima_of(reinterpret_cast<const uint16_t*>(block.data), block.type)
+             : maxima_of(reinterpret_cast<const uint32_t*>(block.data), block.type);
+}
 
 template <typename Key>
 void read_keys(Line line, int64_t count, Key flip, Key* keys) {
@@ -60,58 +89,47 @@ void read_keys(Line line, int64_t count, Key flip, Key* keys) {
 }
 
 template <typename Key>
-void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, bool threaded) {
-  if (count < 2) return;
-  const Key* unsorted = items.keys;
-  Key lowest = ~Key(0), highest = 0, varying = 0, some = unsorted[0];
+Span<Key> span_of(const Key* keys, int64_t count) {
+  Key lowest = ~Key(0), highest = 0, varying = 0, some = count > 0 ? keys[0] : 0;
   for (int64_t i = 0; i < count; ++i) {
-    Key key = unsorted[i];
+    Key key = keys[i];
     lowest = key < lowest ? key : lowest;
     highest = key > highest ? key : highest;
     varying |= key ^ some;
   }
-  if (varying == 0) return;
+  return {lowest, highest, varying};
+}
 
+template <typename Key>
+void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, Span<Key> span,
+                 bool threaded) {
+  if (span.varying == 0) return;
   // A radix sort on just the bits that differ, with no more bins than there are items.
-  int low_bit = std::countr_zero(varying), high_bit = std::bit_width(Key(highest - lowest));
+  int low_bit = std::countr_zero(span.varying),
+      high_bit = std::bit_width(Key(span.highest - span.lowest));
   int passes = int(
       ceil_div(high_bit - low_bit, std::clamp<int>(std::bit_width(uint64_t(count)) - 1, 4, 12)));
   int digit_bits = int(ceil_div(high_bit - low_bit, passes));
-  int64_t bins = int64_t(1) << digit_bits, bytes = threaded ? 16 * count : 0;
-  int64_t parts = threads_for(bytes);
+  CountingSort pass(count, int64_t(1) << digit_bits, threaded);
   spare.reserve(count);
-  std::vector<uint32_t> starts(parts * bins);
   for (int shift = low_bit; shift < high_bit; shift += digit_bits) {
     const Key* keys = items.keys;
-    const uint32_t* positions = items.positions;
-    auto for_parts = [&](auto body) {
-      parallel_for(parts, bytes, [&](int64_t part) {
-        sort_part(keys, count * part / parts, count * (part + 1) / parts, lowest, shift,
-                  Key(bins - 1), starts.data() + part * bins, body);
-      });
-    };
-    std::fill(starts.begin(), starts.end(), 0);
-    for_parts([](int64_t, uint32_t& counter) { ++counter; });
-    uint32_t total = 0;
-    for (int64_t bin = 0; bin < bins; ++bin) {
-      for (int64_t part = 0; part < parts; ++part) {
-        uint32_t size = std::exchange(starts[part * bins + bin], total);
-        total += size;
-      }
-    }
-    for_parts([=, to_keys = &spare.keys[0], to_positions = &spare.positions[0]](int64_t i,
-                                                                                uint32_t& next) {
-      uint32_t place = next++;
-      to_keys[place] = keys[i];
-      to_positions[place] = positions[i];
-    });
+    pass.run([=, mask = (Key(1) << digit_bits) -
+                        1](int64_t i) { return (keys[i] - span.lowest) >> shift & mask; },
+             [=, positions = &items.positions[0], to_keys = &spare.keys[0],
+              to_positions = &spare.positions[0]](int64_t i, uint32_t place) {
+               to_keys[place] = keys[i];
+               to_positions[place] = positions[i];
+             });
     std::swap(items, spare);
   }
 }
 
 template void read_keys(Line, int64_t, uint32_t, uint32_t*);
 template void read_keys(Line, int64_t, uint64_t, uint64_t*);
-template void sort_tagged(Tagged<uint32_t>&, Tagged<uint32_t>&, int64_t, bool);
-template void sort_tagged(Tagged<uint64_t>&, Tagged<uint64_t>&, int64_t, bool);
+template Span<uint32_t> span_of(const uint32_t*, int64_t);
+template Span<uint64_t> span_of(const uint64_t*, int64_t);
+template void sort_tagged(Tagged<uint32_t>&, Tagged<uint32_t>&, int64_t, Span<uint32_t>, bool);
+template void sort_tagged(Tagged<uint64_t>&, Tagged<uint64_t>&, int64_t, Span<uint64_t>, bool);
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -16,6 +16,10 @@ MI_FUNC auto with_key_type(Type type, F f) {
 template <typename Key>
 void read_keys(Line line, int64_t count, Key flip, Key* keys);
 
+// The largest keys of kFloatLanes groups that divide a block of kBlock contiguous elements, each of
+// 2 or 4 bytes. This converts only a few elements to keys.
+Words block_maxima(Line block);
+
 // Keys, each with the position it came from.
 template <typename Key>
 struct Tagged {
@@ -28,8 +32,18 @@ struct Tagged {
   }
 };
 
+template <typename Key>
+struct Span {
+  Key lowest, highest;
+  Key varying;  // the bits in which some keys differ
+};
+
+template <typename Key>
+Span<Key> span_of(const Key* keys, int64_t count);
+
 // A stable ascending sort of the first `count` items. `spare` is working memory.
 template <typename Key>
-void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, bool threaded);
+void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, Span<Key> span,
+                 bool threaded);
 
 }  // namespace mi::cpu::MI_LEVEL

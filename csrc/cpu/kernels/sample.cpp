@@ -40,6 +40,16 @@ struct Weigher {
     });
   }
 
+  float all(const float* logits, int64_t count) const {
+    const Weigher weigh = *this;
+    Floats sum = {};
+    for_vectors<float>(count, [&](int64_t i, int64_t n) MI_INLINE {
+      Floats padded = load<float>(logits + i, n, splat(-infinity()));
+      sum += exp_nonpositive(relative_logit(padded, weigh.top, weigh.scale));
+    });
+    return fold_lanes<Sum, float>(sum);
+  }
+
   // Fills `weights`, with 0 where `cut` drops the token, and returns their sum.
   float kept(const Tokens::Block block, const Cut<uint32_t> cut, float* weights) const {
     const Weigher weigh = *this;
@@ -66,7 +76,8 @@ class RowSampler {
     filters_ = filters_of(job_, row);
     if (!are_valid(filters_)) return false;
     top_k_ = top_k_count(filters_, uint32_t(vocabulary_));
-    tokens_.reset(line_at(job_.logits, row[kLogits]), vocabulary_, 0);
+    logits_ = line_at(job_.logits, row[kLogits]);
+    tokens_.reset(logits_, vocabulary_, 0);
     survey_ = tokens_.survey(will_filter && top_k_ < vocabulary_ ? top_k_ : 0);
     top_ = float_of(survey_.top);
     return can_be_sampled(survey_.top);
@@ -137,9 +148,14 @@ class RowSampler {
  private:
   double mass(const Weigher& weigher, Cut<uint32_t> cut) {
     block_masses_.clear();
+    bool is_whole =
+        tokens_.size() == vocabulary_ && cut.key <= finite_cut().key && cut.last == kAllTies;
     for (int64_t first = 0; first < tokens_.size(); first += kBlock) {
-      bool counts = tokens_.may_reach(first, cut.key);
-      block_masses_.push_back(counts ? weigher.kept(tokens_.block_at(first), cut, weights_) : 0);
+      int64_t count = std::min(kBlock, vocabulary_ - first);
+      block_masses_.push_back(
+          !tokens_.may_reach(first, cut.key) ? 0
+          : is_whole ? weigher.all(read<float>(logits_.from(first), count, weights_), count)
+                     : weigher.kept(tokens_.block_at(first), cut, weights_));
     }
     return std::accumulate(block_masses_.begin(), block_masses_.end(), 0.0);
   }
@@ -147,6 +163,7 @@ class RowSampler {
   const SampleJob& job_;
   const int64_t vocabulary_;
   Filters filters_;
+  Line logits_;
 
   int64_t top_k_;
   float top_;

@@ -16,7 +16,8 @@ struct Range {
 };
 
 // An offset that a few samples of the line agree on, or kNowhere.
-int64_t common_offset(const int64_t* offsets, int64_t count) {
+template <typename Offset>
+int64_t common_offset(const Offset* offsets, int64_t count) {
   if (count < 128) return kNowhere;
   for (int64_t candidate : {offsets[0], offsets[count / 2], offsets[count - 1]}) {
     int votes = 0;
@@ -36,17 +37,17 @@ class Scatter {
         updates_(job.at.dense.size()),
         entries_(updates_ / tiling_.row.size),
         bytes_(((job.base ? 2 * size_ : 0) + 2 * updates_) * job.out.width() + 8 * entries_),
-        widens_(job.fold != Fold::assign && is_inexact(job.out.type) && job.out.width() == 2) {
-    for (size_t k = 0; k < job.at.indices.size(); ++k) {
-      reach_ += (job.at.axis_size(k) - 1) * job.at.axis_stride(k);
-    }
-  }
+        widens_(job.fold != Fold::assign && is_inexact(job.out.type) && job.out.width() == 2) {}
 
   bool run() {
     constexpr int64_t kCachedElements = 256 << 10;
     auto copies = int64_t(std::bit_floor<uint64_t>(
         std::min({updates_ / (3 * size_), size_of(tiling_.tiles), int64_t(8)})));
-    if (job_.fold != Fold::assign && size_ <= kCachedElements && copies > 1) {
+    // Sharing out the output makes every thread read every index, which narrow rows cannot afford.
+    int64_t most = tiling_.row.size <= 4 ? 4 * kCachedElements : kCachedElements;
+    // Tiles that each reach a small part of the output divide among its ranges at no cost.
+    bool is_local = 16 * (tiling_.reach + tiling_.row.size) < size_;
+    if (job_.fold != Fold::assign && size_ <= most && copies > 1 && !is_local) {
       through_private_copies(copies);
     } else if (!widens_) {
       for_ranges(threads_for(bytes_), &Scatter::in_place);
@@ -92,13 +93,13 @@ class Scatter {
     Cursor tile(tiling_.tiles, tiles.begin);
     for (int64_t t = tiles.begin; t < tiles.end; ++t, tile.next()) {
       int64_t first = tile[Indexing::kAddressed], columns = tiling_.columns(tile);
-      int64_t reached = first + reach_ + tiling_.furthest_start + columns;
+      int64_t reached = first + tiling_.reach + columns;
       if (reached <= owned.begin || first >= owned.end) continue;
       line.move_to(tile);
       if (!line.complete || line.base == kNowhere) faulted_ = true;
       if (line.base == kNowhere) continue;
 
-      const int64_t* offsets = line.offsets;
+      const Offsets offsets = line.offsets;
       auto is_owned = [lowest = uint64_t(owned.begin - line.base), size = uint64_t(owned.size())](
                           int64_t offset) { return uint64_t(offset) - lowest < size; };
       UpdateBatch batch{job_.at.dense.at(tile[Indexing::kDense]),
@@ -108,18 +109,31 @@ class Scatter {
                         offsets,
                         nullptr,
                         line.count};
-      if (int64_t hot = common_offset(offsets, line.count); is_owned(hot)) batch.hot = hot;
+      batch.next_indices = line.next_indices;
+      if (columns == 1 && job_.fold != Fold::assign) {
+        int64_t hot =
+            offsets.visit([&](const auto* all) { return common_offset(all, line.count); });
+        if (is_owned(hot)) batch.hot = hot;
+      }
       if (!line.complete || first < owned.begin || reached > owned.end) {
-        for (int64_t i = 0, n = line.count; i < n; ++i) flags.items[i] = is_owned(offsets[i]);
+        offsets.visit([&, n = line.count](const auto* all) MI_INLINE {
+          for (int64_t i = 0; i < n; ++i) flags.items[i] = is_owned(all[i]);
+        });
         batch.count = find_flags(flags, line.count, picks);
         if (batch.count < line.count) batch.picks = picks;
       }
       reached = std::min(reached, owned.end);
       if (job_.fold == Fold::assign && line.runs.count > 0 && batch.count == line.count) {
         for (const int64_t* run = line.runs.starts; *run < line.count; ++run) {
+          int64_t offset = offsets[*run];
           apply(line.base, reached,
-                UpdateBatch{batch.updates + *run * job_.out.width(), 0, 1, run[1] - *run,
-                            offsets + *run, nullptr, 1});
+                UpdateBatch{batch.updates + *run * job_.out.width(),
+                            0,
+                            1,
+                            run[1] - *run,
+                            {&offset},
+                            nullptr,
+                            1});
         }
       } else if (batch.count > 0) {
         apply(line.base, reached, batch);
@@ -171,7 +185,7 @@ class Scatter {
         moved.items[entry] = row->second.begin;
         if (batch.offsets[entry] == hot) batch.hot = row->second.begin;
       }
-      batch.offsets = moved;
+      batch.offsets = {moved};
       loop_(reinterpret_cast<char*>(sums.data()), 0, batch);
     });
     for (auto [offset, row] : touched) convert_to(out_at(offset), row.size(), &sums[row.begin]);
@@ -182,23 +196,32 @@ class Scatter {
     Type type = widens_ ? Type::f32 : job_.out.type;
     int64_t tiles = size_of(tiling_.tiles), stride = round_up(size_ * width_of(type), 128);
     Scratch<char> memory;
-    char* first_copy = memory.reserve(copies * stride);
+    memory.reserve((copies - !widens_) * stride);
+    // The first copy starts from the base, and is the output itself where the type allows.
+    auto copy_at = [&](int64_t i, int64_t offset) {
+      return (i == 0 && !widens_ ? job_.out.data : memory + (i - !widens_) * stride) +
+             offset * width_of(type);
+    };
     parallel_for(copies, bytes_, [&](int64_t i) {
-      char* copy = first_copy + i * stride;
-      fill_line(copy, width_of(type), identity_bits(job_.fold, type), size_);
+      char* copy = copy_at(i, 0);
+      if (i == 0) {
+        copy_base(job_, {0, size_});
+        if (widens_) convert_from(out_at(0), size_, reinterpret_cast<float*>(copy));
+      } else {
+        fill_line(copy, width_of(type), identity_bits(job_.fold, type), size_);
+      }
       for_batches(
           {tiles * i / copies, tiles * (i + 1) / copies}, {0, size_},
           [&](int64_t base, int64_t, const UpdateBatch& batch) { loop_(copy, base, batch); });
     });
-    const int64_t start = 0;
-    auto merge = [&](Type updates, const char* from) {
-      scatter_loop(job_.fold, updates)(first_copy, 0, {from, 0, 1, size_, &start, nullptr, 1});
-    };
-    for (int64_t i = 1; i < copies; ++i) merge(type, first_copy + i * stride);
-    copy_base(job_, {0, size_});
-    merge(job_.out.type, job_.out.data);
-    if (widens_) return convert_to(out_at(0), size_, reinterpret_cast<float*>(first_copy));
-    copy_line({first_copy, type, 1}, out_at(0), size_);
+    parallel_ranges(size_, copies * stride, [&](int64_t begin, int64_t end) {
+      for (int64_t i = 1; i < copies; ++i) {
+        scatter_loop(job_.fold, type)(copy_at(0, 0), 0,
+                                      {copy_at(i, begin), 0, 1, end - begin, {&begin}, nullptr, 1});
+      }
+      if (widens_)
+        convert_to(out_at(begin), end - begin, reinterpret_cast<float*>(copy_at(0, begin)));
+    });
   }
 
   const ScatterJob& job_;
@@ -206,7 +229,7 @@ class Scatter {
   const ScatterLoop loop_;
   const int64_t size_, updates_, entries_, bytes_;
   const bool widens_;
-  int64_t reach_ = 0;
+
   std::atomic<bool> faulted_ = false;
 };
 

@@ -4,29 +4,41 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
+// Calls body(entry, offset) for each update, where each is a single element.
 template <typename F>
 MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
   int64_t count = batch.count;
-  if (const int32_t* picks = batch.picks) {
-    for (int64_t i = 0; i < count; ++i) body(picks[i]);
+  const int32_t *picks = batch.picks, *near = batch.offsets.near;
+  if (near && !picks) {
+    for_elements(
+        count, [=](int64_t i) MI_INLINE { body(i, near[i]); },
+        [next = batch.next_indices](int64_t i) MI_INLINE { next.fetch(i); });
+  } else if (near) {
+    for (int64_t i = 0; i < count; ++i) body(picks[i], near[picks[i]]);
   } else {
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < count; ++i) body(i);
+    const int64_t* wide = batch.offsets.wide;
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t entry = picks ? picks[i] : i;
+      body(entry, wide[entry]);
+    }
   }
 }
 
-template <typename T, typename S, typename F>
+// Calls body(to, from) for each update, where each is a row. A row of 16 bytes is not worth a
+// prefetch.
+template <typename T, typename S, bool kPrefetches = true, typename F>
 MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body) {
   const S* updates = reinterpret_cast<const S*>(batch.updates);
   const int32_t* picks = batch.picks;
+  const int64_t* offsets = batch.offsets.wide;
   for (int64_t i = 0; i < batch.count; ++i) {
-    if (i + kRowsAhead < batch.count) {
+    if (kPrefetches && i + kRowsAhead < batch.count) {
       int64_t ahead = picks ? picks[i + kRowsAhead] : i + kRowsAhead;
-      prefetch_row(target + (shift + batch.offsets[ahead]), batch.columns * sizeof(T));
-      if (picks) prefetch_row(updates + ahead * batch.entry_step, batch.columns * sizeof(S));
+      prefetch_row(target, shift + offsets[ahead], batch.columns);
+      if (picks) prefetch_row(updates, ahead * batch.entry_step, batch.columns);
     }
     int64_t entry = picks ? picks[i] : i;
-    body(target + (shift + batch.offsets[entry]), updates + entry * batch.entry_step);
+    body(target + (shift + offsets[entry]), updates + entry * batch.entry_step);
   }
 }
 
@@ -36,9 +48,8 @@ void assign(char* bytes, int64_t shift, const UpdateBatch& batch) {
   int64_t columns = batch.columns;
   if (columns == 1) {
     const Bits* updates = reinterpret_cast<const Bits*>(batch.updates);
-    for_entries(batch, [=, offsets = batch.offsets, step = batch.entry_step](int64_t e) {
-      target[shift + offsets[e]] = updates[e * step];
-    });
+    for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t offset)
+                           MI_INLINE { target[shift + offset] = updates[e * step]; });
   } else if (batch.column_step == 0) {
     for_rows<Bits, Bits>(target, shift, batch, [=](Bits* to, const Bits* from) {
       std::fill_n(to, columns, Bits(*from));
@@ -53,12 +64,11 @@ template <template <typename> class Op, typename T, typename S>
 void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
   using A = Accumulator<Op, S>;
   const S* updates = reinterpret_cast<const S*>(batch.updates);
-  const int64_t* offsets = batch.offsets;
   int64_t step = batch.entry_step, hot = batch.hot;
   auto apply = [=](T& slot, A value) { slot = T(Op<A>::combine(A(slot), value)); };
   if (hot == kNowhere) {
-    return for_entries(batch, [=](int64_t e) {
-      apply(target[shift + offsets[e]], convert<A>(updates[e * step]));
+    return for_entries(batch, [=](int64_t e, int64_t offset) MI_INLINE {
+      apply(target[shift + offset], convert<A>(updates[e * step]));
     });
   }
   // Updates to one slot would each wait for the last, so they are dealt out to spare slots.
@@ -66,9 +76,9 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
   T spares[kSpares];
   bool idempotent = kIsOperator<Op, Min> || kIsOperator<Op, Max>;
   std::fill_n(spares, kSpares, idempotent ? target[shift + hot] : T(Op<A>::neutral()));
-  for_entries(batch, [&](int64_t e) {
-    T* slots[] = {target + (shift + offsets[e]), spares + (e & (kSpares - 1))};
-    apply(*slots[offsets[e] == hot], convert<A>(updates[e * step]));
+  for_entries(batch, [=, &spares](int64_t e, int64_t offset) MI_INLINE {
+    T* slots[] = {target + (shift + offset), spares + (e & (kSpares - 1))};
+    apply(*slots[offset == hot], convert<A>(updates[e * step]));
   });
   for (int i = 1; i < kSpares; ++i) apply(spares[0], A(spares[i]));
   apply(target[shift + hot], A(spares[0]));
@@ -83,24 +93,40 @@ void combine(char* bytes, int64_t shift, const UpdateBatch& batch) {
   bool uniform = batch.column_step == 0;
   if constexpr (std::is_arithmetic_v<S>) {
     // A partial store cannot forward its data, which stalls the next update of a row nearby.
-    using Narrow = Pack<T, 16 / sizeof(T)>;
-    if (!uniform && columns < kLanes<T> && columns * sizeof(T) % 16 == 0) {
-      return for_rows<T, S>(target, shift, batch, [=](T* to, const S* from) MI_INLINE {
-        for (int64_t i = 0; i < columns; i += 16 / sizeof(T)) {
-          Narrow old, update;
+    auto in_16_bytes = [=](int64_t size) MI_INLINE {
+      return [=](T* to, const S* from) MI_INLINE {
+        for (int64_t i = 0; i < size; i += 16 / sizeof(T)) {
+          Pack<T, 16 / sizeof(T)> old, update;
           std::memcpy(&old, to + i, 16);
           std::memcpy(&update, from + i, 16);
-          old = Op<Narrow>::combine(old, update);
+          old = Op<decltype(old)>::combine(old, update);
           std::memcpy(to + i, &old, 16);
         }
-      });
+      };
+    };
+    if (!uniform && columns * sizeof(T) == 16) {
+      return for_rows<T, S, false>(target, shift, batch, in_16_bytes(16 / sizeof(T)));
+    }
+    if (!uniform && columns < kLanes<T> && columns * sizeof(T) % 16 == 0) {
+      return for_rows<T, S>(target, shift, batch, in_16_bytes(columns));
     }
   }
-  for_rows<T, S>(target, shift, batch, [=](T* to, const S* from) MI_INLINE {
-    for_vectors<T>(columns, [=](int64_t i, int64_t n) MI_INLINE {
-      Vector<T> update = uniform ? splat(convert<T>(*from)) : load<T>(from + i, n);
-      store<T>(to + i, Op<Vector<T>>::combine(load<T>(to + i, n), update), n);
+  auto combined = [=](const T* to, const S* from, int64_t i, int64_t n) MI_INLINE {
+    Vector<T> update = uniform ? splat(convert<T>(*from)) : load<T>(from + i, n);
+    return Op<Vector<T>>::combine(load<T>(to + i, n), update);
+  };
+  if (columns < kLanes<T>) {
+    return for_rows<T, S>(target, shift, batch, [=](T* to, const S* from) MI_INLINE {
+      store<T>(to, combined(to, from, 0, columns), columns);
     });
+  }
+  // The last vector overlaps the one before, so it is read first.
+  for_rows<T, S>(target, shift, batch, [=](T* to, const S* from) MI_INLINE {
+    int64_t last = columns - kLanes<T>;
+    Vector<T> tail = combined(to, from, last, kLanes<T>);
+    for (int64_t i = 0; i < last; i += kLanes<T>)
+      store<T>(to + i, combined(to, from, i, kLanes<T>));
+    store<T>(to + last, tail);
   });
 }
 

@@ -9,10 +9,11 @@ namespace mi::cpu::MI_LEVEL {
 struct UpdateBatch {
   const char* updates;
   int64_t entry_step, column_step, columns;
-  const int64_t* offsets;
+  Offsets offsets;
   const int32_t* picks;  // the entries to apply, or null for the first `count`
   int64_t count;
   int64_t hot = kNowhere;  // an offset that most entries share
+  Upcoming next_indices = {};
 };
 
 using ScatterLoop = void (*)(char* target, int64_t shift, const UpdateBatch& batch);

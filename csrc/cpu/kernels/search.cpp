@@ -8,11 +8,45 @@ namespace {
 
 constexpr int64_t kSearches = 256;
 
+// Comparing with a few evenly spaced keys is quicker than the probes that it replaces, because
+// every search reads the same ones.
+template <typename Key>
+class Landmarks {
+ public:
+  Landmarks(Line sequence, int64_t length)
+      : length_(length), spacing_(length / (kMost + 1) + 1), count_(length / spacing_) {
+    if (count_ == 0) return;
+    read_keys<Key>({sequence.from(spacing_ - 1).data, sequence.type, sequence.step * spacing_},
+                   count_, 0, keys_);
+  }
+
+  // Each answer lies in [found, found + slack()].
+  int64_t slack() const { return spacing_ - 1; }
+
+  MI_FUNC void locate(const Key* wanted, int64_t count, bool right, uint32_t* found) const {
+    using V = Vector<Key>;
+    for_vectors<Key>(count, [&](int64_t i, int64_t n) MI_INLINE {
+      V key = load<Key>(wanted + i, n), passed = {};
+      auto tally = [&](auto passes) MI_INLINE {
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < count_; ++j) passed = passes(splat(keys_[j])) ? passed + 1 : passed;
+      };
+      right ? tally([=](V mark) { return mark <= key; })
+            : tally([=](V mark) { return mark < key; });
+      store<Key>(found + i, Min<V>::combine(passed * Key(spacing_), splat(Key(length_ - slack()))));
+    });
+  }
+
+ private:
+  static constexpr int64_t kMost = 2 * kLanes<Key> - 1;
+  const int64_t length_, spacing_, count_;
+  Key keys_[kMost];
+};
+
 template <typename Key, typename Probe>
 MI_FUNC void search(int64_t length, const Key* wanted, int64_t count, bool right, uint32_t* found,
                     Probe probe) {
   Buffer<Key, kSearches> probed;
-  std::fill_n(found, count, 0);
   // The answer lies in [found, found + length].
   while (length > 0) {
     uint32_t half = uint32_t((length + 1) / 2);
@@ -38,19 +72,22 @@ void search_line(Line sequence, int64_t length, Line values, Line out, int64_t t
   // Converting the whole sequence pays if the searches would convert more of it.
   bool converted = length <= std::min<int64_t>(8 * total, 1 << 16);
   if (converted) read_keys<Key>(sequence, length, 0, sequence_keys.reserve(length));
+  const Landmarks<Key> landmarks(sequence, length);
   Buffer<Key, kSearches> wanted, raw;
   Buffer<uint32_t, kSearches> found;
   for (int64_t first = 0; first < total; first += kSearches) {
     int64_t count = std::min(kSearches, total - first);
     read_keys<Key>(values.from(first), count, 0, wanted);
-    search<Key>(length, wanted, count, right, found, [&](int64_t ahead, Key* keys) MI_INLINE {
-      if (converted) return gather<Key>(sequence_keys + ahead, 1, found, count, keys);
-      with_width(width_of(sequence.type), [&]<typename Bits>(Bits) {
-        gather(reinterpret_cast<const Bits*>(sequence.from(ahead).data), sequence.step, found,
-               count, reinterpret_cast<Bits*>(raw.items));
-      });
-      read_keys<Key>({reinterpret_cast<char*>(raw.items), sequence.type, 1}, count, 0, keys);
-    });
+    landmarks.locate(wanted, count, right, found);
+    search<Key>(
+        landmarks.slack(), wanted, count, right, found, [&](int64_t ahead, Key* keys) MI_INLINE {
+          if (converted) return gather<Key>(sequence_keys + ahead, 1, found, count, keys);
+          with_width(width_of(sequence.type), [&]<typename Bits>(Bits) {
+            gather(reinterpret_cast<const Bits*>(sequence.from(ahead).data), sequence.step, found,
+                   count, reinterpret_cast<Bits*>(raw.items));
+          });
+          read_keys<Key>({reinterpret_cast<char*>(raw.items), sequence.type, 1}, count, 0, keys);
+        });
     convert_to<uint32_t>(out.from(first), count, found);
   }
 }

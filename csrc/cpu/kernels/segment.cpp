@@ -58,10 +58,9 @@ class LineFolder {
       if (begin < first_ || begin >= last_) stage(begin / kBlock * kBlock);
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
-        row_loop_(
-            {job_.data.at(line_[kData]), offsets_.items + from,
-             weights_ ? weights_ + from : nullptr, count, job_.rows ? last_ - begin : 0, columns},
-            totals);
+        row_loop_({job_.data.at(line_[kData]), offsets_.items + from,
+                   weights_ ? weights_ + from : nullptr, count, columns, bool(job_.rows)},
+                  totals);
       } else {
         Vector<T> neutral = splat(Op<T>::neutral()), part = neutral;
         for (int64_t i = 0; i < count; i += kLanes<T>) {
@@ -91,6 +90,7 @@ class LineFolder {
     int64_t* offsets = offsets_;
     skips_ = bool(job_.mask);
     if (job_.rows) {
+      std::fill_n(offsets + count, kRowsAhead, 0);
       if (!resolve_line(line(job_.rows, kRows), count, job_.data.length(), step, job_.bounds,
                         offsets)) {
         skips_ = layout_.faulted = true;

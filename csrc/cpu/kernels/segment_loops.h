@@ -5,13 +5,15 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-// Rows data[offsets[i]] for i in [0, count). Offsets up to `known` may be prefetched.
+// Rows data[offsets[i]] for i in [0, count). With `prefetches`, kRowsAhead more offsets can be
+// read.
 template <typename T>
 struct RowBatch {
   const char* data;
   const int64_t* offsets;
   const T* weights;
-  int64_t count, known, columns;
+  int64_t count, columns;
+  bool prefetches;
 };
 
 // Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
@@ -26,27 +28,29 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   };
   V parts[kVectors];
   for (V& part : parts) part = splat(Op<T>::neutral());
-  for (int64_t i = 0; i < rows.count; ++i) {
-    if (i + kRowsAhead < rows.known && rows.offsets[i + kRowsAhead] != kNowhere) {
-      const char* ahead = reinterpret_cast<const char*>(data + rows.offsets[i + kRowsAhead]);
-      for (size_t byte = 0; byte < kVectors * kLanes<T> * sizeof(S); byte += 64) {
-        __builtin_prefetch(ahead + std::min<size_t>(byte, columns * sizeof(S) - 1));
+  auto walk = [&](auto weigh) MI_INLINE {
+    for (int64_t i = 0; i < rows.count; ++i) {
+      if (rows.prefetches) {
+        int64_t ahead = rows.offsets[i + kRowsAhead];
+        for (size_t byte = 0; byte < (kVectors - 1) * kLanes<T> * sizeof(S) || byte == 0;
+             byte += 64) {
+          prefetch(data, ahead, byte);
+        }
+        prefetch(data, ahead, columns * sizeof(S) - 1);
       }
-      __builtin_prefetch(ahead + columns * sizeof(S) - 1);
-    }
-    if (rows.offsets[i] == kNowhere) continue;
-    auto add = [&](auto weigh) MI_INLINE {
+      if (rows.offsets[i] == kNowhere) continue;
+      const S* row = data + rows.offsets[i];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        V value = load<T>(data + rows.offsets[i] + column(v), kPartial ? columns : kLanes<T>);
-        parts[v] = Op<V>::combine(parts[v], weigh(value));
+        V value = load<T>(row + column(v), kPartial ? columns : kLanes<T>);
+        parts[v] = Op<V>::combine(parts[v], weigh(value, i));
       }
-    };
-    if (rows.weights) {
-      add([weight = splat(rows.weights[i])](V value) { return value * weight; });
-    } else {
-      add([](V value) { return value; });
     }
+  };
+  if (rows.weights) {
+    walk([=](V value, int64_t i) { return value * splat(rows.weights[i]); });
+  } else {
+    walk([](V value, int64_t) { return value; });
   }
   for (int v = 0; v < kVectors; ++v)
     parts[v] = Op<V>::combine(load<T>(totals + first + column(v)), parts[v]);
@@ -60,7 +64,7 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
   constexpr int kMost = std::is_same_v<T, float> ? 8 : 2;
   RowBatch<T> rows = all;
   int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? kRowsAhead : 256;
-  for (; left > 0; left -= rows.count, rows.known -= rows.count, rows.offsets += rows.count) {
+  for (; left > 0; left -= rows.count, rows.offsets += rows.count) {
     rows.count = std::min(left, most);
     for (int64_t first = 0; first < rows.columns; first += kMost * kLanes<T>) {
       int64_t columns = std::min<int64_t>(kMost * kLanes<T>, rows.columns - first);

@@ -90,7 +90,20 @@ class Candidates {
     for (int64_t g = 0; g < groups; g += kLanes<Key>) store<Key>(maxima + g, V{});
     Key* block_tops = block_tops_.reserve(ceil_div(size_, kBlock));
     Key top = 0;
-    for_blocks([&](const Block block) MI_INLINE {
+    int64_t first = 0;
+    if constexpr (sizeof(Key) == 4) {
+      // In a long row, whole blocks take turns to feed the groups.
+      bool condenses = !listed_ && size_ >= 2 * vectors * kBlock && row_.step == 1 && flip_ == 0 &&
+                       width_of(row_.type) > 1;
+      for (; condenses && first + kBlock <= size_; first += kBlock) {
+        V best = block_maxima(row_.from(first));
+        Key* group = maxima + (first / kBlock & (vectors - 1)) * kLanes<Key>;
+        store<Key>(group, Max<V>::combine(load<Key>(group), best));
+        top = std::max(top, *block_tops++ = fold_lanes<Max, Key>(best));
+      }
+    }
+    for (; first < size_; first += kBlock) {
+      const Block block = block_at(first);
       V block_top = {};
       // Each group's maximum stays in a register while it strides through the block.
       for (int64_t start = 0; start < std::min(groups, block.count); start += kLanes<Key>) {
@@ -105,7 +118,7 @@ class Candidates {
         block_top = Max<V>::combine(block_top, best);
       }
       top = std::max(top, *block_tops++ = fold_lanes<Max, Key>(block_top));
-    });
+    }
     Key floor = 0;
     if (useful && groups <= kMostRanked) {
       Buffer<Key, kMostRanked> ranks;

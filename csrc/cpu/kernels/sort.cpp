@@ -1,77 +1,116 @@
 #include <atomic>
 
 #include "cpu/kernels/addressing.h"
+#include "cpu/kernels/counting_sort.h"
 #include "cpu/kernels/keys.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-// Ids that belong to no group sort after all the others.
+enum Operand { kX, kOrder, kFirsts, kOffsets };
+
+// Sorts one line after another. A lone line is shared among the threads.
 template <typename Key>
-bool read_groups(const SortJob& job, Line ids, int64_t count, Key* keys) {
-  Buffer<int64_t> groups;
-  bool complete = true;
-  Key outside = Key(job.groups());
-  for (int64_t first = 0; first < count; first += kBlock) {
-    int64_t size = std::min(kBlock, count - first);
-    complete &= resolve_line(ids.from(first), size, job.groups(), 1, job.bounds, groups);
-    for (int64_t i = 0; i < size; ++i) {
-      keys[first + i] = groups.items[i] == kNowhere ? outside : Key(groups.items[i]);
+class LineSorter {
+ public:
+  LineSorter(const SortJob& job, bool threaded)
+      : job_(job), count_(job.x.length()), threaded_(threaded) {
+    items_.keys.reserve(count_);
+  }
+
+  // Ids that belong to no group sort after all the others. Returns whether there are none.
+  bool group(const Cursor& line) {
+    int64_t groups = job_.groups();
+    std::atomic<bool> complete = true;
+    for_blocks(line, [&](Line ids, int64_t size, Key* keys) {
+      Buffer<int64_t> found;
+      if (!resolve_line(ids, size, groups, 1, job_.bounds, found)) complete = false;
+      const Key outside = Key(groups);
+      for (int64_t i = 0; i < size; ++i)
+        keys[i] = found.items[i] == kNowhere ? outside : Key(found.items[i]);
+    });
+    uint32_t* offsets = part<uint32_t>(job_.offsets, line[kOffsets]);
+    offsets[0] = 0;
+    std::copy_n(into_bins(line, 0, groups + 1).ends(), groups, offsets + 1);
+    return complete;
+  }
+
+  void sort(const Cursor& line) {
+    if (count_ == 0) return;
+    for_blocks(line, [](Line x, int64_t size, Key* keys) { read_keys<Key>(x, size, 0, keys); });
+    Span<Key> span = span_of<Key>(items_.keys, count_);
+    uint8_t* firsts = part<uint8_t>(job_.firsts, line[kFirsts]);
+    // NaNs share a key, but each differs from the one before.
+    bool has_nans = is_inexact(job_.x.type) && span.highest == ~Key(0);
+    if (span.highest - span.lowest < Key(std::min(2 * count_, kMostBins)) && !has_nans) {
+      int64_t bins = int64_t(span.highest - span.lowest) + 1;
+      CountingSort sorted = into_bins(line, span.lowest, bins);
+      std::fill_n(firsts, count_, 0);
+      firsts[0] = 1;
+      const uint32_t* ends = sorted.ends();
+      for (int64_t bin = 0; bin + 1 < bins; ++bin) firsts[ends[bin]] = 1;
+      return;
+    }
+    uint32_t* positions = items_.positions.reserve(count_);
+    std::iota(positions, positions + count_, 0u);
+    sort_tagged(items_, spare_, count_, span, threaded_);
+    std::copy_n(&items_.positions[0], count_, part<uint32_t>(job_.order, line[kOrder]));
+    const Key* sorted = items_.keys;
+    firsts[0] = 1;
+    for (int64_t i = 1, count = count_; i < count; ++i) {
+      firsts[i] = (sorted[i] != sorted[i - 1]) | (has_nans & (sorted[i] == ~Key(0)));
     }
   }
-  return complete;
-}
 
-template <typename Key>
-void write_offsets(const Key* sorted, int64_t count, int64_t groups, int32_t* offsets) {
-  if (count > 32 * groups) {
-    for (int64_t g = 0; g <= groups; ++g) {
-      offsets[g] = int32_t(std::lower_bound(sorted, sorted + count, Key(g)) - sorted);
-    }
-    return;
-  }
-  std::fill_n(offsets, groups + 1, 0);
-  for (int64_t i = 0; i < count && sorted[i] < Key(groups); ++i)
-    offsets[sorted[i] + 1] = int32_t(i + 1);
-  for (int64_t g = 0; g < groups; ++g) offsets[g + 1] = std::max(offsets[g], offsets[g + 1]);
-}
+ private:
+  // With more bins than this, their counters leave the cache and a radix sort is quicker.
+  static constexpr int64_t kMostBins = 256 << 10;
 
-template <typename Key>
-void write_firsts(const Key* sorted, int64_t count, bool has_nans, uint8_t* firsts) {
-  if (count > 0) firsts[0] = 1;
-  for (int64_t i = 1; i < count; ++i) {
-    firsts[i] = (sorted[i] != sorted[i - 1]) | (has_nans & (sorted[i] == ~Key(0)));
+  template <typename T>
+  static T* part(const Tensor& output, int64_t offset) {
+    return reinterpret_cast<T*>(output.at(offset));
   }
-}
+
+  // Calls fill(input, size, keys) for each block of the line.
+  template <typename F>
+  void for_blocks(const Cursor& line, F fill) {
+    parallel_ranges(count_, threaded_ ? 8 * count_ : 0, [&](int64_t first, int64_t end) {
+      for (; first < end; first += kBlock) {
+        fill(line_at(job_.x, line[kX]).from(first), std::min(kBlock, end - first),
+             items_.keys + first);
+      }
+    });
+  }
+
+  CountingSort into_bins(const Cursor& line, Key lowest, int64_t bins) {
+    CountingSort sorted(count_, bins, threaded_);
+    sorted.run([=, keys = &items_.keys[0]](int64_t i) { return keys[i] - lowest; },
+               [order = part<uint32_t>(job_.order, line[kOrder])](int64_t i, uint32_t place) {
+                 order[place] = uint32_t(i);
+               });
+    return sorted;
+  }
+
+  const SortJob& job_;
+  const int64_t count_;
+  const bool threaded_;
+  Tagged<Key> items_, spare_;
+};
 
 }  // namespace
 
 bool run(const SortJob& job) {
   Space lines = lines_of({&job.x, &job.order, &job.firsts, &job.offsets});
-  int64_t count = job.x.length(), line_count = size_of(lines);
   std::atomic<bool> faulted = false;
   with_key_type(job.offsets ? Type::u32 : job.x.type, [&]<typename Key>(Key) {
-    parallel_ranges(line_count, 32 * job.x.size(), [&](int64_t begin, int64_t end) {
-      Tagged<Key> items, spare;
-      items.reserve(count);
-      Cursor line(lines, begin);
-      for (int64_t i = begin; i < end; ++i, line.next()) {
-        Line x = line_at(job.x, line[0]);
+    parallel_ranges(size_of(lines), 32 * job.x.size(), [&](int64_t begin, int64_t end) {
+      LineSorter<Key> sorter(job, size_of(lines) == 1);
+      for (Cursor line(lines, begin); begin < end; ++begin, line.next()) {
         if (!job.offsets) {
-          read_keys<Key>(x, count, 0, items.keys);
-        } else if (!read_groups<Key>(job, x, count, items.keys)) {
+          sorter.sort(line);
+        } else if (!sorter.group(line)) {
           faulted = true;
-        }
-        std::iota(&items.positions[0], &items.positions[count], 0u);
-        sort_tagged(items, spare, count, line_count == 1);
-        convert_to<uint32_t>(line_at(job.order, line[1]), count, items.positions);
-        if (job.offsets) {
-          write_offsets<Key>(items.keys, count, job.groups(),
-                             reinterpret_cast<int32_t*>(job.offsets.at(line[3])));
-        } else {
-          write_firsts<Key>(items.keys, count, is_inexact(x.type),
-                            reinterpret_cast<uint8_t*>(job.firsts.at(line[2])));
         }
       }
     });

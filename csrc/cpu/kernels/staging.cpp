@@ -1,5 +1,7 @@
 #include "cpu/kernels/staging.h"
 
+#include "cpu/kernels/transpose.h"
+
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
@@ -18,6 +20,22 @@ MI_FUNC void copy_strided(const Bits* from, int64_t from_step, Bits* to, int64_t
   } else {
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+  }
+}
+
+// Makes contiguous a panel of rows that start side by side and whose elements lie `step` apart.
+template <typename Bits>
+void copy_panel(const Bits* from, int64_t step, Bits* to, int64_t columns) {
+  constexpr int64_t kColumnsAhead = 32;
+  for (int64_t next = 0; next < columns; next += kSide<Bits>) {
+    int64_t column = std::min(next, columns - kSide<Bits>);
+    for (int64_t c = next + kColumnsAhead;
+         c < std::min(columns, next + kColumnsAhead + kSide<Bits>); ++c) {
+      __builtin_prefetch(from + c * step + Reader::kPanelRows - 1);
+    }
+    for (int64_t row = 0; row < Reader::kPanelRows; row += kSide<Bits>) {
+      Square<Bits>(from + column * step + row, step).store(to + row * columns + column, columns);
+    }
   }
 }
 
@@ -159,7 +177,14 @@ Line Reader::assemble(int64_t first, int64_t count, char* buffer, int64_t offset
   with_width(tensor_.width(), [&]<typename Bits>(Bits) {
     const Bits* from = reinterpret_cast<const Bits*>(tensor_.data) + offset;
     Bits* to = reinterpret_cast<Bits*>(buffer);
+    int64_t panel = is_transposed() ? kPanelRows * inner_.size : INT64_MAX;
     for (int64_t done = 0; done < count; column = 0, row.next()) {
+      if (column == 0 && count - done >= panel && row.left_in_last() >= kPanelRows) {
+        copy_panel(from + row[0], step, to + done, inner_.size);
+        done += panel;
+        for (int64_t i = 1; i < kPanelRows; ++i) row.next();
+        continue;
+      }
       int64_t size = std::min(count - done, inner_.size - column);
       copy_strided(from + row[0] + column * step, step, to + done, 1, size);
       done += size;

@@ -125,6 +125,15 @@ class Reader {
 
   bool is_uniform() const { return outer_.empty() && inner_.step[0] == 0; }
 
+  // Whether neighbouring rows are interleaved in memory. Then `line` is much quicker if it is
+  // asked for whole panels of kPanelRows rows.
+  static constexpr int64_t kPanelRows = 16;
+  bool is_transposed() const {
+    return !outer_.empty() && outer_.back().step[0] == 1 && std::abs(inner_.step[0]) > 1 &&
+           std::min(outer_.back().size, inner_.size) >= kPanelRows;
+  }
+  int64_t row_size() const { return inner_.size; }
+
  private:
   Line assemble(int64_t first, int64_t count, char* buffer, int64_t offset) const;
 

@@ -1,8 +1,35 @@
 #include "cpu/kernels/selection.h"
+#include "cpu/kernels/transpose.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
+
+// The positions of the best kBest keys in each of kSide rows, a lane for each row. The rows lie one
+// after another, and a square's worth of keys may be read past the last.
+template <typename Key, int kBest>
+void best_of_rows(const Key* keys, int64_t length, Key* positions) {
+  using V = typename Square<Key>::Row;
+  constexpr int kRows = kSide<Key>;
+  V best[kBest] = {}, places[kBest] = {};
+  // Columns come last first and go ahead of their equals, so ties go to the lower position.
+  for (int64_t first = (length - 1) / kRows * kRows; first >= 0; first -= kRows) {
+    Square<Key> columns(keys + first, length);
+    for (int64_t c = std::min<int64_t>(kRows, length - first); c-- > 0;) {
+      V key = columns.rows[c], place = V{} + Key(first + c);
+#pragma GCC unroll 8
+      for (int r = 0; r < kBest; ++r) {
+        V held = best[r], held_place = places[r];
+        auto wins = key >= held;
+        best[r] = key > held ? key : held;
+        key = key > held ? held : key;
+        places[r] = wins ? place : held_place;
+        place = wins ? held_place : place;
+      }
+    }
+  }
+  std::memcpy(positions, places, sizeof places);
+}
 
 template <typename Key>
 class TopK {
@@ -12,108 +39,140 @@ class TopK {
       : job_(job),
         length_(job.x.length()),
         mirrored_(job.partition && 2 * job.k > length_ + 1),
-        k_(mirrored_ ? length_ - job.k + 1 : job.k) {}
+        k_(mirrored_ ? length_ - job.k + 1 : job.k),
+        flip_(job.largest != mirrored_ ? Key(0) : ~Key(0)) {}
 
-  void select(Line row, uint32_t* out) {
-    candidates_.reset(row, length_, job_.largest != mirrored_ ? Key(0) : ~Key(0));
-    if (length_ <= std::min(2 * kLanes<Key>, kMostRanked)) {
-      rank_all(out, job_.out.length());
-    } else if (job_.partition) {
-      partition(find_cut(narrow()), out);
-    } else if (auto survey = narrow(); candidates_.size() <= kMostRanked) {
-      rank_all(out, k_);
-    } else {
-      sort_kept(find_cut(survey), out);
+  // The results of rows [begin, end) lie one after another.
+  void select(const Space& rows, int64_t begin, int64_t end) {
+    uint32_t* out = reinterpret_cast<uint32_t*>(job_.out.data) + begin * job_.out.length();
+    best_.reserve(k_);
+    if (side_by_side()) return select_side_by_side(begin, end, out);
+    for (Cursor row(rows, begin); begin < end; ++begin, row.next(), out += job_.out.length()) {
+      find_best(line_at(job_.x, row[0]));
+      finish(&best_.positions[0], 1, out);
     }
-    if (mirrored_) std::reverse(out, out + length_);
   }
 
  private:
-  using Survey = typename Candidates<Key>::Survey;
+  static constexpr int kRows = kSide<Key>, kMostSideBySide = 8;
+  static constexpr int64_t kLongestSideBySide = 256;
 
-  Survey narrow() {
-    Survey survey = candidates_.survey(k_);
-    if (survey.floor > 0) candidates_.narrow(survey.floor);
-    return survey;
+  // Keeping the best few of many rows in registers costs a step for each key and each rank.
+  bool side_by_side() const {
+    return k_ <= kMostSideBySide && length_ <= kLongestSideBySide && length_ * k_ <= 64 * kRows;
   }
 
-  Cut<Key> find_cut(Survey survey) {
-    return candidates_.cut_at_count(survey.floor, survey.top, k_);
-  }
-
-  void rank_all(uint32_t* out, int64_t count) {
-    auto block = candidates_.block_at(0);
-    Buffer<Key, kMostRanked> ranks;
-    Buffer<uint32_t, kMostRanked> order;
-    rank_keys<Key>(block.keys, block.count, ranks);
-    for (int64_t i = 0; i < block.count; ++i) order.items[ranks.items[i]] = block.position(i);
-    for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
-      store<uint32_t>(out + i, load<uint32_t>(order.items + i), n);
-    });
-  }
-
-  void sort_kept(Cut<Key> cut, uint32_t* out) {
-    best_.reserve(k_);
-    int64_t kept = 0;
-    candidates_.for_blocks([&](const auto& block) {
-      flag_kept(block, cut, false, flags_.items);
-      for (int64_t i = 0, n = find_flags(flags_, block.count, places_); i < n; ++i, ++kept) {
-        best_.keys[kept] = ~block.keys[places_.items[i]];
-        best_.positions[kept] = block.position(places_.items[i]);
-      }
-    });
-    sort_tagged(best_, spare_, kept, false);
-    std::copy_n(&best_.positions[0], kept, out);
-  }
-
-  // The last tie that the cut keeps is the k-th best.
-  void partition(Cut<Key> cut, uint32_t* out) {
-    uint32_t* ends[] = {out, out + k_};
-    candidates_.widen();
-    for (int64_t first = 0; first < length_; first += kBlock) {
-      int64_t size = std::min(kBlock, length_ - first);
-      if (!candidates_.may_reach(first, cut.key)) {
-        std::iota(ends[1], ends[1] + size, uint32_t(first));
-        ends[1] += size;
-        continue;
-      }
-      auto block = candidates_.block_at(first);
-      for (bool rest : {false, true}) {
-        flag_kept(block, cut, rest, flags_.items);
-        if (is_inside(cut.last - first, size)) flags_.items[cut.last - first] = 0;
-        int64_t count = find_flags(flags_, size, places_);
-        for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
-          store<uint32_t>(ends[rest] + i, load<uint32_t>(places_.items + i) + uint32_t(first), n);
-        });
-        ends[rest] += count;
+  void select_side_by_side(int64_t begin, int64_t end, uint32_t* out) {
+    Reader x(job_.x);
+    constexpr int64_t kStaged = kRows * kLongestSideBySide;
+    Buffer<Key, kStaged> assembled, keys;
+    Key positions[kMostSideBySide * kRows];
+    int64_t most = kStaged / (kRows * length_) * kRows;
+    for (; begin < end; begin += most) {
+      int64_t count = std::min(most, end - begin), size = count * length_;
+      read_keys<Key>(x.line(begin * length_, size, assembled), size, flip_, keys);
+      std::fill(keys + size, keys + round_up(count, kRows) * length_ + kRows, 0);
+      for (int64_t first = 0; first < count; first += kRows) {
+        auto find = k_ == 1   ? best_of_rows<Key, 1>
+                    : k_ == 2 ? best_of_rows<Key, 2>
+                    : k_ <= 4 ? best_of_rows<Key, 4>
+                              : best_of_rows<Key, 8>;
+        find(keys + first * length_, length_, positions);
+        for (int64_t row = 0; row < std::min<int64_t>(kRows, count - first); ++row) {
+          finish(positions + row, kRows, out);
+          out += job_.out.length();
+        }
       }
     }
-    out[k_ - 1] = cut.last;
+  }
+
+  // Leaves the positions in `best_`: in order or, for a partition, with the k-th best last.
+  void find_best(Line row) {
+    candidates_.reset(row, length_, flip_);
+    if (length_ <= std::min(2 * kLanes<Key>, kMostRanked)) return rank_all();
+    auto survey = candidates_.survey(k_);
+    if (survey.floor > 0) candidates_.narrow(survey.floor);
+    if (candidates_.size() <= kMostRanked) return rank_all();
+    Cut<Key> cut = candidates_.cut_at_count(survey.floor, survey.top, k_);
+    list_kept(cut);
+    uint32_t* positions = best_.positions;
+    if (job_.partition) {
+      // The last tie that the cut keeps is the k-th best.
+      std::swap(*std::lower_bound(positions, positions + k_, cut.last), positions[k_ - 1]);
+    } else {
+      sort_tagged(best_, spare_, k_, span_of<Key>(best_.keys, k_), false);
+    }
+  }
+
+  void rank_all() {
+    auto block = candidates_.block_at(0);
+    Buffer<Key, kMostRanked> ranks;
+    rank_keys<Key>(block.keys, block.count, ranks);
+    // A Scratch has room for the ranks beyond k.
+    uint32_t* positions = best_.positions;
+    for (int64_t i = 0; i < block.count; ++i) positions[ranks.items[i]] = block.position(i);
+  }
+
+  void list_kept(Cut<Key> cut) {
+    Buffer<uint8_t> flags;
+    Buffer<int32_t> places;
+    int64_t kept = 0;
+    candidates_.for_blocks([&](const auto& block) {
+      flag_kept(block, cut, false, flags.items);
+      for (int64_t i = 0, n = find_flags(flags, block.count, places); i < n; ++i, ++kept) {
+        best_.keys[kept] = ~block.keys[places.items[i]];
+        best_.positions[kept] = block.position(places.items[i]);
+      }
+    });
+  }
+
+  template <typename Position>
+  MI_FUNC void finish(const Position* best, int64_t step, uint32_t* out) {
+    int64_t k = k_;
+    if (job_.partition) return complete_partition(best, step, out);
+    for (int64_t r = 0; r < k; ++r) out[r] = uint32_t(best[r * step]);
+  }
+
+  // Every position stays in its own place, except that the best trade places with those that lie
+  // where they belong.
+  template <typename Position>
+  MI_FUNC void complete_partition(const Position* best, int64_t step, uint32_t* out) {
+    uint32_t k = uint32_t(k_), first = mirrored_ ? uint32_t(length_) - k : 0;
+    for_vectors<uint32_t>(length_, [=](int64_t i, int64_t n) MI_INLINE {
+      store<uint32_t>(out + i, lane_numbers<uint32_t>() + uint32_t(i), n);
+    });
+    uint8_t* is_best = is_best_.reserve(k + 1);
+    for_vectors<uint8_t>(
+        k, [=](int64_t i, int64_t) MI_INLINE { store<uint8_t>(is_best + i, Vector<uint8_t>{}); });
+    for (uint32_t r = 0; r < k; ++r) is_best[std::min(uint32_t(best[r * step]) - first, k)] = 1;
+    for (uint32_t r = 0, leaving = 0; r < k; ++r) {
+      uint32_t position = uint32_t(best[r * step]);
+      if (position - first >= k) {
+        while (is_best[leaving]) ++leaving;
+        out[position] = first + leaving++;
+      }
+      out[mirrored_ ? first + k - 1 - r : r] = position;
+    }
   }
 
   const TopKJob& job_;
   const int64_t length_;
   const bool mirrored_;
   const int64_t k_;
+  const Key flip_;
   Candidates<Key> candidates_;
   Tagged<Key> best_, spare_;
-  Buffer<uint8_t> flags_;
-  Buffer<int32_t> places_;
+  Scratch<uint8_t> is_best_;
 };
 
 }  // namespace
 
 bool run(const TopKJob& job) {
   if (job.out.size() == 0) return false;
-  Space rows = lines_of({&job.out, &job.x});
+  Space rows = lines_of({&job.x});
   with_key_type(job.x.type, [&]<typename Key>(Key) {
-    parallel_ranges(size_of(rows), 16 * job.x.size(), [&](int64_t begin, int64_t end) {
-      TopK<Key> top(job);
-      Cursor row(rows, begin);
-      for (int64_t i = begin; i < end; ++i, row.next()) {
-        top.select(line_at(job.x, row[1]), reinterpret_cast<uint32_t*>(job.out.data) + row[0]);
-      }
-    });
+    parallel_ranges(size_of(rows), 16 * job.x.size(),
+                    [&](int64_t begin, int64_t end) { TopK<Key>(job).select(rows, begin, end); });
   });
   return false;
 }

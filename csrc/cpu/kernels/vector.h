@@ -9,6 +9,21 @@
 #include "cpu/kernels/intrinsics.h"
 #include "shared/operators.h"
 
+#if defined(__x86_64__)
+namespace mi {
+template <>
+MI_FUNC cpu::MI_LEVEL::Floats Max<cpu::MI_LEVEL::Floats>::combine(cpu::MI_LEVEL::Floats a,
+                                                                  cpu::MI_LEVEL::Floats b) {
+  return cpu::MI_LEVEL::extreme<true>(a, b);
+}
+template <>
+MI_FUNC cpu::MI_LEVEL::Floats Min<cpu::MI_LEVEL::Floats>::combine(cpu::MI_LEVEL::Floats a,
+                                                                  cpu::MI_LEVEL::Floats b) {
+  return cpu::MI_LEVEL::extreme<false>(a, b);
+}
+}  // namespace mi
+#endif
+
 namespace mi::cpu::MI_LEVEL {
 
 struct Half {
@@ -57,6 +72,15 @@ MI_FUNC auto lane(Pair<V, V> pair, int index) {
   return Pair<T, T>{lane(pair.first, index), lane(pair.second, index)};
 }
 
+template <int... kSource, typename V>
+MI_FUNC V rearrange(V low, V high) {
+#ifdef __clang__
+  return __builtin_shufflevector(low, high, kSource...);
+#else
+  return __builtin_shuffle(low, high, decltype(low < high){kSource...});
+#endif
+}
+
 // Lane i of the result is lane kFirst + kStep * i of `low` followed by `high`.
 template <int kFirst, int kStep, typename V>
 MI_FUNC V shuffle(V low, V high) {
@@ -64,11 +88,7 @@ MI_FUNC V shuffle(V low, V high) {
     return kFirst == 0 ? low : high;
   } else {
     return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-#ifdef __clang__
-      return __builtin_shufflevector(low, high, (kFirst + kStep * kIndex)...);
-#else
-      return __builtin_shuffle(low, high, decltype(low < high){(kFirst + kStep * kIndex)...});
-#endif
+      return rearrange<(kFirst + kStep * kIndex)...>(low, high);
     }(std::make_integer_sequence<int, sizeof(V) / sizeof(low[0])>());
   }
 }
@@ -150,6 +170,18 @@ MI_FUNC Vector<T> load(const S* from, int64_t count, Vector<T> padding) {
     if (count < kLanes<T>) return lane_numbers<T>() < T(count) ? load<T>(from, count) : padding;
   }
   return load<T>(from);
+}
+
+// Each lane from `x` if its flag is non-zero, or else from `y`. Reads no more than `count` flags.
+template <typename Bits>
+MI_FUNC Vector<Bits> choose(const uint8_t* flags, int64_t count, Vector<Bits> x, Vector<Bits> y) {
+  Pack<uint8_t, std::max(16, kLanes<Bits>)> bytes = {};
+  if (count < kLanes<Bits>) {
+    bytes = load_bytes(flags, count, bytes);
+  } else {
+    std::memcpy(&bytes, flags, kLanes<Bits>);
+  }
+  return widen_bytes<Bits>(bytes) != 0 ? x : y;
 }
 
 // Writes no more than `count` elements.
