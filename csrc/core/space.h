@@ -108,6 +108,14 @@ class Cursor {
     }
   }
 
+  void previous() {
+    for (size_t d = space_.size(); d-- > 0;) {
+      if (--index_[d] >= 0) return move(space_[d], -1);
+      index_[d] = space_[d].size - 1;
+      move(space_[d], index_[d]);
+    }
+  }
+
  private:
   void move(const Dim& dim, int64_t count) {
     for (size_t i = 0; i < offsets_.size(); ++i) offsets_[i] += dim.step[i] * count;

@@ -72,7 +72,8 @@ bool is_tracing_shapeless() {
 }
 
 array fix_shape(const array& x, const Maybe& like, const Call& call) {
-  if (!is_tracing_shapeless()) return x;
+  bool may_change = x.is_tracer() || (like && like->is_tracer());
+  if (!may_change || !is_tracing_shapeless()) return x;
   Arrays inputs = {x};
   if (like) inputs.push_back(mx::stop_gradient(*like, call));
   return array(x.shape(), x.dtype(), std::make_shared<FixShape>(call, x.shape()), inputs);

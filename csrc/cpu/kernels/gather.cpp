@@ -82,11 +82,50 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
   return complete;
 }
 
+// Where the rows of a matrix are strided and most of it is read, making it row-major first reads
+// each cache line once instead of once for every element in it.
+bool is_worth_transposing(const Indexing& at) {
+  if (at.indices.size() != 1 || at.dense.size() < 64 << 10) return false;
+  Space space = at.space();
+  const Dim& row = space.back();
+  return space.size() == 2 && space[0].step[Indexing::kAddressed] == 0 &&
+         !Indexing::moves_index(row) && row.size >= Reader::kPanelRows &&
+         std::abs(row.step[Indexing::kAddressed]) > 1 && at.axis_stride(0) == 1 &&
+         at.axis_size(0) >= Reader::kPanelRows && space[0].size >= at.axis_size(0) / 2;
+}
+
+bool gather_through_transpose(const GatherJob& job) {
+  Space space = job.at.space();
+  const Dim &entries = space[0], &row = space[1];
+  int64_t rows = job.at.axis_size(0), width = job.at.dense.width();
+  GatherJob plain = job;
+  auto lay_out = [](Tensor& tensor, Dims shape, Dims strides) {
+    tensor.shape = shape, tensor.strides = strides;
+  };
+  Tensor matrix = job.at.addressed;
+  lay_out(matrix, {rows, row.size}, {1, row.step[Indexing::kAddressed]});
+  Scratch<char> copy;
+  plain.at.addressed.data = copy.reserve(matrix.size() * width);
+  parallel_ranges(ceil_div(rows, Reader::kPanelRows), 2 * matrix.size() * width,
+                  [&](int64_t begin, int64_t end) {
+                    int64_t first = begin * Reader::kPanelRows * row.size;
+                    Reader(matrix).copy(first,
+                                        std::min(end * Reader::kPanelRows, rows) * row.size - first,
+                                        copy + first * width);
+                  });
+  Dims shape = {entries.size, row.size};
+  lay_out(plain.at.dense, shape, {row.size, 1});
+  lay_out(plain.at.indices[0], shape, {entries.step[Indexing::kFirstIndex], 0});
+  lay_out(plain.at.addressed, {entries.size, row.size, rows}, {0, 1, row.size});
+  return run(plain);
+}
+
 }  // namespace
 
 bool run(const GatherJob& job) {
   int64_t size = job.at.dense.size();
   if (size == 0) return true;
+  if (is_worth_transposing(job.at)) return gather_through_transpose(job);
   Tiling tiling(job.at, false);
   int64_t bytes = 2 * size * job.at.dense.width() + 16 * (size / tiling.row.size);
   std::atomic<bool> faulted = false;

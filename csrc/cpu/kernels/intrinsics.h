@@ -41,6 +41,25 @@ using Ints = Pack<int32_t, kFloatLanes>;
 using Words = Pack<uint32_t, kFloatLanes>;
 using Shorts = Pack<uint16_t, kFloatLanes>;
 
+// A memcpy of fewer than `limit` bytes, a constant, that makes no call.
+MI_FUNC void copy_few(void* to, const void* from, int64_t bytes, int limit) {
+#pragma GCC unroll 6
+  for (int size = 32; size > 0; size /= 2) {
+    if (size >= limit || bytes < size) continue;
+    std::memcpy(to, from, size);
+    std::memcpy(static_cast<char*>(to) + bytes - size,
+                static_cast<const char*>(from) + bytes - size, size);
+    return;
+  }
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Selects the words that lie in the first `bytes` bytes.
+MI_FUNC __m256i leading_words(int64_t bytes) {
+  return __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < int32_t(bytes));
+}
+#endif
+
 // Reads `bytes` bytes, fewer than V holds, over the start of `padding`.
 template <typename V>
 MI_FUNC V load_bytes(const void* from, int64_t bytes, V padding) {
@@ -49,8 +68,14 @@ MI_FUNC V load_bytes(const void* from, int64_t bytes, V padding) {
   if constexpr (sizeof(V) == 64) return V(_mm512_mask_loadu_epi8(__m512i(padding), mask, from));
   if constexpr (sizeof(V) == 32) return V(_mm256_mask_loadu_epi8(__m256i(padding), mask, from));
   if constexpr (sizeof(V) == 16) return V(_mm_mask_loadu_epi8(__m128i(padding), mask, from));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(V) == 32 && sizeof(padding[0]) % 4 == 0) {
+    __m256i mask = leading_words(bytes);
+    return V(_mm256_maskload_epi32(static_cast<const int*>(from), mask) |
+             (__m256i(padding) & ~mask));
+  }
 #endif
-  std::memcpy(&padding, from, bytes);
+  copy_few(&padding, from, bytes, sizeof(V));
   return padding;
 }
 
@@ -62,7 +87,7 @@ MI_FUNC void store_bytes(void* to, int64_t bytes, V value) {
   if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(to, mask, __m256i(value));
   if constexpr (sizeof(V) == 16) return _mm_mask_storeu_epi8(to, mask, __m128i(value));
 #endif
-  std::memcpy(to, &value, bytes);
+  copy_few(to, &value, bytes, sizeof(V));
 }
 
 // Bit i says whether byte i of the 64 at `flags` is non-zero.

@@ -4,8 +4,7 @@
 namespace mi::cpu::MI_LEVEL {
 
 int64_t first_bad_offset(const Tensor& offsets, int64_t limit) {
-  Space lines = lines_of({&offsets});
-  std::erase_if(lines, [](const Dim& dim) { return dim.size > 0 && dim.step[0] == 0; });
+  Space lines = distinct_lines(offsets);
   int64_t length = offsets.length(), line_count = size_of(lines);
   Buffer<int64_t> buffer;
   for (int64_t number = 0; number < line_count; ++number) {
@@ -26,10 +25,7 @@ int64_t first_bad_offset(const Tensor& offsets, int64_t limit) {
 
 bool run(const SegmentIdsJob& job) {
   int64_t size = job.out.size(), bounds = job.offsets.length();
-  if (first_bad_offset(job.offsets, job.limit) >= 0) {
-    fill_line(job.out.data, sizeof(int32_t), ~uint64_t(0), size);
-    return true;
-  }
+  if (fill_if_bad(job.offsets, job.limit, job.out, ~uint64_t(0))) return true;
   Space lines = lines_of({&job.out, &job.offsets});
   parallel_ranges(size, 8 * size, [&](int64_t first, int64_t last) {
     Buffer<int64_t> buffer;

@@ -4,6 +4,20 @@
 
 namespace mi::cpu::MI_LEVEL {
 
+// The lines of `offsets`, leaving out the copies that broadcasting made.
+inline Space distinct_lines(const Tensor& offsets) {
+  Space lines = lines_of({&offsets});
+  std::erase_if(lines, [](const Dim& dim) { return dim.size > 0 && dim.step[0] == 0; });
+  return lines;
+}
+
+// If an offset is out of bounds, fills `out` with `bits` and returns true.
+inline bool fill_if_bad(const Tensor& offsets, int64_t limit, const Tensor& out, uint64_t bits) {
+  bool is_bad = first_bad_offset(offsets, limit) >= 0;
+  if (is_bad) fill_line(out.data, out.width(), bits, out.size());
+  return is_bad;
+}
+
 // How many of the first `count` offsets are at most `entry`.
 inline int64_t offsets_up_to(Line offsets, int64_t count, int64_t entry) {
   int64_t low = 0, high = count;

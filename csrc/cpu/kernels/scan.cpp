@@ -33,8 +33,9 @@ class Scan {
     if (regroups && !job_.resets && lines < 4 && axis_.size >= 4 * kChunk) return along_in_chunks();
     parallel_ranges(lines, bytes_, [&](int64_t begin, int64_t end) {
       Buffers buffers;
-      Cursor line(lines_, begin);
-      for (int64_t i = begin; i < end; ++i, line.next()) {
+      // Reversed lines are taken last first, so that the walk through memory has one direction.
+      Cursor line(lines_, job_.reverse ? end - 1 : begin);
+      for (int64_t i = begin; i < end; ++i, job_.reverse ? line.previous() : line.next()) {
         along(line.offsets(), 0, axis_.size, seed(line.offsets()), buffers);
       }
     });

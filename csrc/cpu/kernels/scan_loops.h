@@ -28,6 +28,14 @@ struct ScanLoops {
   static MI_FUNC Carry start(V seed) { return {Op<V>::lift(seed, splat(Number<T>::of(1))), V{}}; }
   static MI_FUNC Carry start() { return {nothing(), V{}}; }
 
+  // An affine carry is only ever applied, so the product of its coefficients is not kept. It would
+  // often sink into subnormals, which are slow.
+  static MI_FUNC Carry push(Carry carry, State next) {
+    carry = Running<Op<V>>::push(carry, next);
+    if constexpr (kAffine) carry.first.first = splat(Number<T>::of(1));
+    return carry;
+  }
+
   static MI_FUNC State lift(const Block& block, int64_t i, int64_t count) {
     V one = splat(Number<T>::of(1));
     return Op<V>::lift(load<T>(block.x + i, count, splat(Op<T>::neutral())),
@@ -80,7 +88,7 @@ struct ScanLoops {
       if constexpr (kDefers) {
         before = carry.first + (std::exchange(deferred, deferred + total) - carry.second);
       } else {
-        carry = Running<Op<V>>::push(carry, total);
+        carry = push(carry, total);
       }
       V result = Op<V>::lower(Op<V>::combine(before, local));
       if constexpr (kFragile) {
@@ -150,7 +158,7 @@ struct ScanLoops {
           total = t == 0 ? inputs[t] : total + inputs[t];
           after = carry.first + (total - carry.second);
         } else {
-          carry = Running<Op<V>>::push(carry, inputs[t]);
+          carry = push(carry, inputs[t]);
           after = carry.first;
         }
         store<T>(blocks[t].out + i, Op<V>::lower(blocks[0].inclusive ? after : before), count);

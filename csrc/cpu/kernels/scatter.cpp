@@ -62,11 +62,8 @@ class Scatter {
   }
 
   static void copy_base(const ScatterJob& job, Range range) {
-    if (!job.base || range.size() <= 0) return;
-    Reader base(job.base);
-    char* to = job.out.at(range.begin);
-    Line from = base.line(range.begin, range.size(), to);
-    if (from.data != to) copy_line(from, {to, job.out.type, 1}, range.size());
+    if (job.base && range.size() > 0)
+      Reader(job.base).copy(range.begin, range.size(), job.out.at(range.begin));
   }
 
  private:
@@ -110,7 +107,7 @@ class Scatter {
                         nullptr,
                         line.count};
       batch.next_indices = line.next_indices;
-      if (columns == 1 && job_.fold != Fold::assign) {
+      if (job_.fold != Fold::assign) {
         int64_t hot =
             offsets.visit([&](const auto* all) { return common_offset(all, line.count); });
         if (is_owned(hot)) batch.hot = hot;

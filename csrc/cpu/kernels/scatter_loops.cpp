@@ -1,5 +1,7 @@
 #include "cpu/kernels/scatter_loops.h"
 
+#include "cpu/kernels/segment_loops.h"
+
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
@@ -84,13 +86,36 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
   apply(target[shift + hot], A(spares[0]));
 }
 
+// Adds the updates of the hot row as one segment, in registers, and leaves the others in `batch`.
+template <typename S>
+void add_hot_rows(float* hot_row, UpdateBatch& batch, int32_t* others) {
+  Buffer<int64_t, Tiling::kLongestLine> sources;
+  int64_t hot = 0, rest = 0;
+  for (int64_t i = 0; i < batch.count; ++i) {
+    int32_t entry = batch.picks ? batch.picks[i] : int32_t(i);
+    bool is_hot = batch.offsets.wide[entry] == batch.hot;
+    sources.items[hot] = entry * batch.entry_step;
+    others[rest] = entry;
+    hot += is_hot, rest += !is_hot;
+  }
+  fold_rows<Sum, float, S>({batch.updates, sources, nullptr, hot, batch.columns, false, false},
+                           hot_row);
+  batch.picks = others, batch.count = rest;
+}
+
 template <template <typename> class Op, typename S>
-void combine(char* bytes, int64_t shift, const UpdateBatch& batch) {
+void combine(char* bytes, int64_t shift, const UpdateBatch& given) {
   using T = std::conditional_t<kIsHalf<S>, float, S>;
   T* target = reinterpret_cast<T*>(bytes);
-  if (batch.columns == 1) return combine_elements<Op, T, S>(target, shift, batch);
+  if (given.columns == 1) return combine_elements<Op, T, S>(target, shift, given);
+  UpdateBatch batch = given;
   int64_t columns = batch.columns;
   bool uniform = batch.column_step == 0;
+  Buffer<int32_t, Tiling::kLongestLine> others;
+  if constexpr (kIsOperator<Op, Sum> && std::is_same_v<T, float>) {
+    if (batch.hot != kNowhere && !uniform)
+      add_hot_rows<S>(target + (shift + batch.hot), batch, others);
+  }
   if constexpr (std::is_arithmetic_v<S>) {
     // A partial store cannot forward its data, which stalls the next update of a row nearby.
     auto in_16_bytes = [=](int64_t size) MI_INLINE {

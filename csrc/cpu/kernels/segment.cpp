@@ -50,8 +50,15 @@ class LineFolder {
         line_(line),
         row_loop_(row_loop) {}
 
-  // Folds entries [begin, end) into `totals` and returns how many took part.
-  MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals) {
+  // Folds entries [begin, end) into `totals`, or with `fresh` in their place. Returns how many took
+  // part.
+  MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals, bool fresh) {
+    if (fresh && layout_.row.size == 1) {
+      *totals = Op<T>::neutral();
+    } else if (fresh && begin == end) {
+      for_vectors<T>(columns, [=](int64_t c, int64_t n)
+                                  MI_INLINE { store<T>(totals + c, splat(Op<T>::neutral()), n); });
+    }
     int64_t used = 0;
     while (begin < end) {
       // Windows lie on a fixed grid, so rounding does not depend on where a thread starts.
@@ -59,7 +66,8 @@ class LineFolder {
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
         row_loop_({job_.data.at(line_[kData]), offsets_.items + from,
-                   weights_ ? weights_ + from : nullptr, count, columns, bool(job_.rows)},
+                   weights_ ? weights_ + from : nullptr, count, columns, bool(job_.rows),
+                   std::exchange(fresh, false)},
                   totals);
       } else {
         Vector<T> neutral = splat(Op<T>::neutral()), part = neutral;
@@ -164,10 +172,8 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
       if (next == 0 || next > segments || read_one<int64_t>(offsets.from(next)) < begin + stretch) {
         continue;
       }
-      T* totals = partials + task * pitch;
-      std::fill_n(totals, pitch, Op<T>::neutral());
-      partial_counts[task] =
-          LineFolder<Op, T>(layout, line, row_loop).fold(begin, begin + stretch, totals);
+      partial_counts[task] = LineFolder<Op, T>(layout, line, row_loop)
+                                 .fold(begin, begin + stretch, partials + task * pitch, true);
     }
   });
 
@@ -187,15 +193,16 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
       int64_t count = std::min(kBlock - 1, to - from);
       const int64_t* bounds =
           read<int64_t>(line_at(job.offsets, line[kOffsets]).from(from), count + 1, bound_buffer);
+      const Line first_out = part_of(job.out, kOut, from);
+      const int64_t out_pitch = job.out.step() * job.out.width();
       for (int64_t s = 0; s < count; ++s) {
-        T* totals = by_rows ? results.items : results.items + s;
-        if (!by_rows) *totals = Op<T>::neutral();
-        for (int64_t c = 0; by_rows && c < columns; c += kLanes<T>)
-          store<T>(totals + c, splat(Op<T>::neutral()));
+        Line out{first_out.data + s * out_pitch, first_out.type, first_out.step};
+        T* totals = by_rows ? destination<T>(out, results) : results.items + s;
         int64_t begin = bounds[s], end = bounds[s + 1], used = 0;
-        if (stretches > 0 && end - begin >= stretch) {
+        bool is_long = stretches > 0 && end - begin >= stretch;
+        if (is_long) {
           int64_t first = ceil_div(begin, stretch), last = end / stretch;
-          used = folder.fold(begin, first * stretch, totals);
+          used = folder.fold(begin, first * stretch, totals, true);
           for (int64_t i = first; i < last; ++i) {
             int64_t partial = line[Layout::kLine] * stretches + i;
             for (int64_t c = 0; c < columns; ++c) {
@@ -205,22 +212,16 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
           }
           begin = last * stretch;
         }
-        used += folder.fold(begin, end, totals);
+        used += folder.fold(begin, end, totals, !is_long);
         if (job.mean && used > 0) {
           for (int64_t c = 0; c < columns; ++c) totals[c] = Number<T>::divide(totals[c], used);
         } else if (job.initial) {
           const T* seed = read<T>(part_of(job.initial, kInitial, from + s), columns, seeds);
           for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(seed[c], totals[c]);
         }
-        if (!by_rows) continue;
-        Line out = part_of(job.out, kOut, from + s);
-        if (is_plain<T>(out)) {
-          with_row_copy(columns * sizeof(T), [&](auto copy) MI_INLINE { copy(out.data, totals); });
-        } else {
-          convert_to<T>(out, columns, totals);
-        }
+        if (by_rows) write<T>(out, columns, totals);
       }
-      if (!by_rows) convert_to<T>(part_of(job.out, kOut, from), count, results);
+      if (!by_rows) convert_to<T>(first_out, count, results);
     }
   };
   parallel_ranges(lines * segments, layout.bytes, [&](int64_t first, int64_t last) {
@@ -230,8 +231,7 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
 
 // The rows of entries in no segment are never read, but may be out of bounds all the same.
 bool leaves_out_entries(const SegmentJob& job) {
-  Space lines = lines_of({&job.offsets});
-  std::erase_if(lines, [](const Dim& dim) { return dim.step[0] == 0; });
+  Space lines = distinct_lines(job.offsets);
   for (int64_t i = 0; i < size_of(lines); ++i) {
     Line offsets = line_at(job.offsets, Cursor(lines, i)[0]);
     if (read_one<int64_t>(offsets.from(job.out.length())) - read_one<int64_t>(offsets) <
@@ -245,10 +245,7 @@ bool leaves_out_entries(const SegmentJob& job) {
 
 bool run(const SegmentJob& job) {
   if (job.out.size() == 0) return true;
-  if (first_bad_offset(job.offsets, job.entries()) >= 0) {
-    fill_line(job.out.data, job.out.width(), fault_bits(job.out.type), job.out.size());
-    return true;
-  }
+  if (fill_if_bad(job.offsets, job.entries(), job.out, fault_bits(job.out.type))) return true;
   Layout layout(job);
   with_reduction(job.fold, [&]<template <typename> class Op>(Operator<Op>) {
     with_stored_type(job.data.type, [&]<typename S>(S) {

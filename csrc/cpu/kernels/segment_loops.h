@@ -14,6 +14,7 @@ struct RowBatch {
   const T* weights;
   int64_t count, columns;
   bool prefetches;
+  bool fresh;  // the totals start here, whatever they hold
 };
 
 // Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
@@ -52,9 +53,12 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   } else {
     walk([](V value, int64_t) { return value; });
   }
-  for (int v = 0; v < kVectors; ++v)
-    parts[v] = Op<V>::combine(load<T>(totals + first + column(v)), parts[v]);
-  for (int v = 0; v < kVectors; ++v) store<T>(totals + first + column(v), parts[v]);
+  int64_t count = kPartial ? columns : kLanes<T>;
+  if (!rows.fresh) {
+    for (int v = 0; v < kVectors; ++v)
+      parts[v] = Op<V>::combine(load<T>(totals + first + column(v), count), parts[v]);
+  }
+  for (int v = 0; v < kVectors; ++v) store<T>(totals + first + column(v), parts[v], count);
 }
 
 // A few vectors of columns at a time stay in registers while a few rows stream past.
@@ -80,6 +84,7 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
       }
     }
     if (rows.weights) rows.weights += rows.count;
+    rows.fresh = false;
   }
 }
 

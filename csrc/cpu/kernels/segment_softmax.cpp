@@ -194,10 +194,7 @@ class Softmax {
 
 bool run(const SegmentSoftmaxJob& job) {
   if (job.out.size() == 0) return true;
-  if (first_bad_offset(job.offsets, job.out.length()) >= 0) {
-    fill_line(job.out.data, job.out.width(), fault_bits(job.out.type), job.out.size());
-    return true;
-  }
+  if (fill_if_bad(job.offsets, job.out.length(), job.out, fault_bits(job.out.type))) return true;
   job.out.type == Type::f64 ? Softmax<double>(job).run() : Softmax<float>(job).run();
   return false;
 }

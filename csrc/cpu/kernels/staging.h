@@ -123,6 +123,11 @@ class Reader {
     return {tensor_.at(offset + first * inner_.step[0]), tensor_.type, inner_.step[0]};
   }
 
+  void copy(int64_t first, int64_t count, char* to) const {
+    Line from = line(first, count, to);
+    if (from.data != to) copy_line(from, {to, tensor_.type, 1}, count);
+  }
+
   bool is_uniform() const { return outer_.empty() && inner_.step[0] == 0; }
 
   // Whether neighbouring rows are interleaved in memory. Then `line` is much quicker if it is
