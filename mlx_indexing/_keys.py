@@ -43,7 +43,7 @@ def axes_taken(entry: Entry) -> int:
     return int(entry is not None and entry is not Ellipsis)
 
 
-def _within(op: str, window: slice, size: int) -> slice:
+def within(op: str, window: slice, size: int) -> slice:
     """The same slice with both ends on the axis, where MLX and NumPy read it alike."""
     if window.start is None and window.stop is None and window.step is None:
         return WHOLE
@@ -77,7 +77,7 @@ def read_key(op: str, shape: tuple[int, ...], key: Any) -> list[tuple[int, Entry
     axis = 0
     for entry in entries:
         if isinstance(entry, slice):
-            entry = _within(op, entry, shape[axis])
+            entry = within(op, entry, shape[axis])
         elif is_mask(entry) and entry.shape != shape[axis : axis + entry.ndim]:
             raise IndexError(
                 f"[{op}] a mask of shape {entry.shape} does not match shape {shape} "

@@ -257,12 +257,13 @@ def gather_blocks(
                     f"with size {size} in the source and {len(source)} in the result"
                 )
             source[to : to + length] = np.arange(start, start + length)
-        if not np.array_equal(source, np.arange(size)):
+        if len(source) != size or (source != np.arange(size)).any():
             sources[axis] = source
     check_indexed_axes(op, len(sources))
     indexed = sum(1 << axis for axis in sources)
     indices = [
-        mx.array(grid) for grid in np.meshgrid(*sources.values(), indexing="ij", sparse=True)
+        mx.array(source.reshape(source.shape + (1,) * (len(sources) - 1 - k)))
+        for k, source in enumerate(sources.values())
     ]
     index_map = (a.ndim, indexed, dims(0, a.ndim) ^ indexed, indexed, False, False)
     return gather(op, a, indices, index_map, DROP, fill_value, stream)

@@ -20,7 +20,7 @@ from mlx_indexing._arguments import (
     with_rank,
 )
 from mlx_indexing._index_maps import slices_map
-from mlx_indexing._keys import WHOLE, Entry, is_mask, read_key, select, with_trailing_axes
+from mlx_indexing._keys import WHOLE, Entry, is_mask, read_key, select, with_trailing_axes, within
 from mlx_indexing._native import ext
 from mlx_indexing.gather import gather
 from mlx_indexing.masks import count_true, masked_scatter, masked_select, nonzero
@@ -32,6 +32,23 @@ _NOT_INDICES = INEXACT | {mx.bool_}
 def _picks_rows(a: mx.array, key: Any) -> bool:
     """Whether the key is one integer array. It is the commonest, and needs no parsing."""
     return isinstance(key, mx.array) and key.dtype not in _NOT_INDICES and a.ndim > 0
+
+
+def _read_one_axis(a: mx.array, key: tuple[Any, ...]) -> tuple[mx.array, mx.array, int] | None:
+    """For one integer array among slices, as in `a[:, ids]`: the view, the indices and their axis."""
+    shape, windows, found = a.shape, list(key), None
+    if len(key) > len(shape):
+        return None
+    for axis, entry in enumerate(key):
+        if type(entry) is slice:
+            windows[axis] = within("getitem", entry, shape[axis])
+        elif found is None and _picks_rows(a, entry):
+            windows[axis], found = WHOLE, axis
+        else:
+            return None
+    if found is None:
+        return None
+    return a if windows.count(WHOLE) == len(key) else a[tuple(windows)], key[found], found
 
 
 def _entries(op: str, a: mx.array, key: Any, bounds: Bounds) -> list[tuple[int, Entry]]:
@@ -91,6 +108,10 @@ def read(
     op = "getitem"
     if _picks_rows(a, key):
         return gather(op, a, [key], slices_map(op, a, key, 0), bounds, fill_value, None)
+    if type(key) is tuple and (simple := _read_one_axis(a, key)):
+        view, indices, axis = simple
+        index_map = slices_map(op, view, indices, axis)
+        return gather(op, view, [indices], index_map, bounds, fill_value, None)
     placed = _entries(op, a, key, bounds)
     arrays = [entry for _, entry in placed if isinstance(entry, mx.array)]
     if not arrays:
@@ -209,10 +230,11 @@ def getitem(
     >>> mi.getitem(a, np.s_[::-1, [True, False, True]]).tolist()
     [[-4, -6], [1, 3]]
     """
-    with nullcontext() if stream is None else mx.stream(stream):
-        return read(
-            as_array("getitem", a), key, bounds_of("getitem", mode, wrap_negative), fill_value
-        )
+    a, bounds = as_array("getitem", a), bounds_of("getitem", mode, wrap_negative)
+    if stream is None:
+        return read(a, key, bounds, fill_value)
+    with mx.stream(stream):
+        return read(a, key, bounds, fill_value)
 
 
 def setitem(

@@ -52,17 +52,17 @@ def _rounded(value: float, dtype: mx.Dtype) -> float:
 
 
 def _length(start: float, stop: float, step: float) -> int:
-    if step == 0 or not (math.isfinite(start) and math.isfinite(stop)) or math.isnan(step):
-        raise ValueError(f"[arange] cannot count from {start} to {stop} in steps of {step}")
-    if math.isinf(step):
-        return int(start < stop if step > 0 else start > stop)
-    if type(start) is type(stop) is type(step) is int:
+    if step and type(start) is type(stop) is type(step) is int:
         length: float = -((start - stop) // step)
+    elif step == 0 or not (math.isfinite(start) and math.isfinite(stop)) or math.isnan(step):
+        raise ValueError(f"[arange] cannot count from {start} to {stop} in steps of {step}")
+    elif math.isinf(step):
+        return int(start < stop if step > 0 else start > stop)
     else:
         length = (stop - start) / step
     if length > MAX_SIZE:
         raise ValueError(f"[arange] {length} elements are more than MLX's limit of {MAX_SIZE}")
-    return math.ceil(max(length, 0))
+    return math.ceil(length) if length > 0 else 0
 
 
 def arange(
@@ -126,7 +126,12 @@ def repeat(
     if isinstance(repeats, int | np.integer) and size is None:
         times = as_size(op, "repeats", repeats)
         as_size(op, "the result's size", times * a.shape[axis])
-        zeros = mx.broadcast_to(mx.array(0), (times,), stream=stream)
+        # A short list is quicker to make than a broadcast is to evaluate.
+        zeros = (
+            mx.array([0] * times)
+            if 0 < times <= 64
+            else mx.broadcast_to(mx.array(0), (times,), stream=stream)
+        )
         copies = take_slices(
             op, mx.expand_dims(a, axis + 1, stream=stream), zeros, axis + 1, stream
         )

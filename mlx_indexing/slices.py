@@ -25,6 +25,19 @@ from mlx_indexing._native import ext
 from mlx_indexing.scatter import scatter
 
 
+def _resolved(
+    first: Any,
+    end: int,
+    period: int | None,
+    smaller: Callable[..., Any],
+    larger: Callable[..., Any],
+) -> Any:
+    """Takes an int or an array. No axis is 2^61 long, and that limit keeps sums in range."""
+    first = smaller(first % period if period else first, 2**61)
+    first = larger(first.astype(mx.int64) if isinstance(first, mx.array) else first, -(2**61))
+    return first + (first < 0) * end
+
+
 def slice_assign(
     a: ArrayLike,
     values: ArrayLike,
@@ -61,24 +74,21 @@ def slice_assign(
     count = values.shape[axis - a.ndim] if values.ndim >= a.ndim - axis else 1
     size = a.shape[axis]
 
-    steps = np.arange(0, count * step, step)
-
-    def resolved(first: Any, smaller: Callable[..., Any], larger: Callable[..., Any]) -> Any:
-        """Takes an int or an array. No axis is 2^61 long, and that limit keeps sums in range."""
-        first = smaller(first % max(size, 1) if bounds[0] == WRAP else first, 2**61)
-        first = larger(first.astype(mx.int64) if isinstance(first, mx.array) else first, -(2**61))
-        return first + (first < 0) * (size if wrap_negative else 0)
-
-    if ext.is_available(start):
-        # Positions that are computed at once are also checked at once.
-        firsts: Any = start.tolist()
-        if start.ndim:
-            column = np.array([resolved(first, min, max) for first in firsts], np.int64)[:, None]
-        indices = mx.array(steps + (column if start.ndim else resolved(firsts, min, max)))
-    else:
+    end, period = size if wrap_negative else 0, max(size, 1) if bounds[0] == WRAP else None
+    if not ext.is_available(start):
         with mx.stream(stream or mx.default_device()):
             wide = mx.expand_dims(mx.stop_gradient(start).astype(widened(start.dtype)), -1)
-            indices = resolved(wide, mx.minimum, mx.maximum) + mx.array(steps)
+            first = _resolved(wide, end, period, mx.minimum, mx.maximum)
+            indices = first + mx.array(np.arange(0, count * step, step))
+    # Positions that are computed at once are also checked at once.
+    elif start.ndim:
+        firsts = [[_resolved(first, end, period, min, max)] for first in np.array(start).tolist()]
+        indices = mx.array(
+            np.array(firsts, np.int64).reshape(-1, 1) + np.arange(0, count * step, step)
+        )
+    else:
+        first = _resolved(start.item(), end, period, min, max)
+        indices = mx.array(np.arange(first, first + count * step, step))
     index_map = (
         a.ndim,
         1 << axis,

@@ -11,9 +11,22 @@ MI_FUNC auto with_indices(Line line, int64_t count, int64_t* buffer, F f) {
   return f(read(line, count, buffer));
 }
 
+// The top bit says whether `position` reaches `size`, which is below that bit. Unlike a comparison
+// of 64-bit lanes, this is quick at every vector level.
+template <typename Unsigned>
+MI_FUNC Unsigned excess(Unsigned position, Unsigned size) {
+  return position | (size - 1 - position);
+}
+
 // Whether all indices lie in [-end, size), which leaves `resolve` only the negative ones to move.
 template <typename Index>
 MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64_t end) {
+  if constexpr (sizeof(Index) == 8) {
+    uint64_t found = 0;
+    for (int64_t i = 0; i < count; ++i)
+      found |= excess<uint64_t>(uint64_t(indices[i]) + end, size + end);
+    return int64_t(found) >= 0;
+  }
   Index lowest = 0, highest = 0;
   for (int64_t i = 0; i < count; ++i) {
     Index index = indices[i];
@@ -29,16 +42,16 @@ bool resolve_near(Line line, int64_t count, int64_t size, int64_t stride, Bounds
   Buffer<int64_t, Tiling::kLongestLine> staged;
   return with_indices(line, count, staged, [=]<typename Index>(const Index* indices) MI_INLINE {
     using Unsigned = std::make_unsigned_t<Index>;
-    Unsigned end = counts_from_end(bounds, line.type) ? Unsigned(size) : 0, highest = 0;
+    Unsigned end = counts_from_end(bounds, line.type) ? Unsigned(size) : 0, found = 0;
     auto fill = [&](auto start_of) MI_INLINE {
       for (int64_t i = 0; i < count; ++i) {
         Unsigned position = Unsigned(indices[i]) + (indices[i] < 0 ? end : 0);
-        highest = position > highest ? position : highest;
+        found |= excess(position, Unsigned(size));
         offsets[i] = int32_t(uint32_t(position) * uint32_t(stride) + uint32_t(start_of(i)));
       }
     };
     starts ? fill([=](int64_t i) { return starts[i]; }) : fill([](int64_t) { return 0; });
-    return highest < uint64_t(size);
+    return std::make_signed_t<Index>(found) >= 0;
   });
 }
 

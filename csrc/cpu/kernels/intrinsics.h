@@ -204,9 +204,11 @@ MI_FUNC V widen_bytes(Bytes bytes) {
 #if defined(__AVX512F__)
   if constexpr (sizeof(Bits) == 2) return V(_mm512_cvtepu8_epi16(__m256i(bytes)));
   if constexpr (sizeof(Bits) == 4) return V(_mm512_cvtepu8_epi32(__m128i(bytes)));
+  if constexpr (sizeof(Bits) == 8) return V(_mm512_cvtepu8_epi64(__m128i(bytes)));
 #elif defined(__AVX2__)
   if constexpr (sizeof(Bits) == 2) return V(_mm256_cvtepu8_epi16(__m128i(bytes)));
   if constexpr (sizeof(Bits) == 4) return V(_mm256_cvtepu8_epi32(__m128i(bytes)));
+  if constexpr (sizeof(Bits) == 8) return V(_mm256_cvtepu8_epi64(__m128i(bytes)));
 #endif
   Pack<uint8_t, kVectorBytes / sizeof(Bits)> first;
   std::memcpy(&first, &bytes, sizeof first);

@@ -108,8 +108,8 @@ struct ScanLoops {
 
   // The block holds whole lines of `length` elements.
   static void along_each(const Block block, int64_t length) {
-    // A line that does not fill a vector is quicker without one, since the lines overlap in time.
-    if (length < kCount && !kIsOperator<Op, LogAddExp>) {
+    // Short lines are quicker without vectors, since the lines overlap in time.
+    if (length < std::min(16, 4 * kCount) && !kIsOperator<Op, LogAddExp>) {
       auto scan = [=](int64_t step, bool inclusive) MI_INLINE {
         for (int64_t first = step < 0 ? length - 1 : 0; first < block.size; first += length) {
           auto state = identity<Op<T>>();

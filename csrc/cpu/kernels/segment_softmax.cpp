@@ -42,28 +42,40 @@ class Softmax {
     return std::min<int64_t>(kLanes<T>, row_.size - line[kColumn]);
   }
 
-  // Calls move(line, count, place) to carry entries [begin, end) of an operand to or from a block.
-  template <typename F>
-  MI_FUNC void transfer(const Tensor& tensor, Operand operand, const Cursor& line, int64_t begin,
-                        int64_t end, F move) const {
-    Line first = line_at(tensor, line[operand]).from(begin);
-    int64_t width = columns(line), step = row_.step[operand];
-    if (width == 1) return move(first, end - begin, 0);
+  // Carries entries [begin, end) of the data into a block, or out of one into the result.
+  template <Operand kOperand, typename Block>
+  void transfer(const Cursor& line, int64_t begin, int64_t end, Block* block) const {
+    Line first = line_at(kOperand == kData ? job_.data : job_.out, line[kOperand]).from(begin);
+    int64_t width = columns(line), step = row_.step[kOperand], entries = end - begin;
+    auto move = [](Line part, int64_t count, Block* place) {
+      if constexpr (kOperand == kData) {
+        convert_from(part, count, place);
+      } else {
+        convert_to(part, count, place);
+      }
+    };
+    auto move_vectors = [=]<typename S>(S) MI_INLINE {
+      S* items = reinterpret_cast<S*>(first.data);
+      for (int64_t e = 0; e < entries; ++e) {
+        if constexpr (kOperand == kData) {
+          store<T>(block + e * width, load<T>(items + e * first.step, width));
+        } else {
+          store<T>(items + e * first.step, load<T>(block + e * width), width);
+        }
+      }
+    };
+    if (width == 1) return move(first, entries, block);
     if (first.step == width * step)
-      return move(Line{first.data, first.type, step}, (end - begin) * width, 0);
-    for (int64_t e = 0; e < end - begin; ++e)
-      move(Line{first.from(e).data, first.type, step}, width, e * width);
-  }
-
-  void stage(const Cursor& line, int64_t begin, int64_t end, T* block) const {
-    transfer(job_.data, kData, line, begin, end, [=](Line from, int64_t count, int64_t place) {
-      convert_from(from, count, block + place);
-    });
-  }
-
-  void unstage(const Cursor& line, int64_t begin, int64_t end, const T* block) const {
-    transfer(job_.out, kOut, line, begin, end,
-             [=](Line to, int64_t count, int64_t place) { convert_to(to, count, block + place); });
+      return move({first.data, first.type, step}, entries * width, block);
+    if (step == 1) {
+      if constexpr (std::is_same_v<T, float>) {
+        if (first.type == Type::f16) return move_vectors(Half());
+        if (first.type == Type::bf16) return move_vectors(BFloat());
+      }
+      return move_vectors(T());
+    }
+    for (int64_t e = 0; e < entries; ++e)
+      move({first.from(e).data, first.type, step}, width, block + e * width);
   }
 
   // Each column's fold. A single column lies across the lanes, and its fold fills them all.
@@ -120,14 +132,15 @@ class Softmax {
   }
 
   void clear(const Cursor& line, int64_t begin, int64_t end, int64_t most) const {
-    static constexpr T kZeros[kStaged] = {};
-    for (; begin < end; begin += most) unstage(line, begin, std::min(begin + most, end), kZeros);
+    static constexpr T kZeros[kStaged + kLanes<T>] = {};
+    for (; begin < end; begin += most)
+      transfer<kOut>(line, begin, std::min(begin + most, end), kZeros);
   }
 
   void short_segments(const Cursor& line, const int64_t* bounds, int64_t count) const {
     Buffer<T, kStaged> block, beside;
     int64_t width = columns(line), size = (bounds[count] - bounds[0]) * width;
-    stage(line, bounds[0], bounds[count], block);
+    transfer<kData>(line, bounds[0], bounds[count], block.items);
     store<T>(block + size, V{});
     auto fold_each = [&]<template <typename> class Op>(Operator<Op>) MI_INLINE {
       for (int64_t s = 0; s < count; ++s) {
@@ -140,7 +153,7 @@ class Softmax {
     weigh(block, beside, size);
     fold_each(Operator<Sum>());
     normalize(block, beside, size);
-    unstage(line, bounds[0], bounds[count], block);
+    transfer<kOut>(line, bounds[0], bounds[count], block.items);
   }
 
   // Each block is weighed against its own maximum first, so that the data is read only twice.
@@ -152,7 +165,7 @@ class Softmax {
         Buffer<T, kStaged> block, beside;
         for (; i < last; ++i) {
           int64_t first = begin + i * most, entries = std::min(most, end - first);
-          stage(line, first, first + entries, block);
+          transfer<kData>(line, first, first + entries, block.items);
           store<T>(block + entries * width, V{});
           body(i, first, entries, block.items, beside.items);
         }
@@ -181,7 +194,7 @@ class Softmax {
       weigh_against(top, entries, block, beside);
       spread(sum.first, entries, width, beside);
       normalize(block, beside, entries * width);
-      unstage(line, first, first + entries, block);
+      transfer<kOut>(line, first, first + entries, block);
     });
   }
 

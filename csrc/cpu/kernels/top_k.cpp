@@ -59,7 +59,7 @@ class TopK {
 
   // Keeping the best few of many rows in registers costs a step for each key and each rank.
   bool side_by_side() const {
-    return k_ <= kMostSideBySide && length_ <= kLongestSideBySide && length_ * k_ <= 64 * kRows;
+    return k_ <= kMostSideBySide && length_ <= kLongestSideBySide && length_ * k_ <= 128 * kRows;
   }
 
   void select_side_by_side(int64_t begin, int64_t end, uint32_t* out) {

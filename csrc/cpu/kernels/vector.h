@@ -178,8 +178,13 @@ MI_FUNC Vector<Bits> choose(const uint8_t* flags, int64_t count, Vector<Bits> x,
   Pack<uint8_t, std::max(16, kLanes<Bits>)> bytes = {};
   if (count < kLanes<Bits>) {
     bytes = load_bytes(flags, count, bytes);
+  } else if constexpr (kLanes<Bits> >= 16) {
+    std::memcpy(&bytes, flags, sizeof bytes);
   } else {
-    std::memcpy(&bytes, flags, kLanes<Bits>);
+    // Copying into part of a vector would go through memory.
+    uint64_t word = 0;
+    std::memcpy(&word, flags, kLanes<Bits>);
+    bytes = decltype(bytes)(Pack<uint64_t, 2>{word, 0});
   }
   return widen_bytes<Bits>(bytes) != 0 ? x : y;
 }
