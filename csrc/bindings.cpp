@@ -179,8 +179,9 @@ void define_ops(nb::module_& m) {
         return search(constant(sequence, call), constant(values, call), right, call);
       });
   define_op(
-      m, "sample", +[](const Call& call, const Operands& operands, int min_tokens, int order) {
-        Arrays result = sample(operands, {min_tokens, FilterOrder(order)}, call);
+      m, "sample",
+      +[](const Call& call, const Operands& operands, int min_tokens, int order, int known_top_k) {
+        Arrays result = sample(operands, {min_tokens, FilterOrder(order), known_top_k}, call);
         Node::check_now(result[0]);
         return result;
       });

@@ -112,13 +112,12 @@ kernel void open_rows(
   if (sample.present[kTopP] != 0) filters.top_p = load_as<float>(top_p + at.of[kTopP]);
   if (sample.present[kMinP] != 0) filters.min_p = load_as<float>(min_p + at.of[kMinP]);
   RowState state = {filters, top.first, 0, {finite_cut(), {top.first, kAllTies}, finite_cut()}};
-  uint count = top_k_count(filters, args.length);
   if (filters.temperature == 0.0f) {
     while (key_at<uint>(row_at(logits, args, row), top.second) != top.first) ++top.second;
     state.cuts[kTopKSearch].key = top.first;
     state.cuts[kTopKSearch].last = top.second;
-  } else if (filters.top_k != 0 && count <= kThreads && args.length <= kLongestListedRow) {
-    state.listed = count;
+  } else {
+    state.listed = shortlist_size(filters, args.length);
   }
   states[row] = state;
   if (!is_valid(state)) raise_flag(flag);

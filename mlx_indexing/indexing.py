@@ -35,7 +35,7 @@ def _picks_rows(a: mx.array, key: Any) -> bool:
 
 
 def _read_one_axis(a: mx.array, key: tuple[Any, ...]) -> tuple[mx.array, mx.array, int] | None:
-    """For one integer array among slices, as in `a[:, ids]`: the view, the indices and their axis."""
+    """For one integer array among slices, as in `a[:, ids]`: the view, the array and its axis."""
     shape, windows, found = a.shape, list(key), None
     if len(key) > len(shape):
         return None

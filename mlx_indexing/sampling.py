@@ -30,6 +30,7 @@ Order: TypeAlias = Literal["mlx_lm", "transformers"]
 
 _ORDERS = ("mlx_lm", "transformers")
 _KERNEL_DTYPES = (mx.float32, mx.bfloat16, mx.float16)
+_SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -100,7 +101,10 @@ def _run(
         _setting(op, "min_p", min_p, 0.0, 0, 1, logits, stream),
         key,
     ]
-    return ext.sample(op, operands, min(least, MAX_SIZE), _ORDERS.index(order), stream)
+    # A GPU needs fewer dispatches if it is told that every row draws from a short list.
+    draws = isinstance(temperature, int | float) and temperature >= _SMALLEST_FLOAT
+    known_top_k = min(top_k, MAX_SIZE) if draws and isinstance(top_k, int) else 0
+    return ext.sample(op, operands, min(least, MAX_SIZE), _ORDERS.index(order), known_top_k, stream)
 
 
 def _keys(op: str, key: ArrayLike | None, logits: mx.array, stream: Stream) -> mx.array:
@@ -232,7 +236,7 @@ def apply_penalties(
             else mx.expand_dims(setting, -1, stream=stream)
         )
 
-    factor = per_row("repetition", repetition, 1.0, float(np.finfo(np.float32).tiny))
+    factor = per_row("repetition", repetition, 1.0, _SMALLEST_FLOAT)
     once = per_row("presence", presence, 0.0, -_LARGEST_FLOAT)
     each = per_row("frequency", frequency, 0.0, -_LARGEST_FLOAT)
     # Padding reads from the end of the row here, and is dropped when written back.

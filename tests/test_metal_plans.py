@@ -25,10 +25,16 @@ def logits(rows, vocabulary, dtype):
     [
         ({}, 4, 4),
         ({"min_p": 0.1}, 4, 4),
-        ({"top_k": 50}, 7, 9),
+        ({"top_k": 50}, 4, 4),
+        ({"top_k": 300}, 7, 9),
+        ({"top_k": [50, 50]}, 7, 9),
+        ({"top_k": 50, "temperature": [1, 0]}, 7, 9),
         ({"top_p": 0.9}, 7, 9),
-        ({"top_k": 50, "top_p": 0.9, "min_p": 0.1}, 10, 14),
-        ({"top_k": 50, "top_p": 0.9, "min_tokens_to_keep": 3}, 13, 19),
+        ({"top_k": 50, "top_p": 0.9, "min_p": 0.1}, 6, 6),
+        ({"top_k": 50, "top_p": 0.9, "order": "transformers"}, 5, 5),
+        ({"top_k": 50, "top_p": 0.9, "min_tokens_to_keep": 3}, 7, 7),
+        ({"top_k": 300, "top_p": 0.9}, 10, 14),
+        ({"top_k": 300, "top_p": 0.9, "min_tokens_to_keep": 3}, 13, 19),
     ],
     ids=str,
 )
@@ -36,6 +42,26 @@ def test_dispatches_of_a_sampling_step(options, for_bfloat16, for_float32):
     for dtype, expected in ((mx.bfloat16, for_bfloat16), (mx.float32, for_float32)):
         _, cost, _ = run_counted(mi.sample, logits(2, 20_000, dtype), **options)
         assert cost.dispatches == expected
+
+
+@pytest.mark.parametrize("order", ["mlx_lm", "transformers"])
+@pytest.mark.parametrize("least", [1, 7, 300])
+@pytest.mark.parametrize("temperature", [0.7, 0, 1e-60])
+def test_a_known_top_k_draws_as_one_per_row_does(order, least, temperature):
+    x, keys = logits(4, 9000, mx.float32), mx.random.split(mx.random.key(1), 4)
+    mx.eval(x, keys)
+    options = {
+        "top_p": 0.8,
+        "order": order,
+        "min_tokens_to_keep": least,
+        "temperature": temperature,
+    }
+    known, per_row = (
+        run_counted(mi.sample, x, top_k=k, key=keys, return_logprobs=True, **options)[0]
+        for k in (5, [5] * 4)
+    )
+    for ours, expected in zip(known, per_row, strict=True):
+        np.testing.assert_array_equal(ours, expected)
 
 
 @pytest.mark.parametrize(("rows", "vocabulary"), [(1, 151_936), (3, 32_000), (1, 300_000)])

@@ -1,6 +1,7 @@
 """The thread count changes no bit of any result."""
 
 import itertools
+import os
 
 import mlx.core as mx
 import numpy as np
@@ -83,3 +84,12 @@ def test_the_first_fault_is_named(count):
 def test_a_bad_count(count):
     with pytest.raises(ValueError, match=r"^\[set_num_threads\] "):
         mi.set_num_threads(count)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="the pool is Linux's")
+def test_no_thread_is_left_pinned():
+    a, indices = mx.ones(300_000), mx.zeros(300_000, mx.int32)
+    for _ in range(500):
+        mi.eval(mi.take(a, indices))
+    allowed = {frozenset(os.sched_getaffinity(int(t))) for t in os.listdir("/proc/self/task")}
+    assert allowed == {frozenset(os.sched_getaffinity(0))}

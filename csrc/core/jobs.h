@@ -170,13 +170,14 @@ struct SampleJob {
   Tensor logits, temperature, top_k, top_p, min_p, key, tokens, logprobs, removed;
   int32_t min_tokens;
   FilterOrder order;
+  int32_t known_top_k;  // unless 0, the top_k of every row, whose temperature is known not to be 0
 
   enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey };
 
   Space rows() const { return lines_of({&logits, &temperature, &top_k, &top_p, &min_p, &key}); }
   auto fields() {
     return std::tie(logits, temperature, top_k, top_p, min_p, key, tokens, logprobs, removed,
-                    min_tokens, order);
+                    min_tokens, order, known_top_k);
   }
 };
 

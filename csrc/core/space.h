@@ -108,6 +108,13 @@ class Cursor {
     }
   }
 
+  // Moves on by 1 to left_in_last() entries.
+  void skip_in_last(int64_t count) {
+    index_[space_.size() - 1] += count - 1;
+    move(space_.back(), count - 1);
+    next();
+  }
+
   void previous() {
     for (size_t d = space_.size(); d-- > 0;) {
       if (--index_[d] >= 0) return move(space_[d], -1);

@@ -16,6 +16,8 @@ struct Kernels {
   int64_t (*first_bad_row)(const SampleJob& job);
   // The element at a row-major position of an integer tensor.
   int64_t (*integer_at)(const Tensor& tensor, int64_t position);
+  // For values up to 0, or NaN.
+  void (*exponentiate)(const float* values, float* out, int64_t count);
 };
 
 const Kernels& kernels();

@@ -11,8 +11,9 @@
 #ifdef __APPLE__
 #include <dispatch/dispatch.h>
 #else
-#include <pthread.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace mi::cpu {
@@ -96,16 +97,14 @@ class Helpers {
 
  private:
   struct Helper {
-    pthread_t thread;
+    std::atomic<pid_t> thread = 0;
     std::atomic<int> polling_on = -1;  // a core
   };
 
   bool hire() {
     Helper& helper = helpers_.emplace_back();
     try {
-      std::thread thread([this, &helper] { serve(helper); });
-      helper.thread = thread.native_handle();
-      thread.detach();
+      std::thread([this, &helper] { serve(helper); }).detach();
       return true;
     } catch (const std::system_error&) {
       // The job gets done by the threads that exist.
@@ -119,17 +118,18 @@ class Helpers {
   static void move_off_this_core(Helper& helper) {
     int core = sched_getcpu();
     cpu_set_t allowed, others;
-    if (helper.polling_on != core ||
-        pthread_getaffinity_np(helper.thread, sizeof allowed, &allowed))
+    if (core < 0 || helper.polling_on != core ||
+        sched_getaffinity(helper.thread, sizeof allowed, &allowed))
       return;
     others = allowed;
     CPU_CLR(core, &others);
-    if (pthread_setaffinity_np(helper.thread, sizeof others, &others) == 0) {
-      pthread_setaffinity_np(helper.thread, sizeof allowed, &allowed);
+    if (sched_setaffinity(helper.thread, sizeof others, &others) == 0) {
+      sched_setaffinity(helper.thread, sizeof allowed, &allowed);
     }
   }
 
   [[noreturn]] void serve(Helper& self) {
+    self.thread = pid_t(syscall(SYS_gettid));
     for (;;) {
       // The thread that waits in mx.eval is often woken on this core, and must not wait for it.
       spin_briefly([&] {

@@ -41,8 +41,8 @@ class ThresholdSearch {
                   constants(args)} {}
 
   void run(const char* weigh, CutArgs cut, const std::vector<Binding>& more,
-           const std::vector<Binding>& results) {
-    for (cut.pass = 0; cut.pass < args_.key_bits / 8; ++cut.pass) {
+           const std::vector<Binding>& results, uint32_t most_passes = 8) {
+    for (cut.pass = 0; cut.pass < std::min(args_.key_bits / 8, most_passes); ++cut.pass) {
       planner_.per_span(library_, weigh, args_.spans, args_.count, bound(cut, more));
     }
     planner_.per_span(library_, "finish_cut", 1, args_.count, bound(cut, results));
@@ -229,12 +229,16 @@ void add(Planner& planner, const SampleJob& job) {
 
   bool needed[kSearches] = {bool(job.top_k), job.min_tokens > 1 && (job.min_p || job.top_p),
                             bool(job.top_p)};
+  Filters known = {1, job.known_top_k, 1, 0, job.min_tokens, job.order};
+  bool all_listed = shortlist_size(known, args.length) != 0;
   std::optional<ThresholdSearch> threshold;
   for (uint32_t search = 0; search < kSearches; ++search) {
     if (!needed[search]) continue;
     if (!threshold) threshold.emplace(planner, "sample", job.logits, args);
+    // A shortlist needs no passes, but for one that weighs the whole row in mlx-lm's top-p.
+    uint32_t passes = search == kTopPSearch && job.order == FilterOrder::mlx_lm;
     threshold->run("weigh_tokens", {0, search, 0, 0}, {input(states), sample, totals},
-                   {states, sample, input(totals), input(maxima), lists});
+                   {states, sample, input(totals), input(maxima), lists}, all_listed ? passes : 8);
   }
 
   auto bound = [&](Binding result) {
@@ -242,7 +246,7 @@ void add(Planner& planner, const SampleJob& job) {
   };
   if (job.removed)
     return planner.per_span("sample", "flag_removed", spans, rows, bound(output(job.removed)));
-  planner.per_span("sample", "weigh_kept", spans, rows, bound(totals));
+  if (!all_listed) planner.per_span("sample", "weigh_kept", spans, rows, bound(totals));
   std::vector<Binding> bindings = bound(output(job.tokens));
   bindings.insert(bindings.end(),
                   {input(totals), input(job.key), output(job.logprobs), input(lists)});

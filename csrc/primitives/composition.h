@@ -23,6 +23,9 @@ array pad_rank(const array& x, int rank, int where, const Call& call);
 array widen(const array& x, const Call& call);
 Maybe widen(const Maybe& x, const Call& call);
 
+// mx::exp, for values that are not above 0.
+array exp_nonpositive(const array& x, const Call& call);
+
 // Undoes the broadcasting of `primal` for its gradient, and gives that its dtype.
 array sum_to(const array& gradient, const array& primal, const Call& call);
 

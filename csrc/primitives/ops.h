@@ -133,6 +133,7 @@ array search(const array& sequence, const array& values, bool right, const Call&
 struct SampleParams {
   int32_t min_tokens;
   FilterOrder order;
+  int32_t known_top_k;
   bool operator==(const SampleParams&) const = default;
 };
 // The operands of SampleJob, in its order. Without a key the result flags the removed tokens.

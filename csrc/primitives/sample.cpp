@@ -42,7 +42,8 @@ class Sample : public NodeWith<SampleParams> {
             {},
             {},
             params_.min_tokens,
-            params_.order};
+            params_.order,
+            params_.known_top_k};
   }
 
   Job job(const Tensors& in, const Tensors& out) const override {

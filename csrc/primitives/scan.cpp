@@ -96,7 +96,7 @@ class Scan : public NodeWith<ScanParams> {
     if (params_.fold == Fold::logaddexp) {
       array y = forward(true), zero(0, x.dtype());
       y = select(mx::equal(y, array(-INFINITY, x.dtype()), call_), zero, y, call_);
-      array share = mx::exp(mx::subtract(x, y, call_), call_);
+      array share = exp_nonpositive(mx::subtract(x, y, call_), call_);
       return {mx::subtract(array(1, x.dtype()), share, call_), share};
     }
     array previous = forward(false);

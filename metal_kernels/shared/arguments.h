@@ -30,6 +30,13 @@ MI_CONSTANT uint32_t kBins = 256;
 // A shortlist has up to kThreads entries, from a row of up to kThreads * kBucket buckets.
 MI_CONSTANT uint32_t kBucket = 32;
 MI_CONSTANT uint32_t kLongestListedRow = kThreads * kBucket * kBucket;
+
+// How many tokens top-k leaves on a shortlist, or 0 if a threshold search must find them.
+MI_FUNC uint32_t shortlist_size(Filters filters, uint32_t vocabulary) {
+  uint32_t count = top_k_count(filters, vocabulary);
+  return filters.top_k != 0 && count <= kThreads && vocabulary <= kLongestListedRow ? count : 0;
+}
+
 // No state of a scan, with its flag, is larger.
 MI_CONSTANT uint32_t kLinkBytes = 20;
 

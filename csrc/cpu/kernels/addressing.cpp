@@ -165,7 +165,7 @@ void Tiling::choose_line(bool ordered) {
   for (size_t d = tiles.size(); d-- > 0;) {
     bool collides = ordered && tiles[d].step[Indexing::kAddressed] == 0;
     bool allowed = !(collides && passed_collisions);
-    bool is_short = tiles[chosen].size < 24 && tiles[chosen].size * row.size < 1024;
+    bool is_short = tiles[chosen].size < 48 && tiles[chosen].size * row.size < 1024;
     passed_collisions |= collides;
     if (allowed && is_short && tiles[d].size > tiles[chosen].size) chosen = d;
   }

@@ -1,4 +1,6 @@
 // Counts each chunk of the mask, then lets every chunk write from its own place in the output.
+#include <bit>
+
 #include "cpu/kernels/kernels.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -151,8 +153,44 @@ class Compaction {
   std::vector<int64_t> ends_;
 };
 
+constexpr int64_t kShortMask = 256;
+
+// Stages many masks as one block, and counts each from its bits.
+void count_short_masks(const CompactJob& job) {
+  int64_t length = job.length(), most = kBlock / length;
+  Reader mask(job.mask);
+  parallel_ranges(
+      job.out.size(), job.mask.size() + 8 * job.out.size(), [&](int64_t begin, int64_t end) {
+        Buffer<uint64_t> rows;
+        Buffer<uint8_t> staged;
+        for (; begin < end; begin += most) {
+          int64_t masks = std::min(most, end - begin), size = masks * length;
+          const uint8_t* flags = read_flags(mask.line(begin * length, size, rows), size, staged);
+          uint64_t bits[kBlock / 64 + 1], before[kBlock / 64 + 1], total = 0;
+          for (int64_t word = 0; word <= size / 64; ++word) {
+            bits[word] = flag_bits(flags + 64 * word, size - 64 * word);
+            before[word] = std::exchange(total, total + std::popcount(bits[word]));
+          }
+          uint64_t previous = 0;
+          for (uint64_t i = 0, stop = length; i < uint64_t(masks); ++i, stop += length) {
+            uint64_t so_far = before[stop / 64] +
+                              std::popcount(bits[stop / 64] & ((uint64_t(1) << stop % 64) - 1));
+            reinterpret_cast<int32_t*>(job.out.data)[begin + i] =
+                int32_t(so_far - std::exchange(previous, so_far));
+          }
+        }
+      });
+}
+
 }  // namespace
 
-bool run(const CompactJob& job) { return job.out.size() == 0 || Compaction(job).run(); }
+bool run(const CompactJob& job) {
+  if (job.out.size() == 0) return true;
+  bool are_short_counts = job.output == count && job.out.type == Type::i32 && job.length() > 0 &&
+                          job.length() <= kShortMask;
+  if (!are_short_counts) return Compaction(job).run();
+  count_short_masks(job);
+  return false;
+}
 
 }  // namespace mi::cpu::MI_LEVEL

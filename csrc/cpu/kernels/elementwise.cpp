@@ -1,5 +1,6 @@
-// Select and Arange.
+// Select, Arange and exponentials.
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/vector_math.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -90,6 +91,14 @@ bool run(const SelectJob& job) {
         });
   });
   return false;
+}
+
+void exponentiate(const float* values, float* out, int64_t count) {
+  parallel_ranges(count, 8 * count, [=](int64_t begin, int64_t end) {
+    for_vectors<float>(end - begin, [=](int64_t i, int64_t n) MI_INLINE {
+      store<float>(out + begin + i, exp_nonpositive(load<float>(values + begin + i, n)), n);
+    });
+  });
 }
 
 bool run(const ArangeJob& job) {

@@ -18,6 +18,7 @@ int64_t integer_at(const Tensor& tensor, int64_t position) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {run_any, first_bad_index, first_bad_offset, first_bad_row, integer_at};
+const Kernels kKernels = {run_any,       first_bad_index, first_bad_offset,
+                          first_bad_row, integer_at,      exponentiate};
 
 }  // namespace mi::cpu::MI_LEVEL

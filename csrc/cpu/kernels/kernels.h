@@ -23,5 +23,6 @@ bool run(const SampleJob& job);
 int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds);
 int64_t first_bad_offset(const Tensor& offsets, int64_t limit);
 int64_t first_bad_row(const SampleJob& job);
+void exponentiate(const float* values, float* out, int64_t count);
 
 }  // namespace mi::cpu::MI_LEVEL

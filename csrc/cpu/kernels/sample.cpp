@@ -177,9 +177,16 @@ class RowSampler {
 
 int64_t first_bad_row(const SampleJob& job) {
   Space rows = job.rows();
-  return find_first(size_of(rows), 4 * job.logits.size(), [&](int64_t i) {
-    return RowSampler(job).open(Cursor(rows, i), false) ? -1 : i;
-  });
+  int64_t count = size_of(rows), together = ceil_div(16 * kBlock, job.logits.length());
+  return find_first(ceil_div(count, together), 4 * job.logits.size(),
+                    [&](int64_t group) -> int64_t {
+                      RowSampler sampler(job);
+                      int64_t i = group * together, end = std::min(count, i + together);
+                      for (Cursor row(rows, i); i < end; ++i, row.next()) {
+                        if (!sampler.open(row, false)) return i;
+                      }
+                      return -1;
+                    });
 }
 
 bool run(const SampleJob& job) {

@@ -28,6 +28,7 @@ class Scan {
     int64_t lines = size_of(lines_), width = lines_.back().size;
     bool strided = axis_.step[kOut] != 1;
     if (!strided && are_packed_short_lines()) return along_short_lines();
+    if (strided && are_packed_short_steps()) return down();
     if (strided ? width >= 4 : axis_.size < 8 && width > axis_.size) return across();
     bool regroups = !Loops::kAffine && (std::is_integral_v<T> || !kIsOperator<Op, Prod>);
     if (regroups && !job_.resets && lines < 4 && axis_.size >= 4 * kChunk) return along_in_chunks();
@@ -167,6 +168,45 @@ class Scan {
         true);
   }
 
+  bool are_packed_short_steps() const {
+    const Dim& columns = lines_.back();
+    auto is_packed = [&](int i) {
+      return !*operands_[i] || axis_.step[i] == columns.size * columns.step[i];
+    };
+    return columns.size >= 4 && columns.size <= kBlock / 8 && !job_.resets && is_packed(kOut) &&
+           is_packed(kX) && is_packed(kCoefficients);
+  }
+
+  // Stages many steps as one block.
+  void down() const {
+    Space outer = lines_;
+    Dim columns = take_dim(outer, outer.size() - 1);
+    int64_t most = kBlock / columns.size / 8 * 8;
+    parallel_ranges(size_of(outer), bytes_, [&](int64_t begin, int64_t end) {
+      Buffers buffers;
+      Carry carries[kBlock / kLanes<T>];
+      for (Cursor at(outer, begin); begin < end; ++begin, at.next()) {
+        seed_columns(at.offsets(), columns, 0, columns.size, carries, buffers);
+        for (int64_t done = 0; done < axis_.size; done += most) {
+          int64_t steps = std::min(most, axis_.size - done);
+          int64_t first = (job_.reverse ? axis_.size - done - steps : done) * columns.size;
+          auto block = stage(at.offsets(), columns, first, steps * columns.size, buffers);
+          Loops::down(block, columns.size, carries);
+          write(line(kOut, at.offsets(), columns, first), block.size, block.out);
+        }
+      }
+    });
+  }
+
+  void seed_columns(const Steps& at, const Dim& columns, int64_t first, int64_t count,
+                    Carry* carries, Buffers& buffers) const {
+    const T* seeds =
+        job_.initial ? read<T>(line(kInitial, at, columns, first), count, buffers.x) : nullptr;
+    for_vectors<T>(count, [&](int64_t i, int64_t n) {
+      carries[i / kLanes<T>] = seeds ? Loops::start(load<T>(seeds + i, n)) : Loops::start();
+    });
+  }
+
   void across() {
     Space outer = lines_;
     Dim columns = take_dim(outer, outer.size() - 1);
@@ -185,11 +225,7 @@ class Scan {
 
   void across(Steps at, const Dim& columns, int64_t first, int64_t count, Buffers& buffers) const {
     Carry carries[kBlock / kLanes<T>];
-    const T* seeds =
-        job_.initial ? read<T>(line(kInitial, at, columns, first), count, buffers.x) : nullptr;
-    for_vectors<T>(count, [&](int64_t i, int64_t n) {
-      carries[i / kLanes<T>] = seeds ? Loops::start(load<T>(seeds + i, n)) : Loops::start();
-    });
+    seed_columns(at, columns, first, count, carries, buffers);
     auto advance = [&](int64_t steps) MI_INLINE {
       for (int operand = kOut; operand <= kResets; ++operand)
         at[operand] += steps * axis_.step[operand];

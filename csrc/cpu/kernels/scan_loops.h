@@ -131,7 +131,28 @@ struct ScanLoops {
     }
   }
 
-  // Some steps of many scans side by side, a lane for each. A sum is compensated once for them all.
+  // Takes a vector of scans through some steps, and gives put(t, result) each. A sum is compensated
+  // once for them all.
+  template <int kSteps, typename F>
+  static MI_FUNC Carry advance(Carry carry, const State* inputs, bool inclusive, F put) {
+    State before = carry.first, total = nothing();
+#pragma GCC unroll 8
+    for (int t = 0; t < kSteps; ++t) {
+      State after;
+      if constexpr (kIsOperator<Op, Sum>) {
+        total = t == 0 ? inputs[t] : total + inputs[t];
+        after = carry.first + (total - carry.second);
+      } else {
+        carry = push(carry, inputs[t]);
+        after = carry.first;
+      }
+      put(t, Op<V>::lower(inclusive ? after : before));
+      before = after;
+    }
+    return kIsOperator<Op, Sum> ? push(carry, total) : carry;
+  }
+
+  // Some steps of many scans side by side, a lane for each.
   template <int kSteps>
   static void across(const Block* steps, Carry* carries) {
     Block blocks[kSteps];
@@ -143,28 +164,38 @@ struct ScanLoops {
       __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(blocks[t].*operand + i) + ahead * step));
     };
     for_vectors<T>(blocks[0].size, [&](int64_t i, int64_t count) MI_INLINE {
-      Carry carry = carries[i / kCount];
-      State inputs[kSteps], before = carry.first, total = nothing();
+      State inputs[kSteps];
       for (int t = 0; t < kSteps; ++t) inputs[t] = lift(blocks[t], i, count);
-#pragma GCC unroll 4
-      for (int t = 0; t < kSteps; ++t) {
-        if constexpr (kSteps > 1) {
-          prefetch(&Block::x, t, i);
-          prefetch(&Block::out, t, i);
-          if (kAffine) prefetch(&Block::coefficients, t, i);
-        }
-        State after;
-        if constexpr (kIsOperator<Op, Sum>) {
-          total = t == 0 ? inputs[t] : total + inputs[t];
-          after = carry.first + (total - carry.second);
-        } else {
-          carry = push(carry, inputs[t]);
-          after = carry.first;
-        }
-        store<T>(blocks[t].out + i, Op<V>::lower(blocks[0].inclusive ? after : before), count);
-        before = after;
-      }
-      carries[i / kCount] = kIsOperator<Op, Sum> ? Running<Op<V>>::push(carry, total) : carry;
+      carries[i / kCount] = advance<kSteps>(carries[i / kCount], inputs, blocks[0].inclusive,
+                                            [&](int t, V result) MI_INLINE {
+                                              if constexpr (kSteps > 1) {
+                                                prefetch(&Block::x, t, i);
+                                                prefetch(&Block::out, t, i);
+                                                if (kAffine) prefetch(&Block::coefficients, t, i);
+                                              }
+                                              store<T>(blocks[t].out + i, result, count);
+                                            });
+    });
+  }
+
+  // The same for a block of whole steps, each of `width` elements.
+  static void down(const Block block, int64_t width, Carry* carries) {
+    constexpr int kSteps = 8;
+    int64_t steps = block.size / width, pitch = block.reverse ? -width : width;
+    for_vectors<T>(width, [&](int64_t column, int64_t count) MI_INLINE {
+      Carry carry = carries[column / kCount];
+      int64_t at = block.reverse ? block.size - width + column : column;
+      auto take = [&]<int kNow>(std::integral_constant<int, kNow>) MI_INLINE {
+        State inputs[kNow];
+        for (int t = 0; t < kNow; ++t) inputs[t] = lift(block, at + t * pitch, count);
+        carry = advance<kNow>(carry, inputs, block.inclusive, [&](int t, V result) MI_INLINE {
+          store<T>(block.out + at + t * pitch, result, count);
+        });
+        at += kNow * pitch;
+      };
+      for (int64_t t = 0; t < steps / kSteps; ++t) take(std::integral_constant<int, kSteps>());
+      for (int64_t t = 0; t < steps % kSteps; ++t) take(std::integral_constant<int, 1>());
+      carries[column / kCount] = carry;
     });
   }
 

@@ -16,7 +16,10 @@ struct Layout {
   explicit Layout(const SegmentJob& job) : job(job), lines(job.lines()) {
     const Steps& last = lines.back().step;
     bool shares_entries = !(last[kOffsets] || last[kRows] || last[kWeights] || last[kMask]);
-    if (shares_entries && last[kOut] == 1 && last[kData] == 1)
+    // Many short lines also go side by side, as rows that are made contiguous first.
+    transposes = shares_entries && last[kData] != 1 && !job.rows && job.entries() <= 48 &&
+                 lines.back().size >= 16;
+    if (transposes || (shares_entries && last[kOut] == 1 && last[kData] == 1))
       row = take_dim(lines, lines.size() - 1);
     lines.push_back(in_pieces(row, kBlock, kColumn));
     columns = std::min(row.size, kBlock);
@@ -33,6 +36,7 @@ struct Layout {
   const SegmentJob& job;
   Space lines;
   Dim row;
+  bool transposes;
   int64_t columns, stretch, stretches, bytes;
   std::atomic<bool> faulted = false;
 };
@@ -65,9 +69,8 @@ class LineFolder {
       if (begin < first_ || begin >= last_) stage(begin / kBlock * kBlock);
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
-        row_loop_({job_.data.at(line_[kData]), offsets_.items + from,
-                   weights_ ? weights_ + from : nullptr, count, columns, bool(job_.rows),
-                   std::exchange(fresh, false)},
+        row_loop_({rows_, offsets_.items + from, weights_ ? weights_ + from : nullptr, count,
+                   columns, bool(job_.rows), std::exchange(fresh, false)},
                   totals);
       } else {
         Vector<T> neutral = splat(Op<T>::neutral()), part = neutral;
@@ -95,6 +98,13 @@ class LineFolder {
     first_ = first;
     last_ = std::min(first + kBlock, job_.entries());
     int64_t count = last_ - first_, step = job_.data.step();
+    rows_ = job_.data.at(line_[kData]);
+    if (layout_.transposes) {
+      Tensor piece{rows_, job_.data.type, {count, columns}, {step, layout_.row.step[kData]}, 0};
+      Reader(piece).copy(0, piece.size(),
+                         rows_ = transposed_.reserve(piece.size() * piece.width()));
+      step = columns;
+    }
     int64_t* offsets = offsets_;
     skips_ = bool(job_.mask);
     if (job_.rows) {
@@ -148,6 +158,8 @@ class LineFolder {
   RowLoop row_loop_;
   int64_t first_ = 0, last_ = 0;
   bool skips_ = false;
+  char* rows_ = nullptr;
+  Scratch<char> transposed_;
   const T *values_ = nullptr, *weights_ = nullptr;
   Buffer<int64_t> offsets_;
   Buffer<uint8_t> flags_;

@@ -19,8 +19,9 @@ class Softmax {
  public:
   explicit Softmax(const SegmentSoftmaxJob& job)
       : job_(job), lines_(lines_of({&job.out, &job.data, &job.offsets})) {
-    if (lines_.back().step[kOut] == 1 && lines_.back().step[kOffsets] == 0)
-      row_ = take_dim(lines_, lines_.size() - 1);
+    // Short lines go side by side even where that makes the row strided.
+    bool has_row = lines_.back().step[kOut] == 1 || job.out.length() <= 64;
+    if (has_row && lines_.back().step[kOffsets] == 0) row_ = take_dim(lines_, lines_.size() - 1);
     lines_.push_back(in_pieces(row_, kLanes<T>, kColumn));
   }
 

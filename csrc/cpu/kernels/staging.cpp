@@ -39,6 +39,44 @@ void copy_panel(const Bits* from, int64_t step, Bits* to, int64_t columns) {
   }
 }
 
+// Packs rows that lie `pitch` apart and whose elements lie `step` apart.
+template <typename Bits>
+void copy_rows(const Bits* from, int64_t pitch, int64_t step, Bits* to, int64_t rows,
+               int64_t columns) {
+  auto advance = [&](int64_t count) {
+    from += count * pitch, to += count * columns, rows -= count;
+  };
+  if (pitch == 1 && std::abs(step) > 1 && columns >= Reader::kPanelRows) {
+    for (; rows >= Reader::kPanelRows; advance(Reader::kPanelRows))
+      copy_panel(from, step, to, columns);
+  }
+  if (pitch == 0 && rows > 1) {
+    // Equal rows: what has been written doubles each time.
+    copy_strided(from, step, to, 1, columns);
+    for (int64_t done = columns; done < rows * columns; done *= 2) {
+      std::memcpy(to + done, to, std::min(done, rows * columns - done) * sizeof(Bits));
+    }
+    return;
+  }
+  if (step == 0) {
+    // Whole vectors overshoot into the next rows, so the last few are left.
+    constexpr int kCount = 16 / sizeof(Bits);
+    int64_t spare = ceil_div(kCount, columns);
+    for (; rows > spare && columns <= 4 * kCount; advance(1)) {
+      auto same = *from - Pack<Bits, kCount>{};
+      for (int64_t c = 0; c < columns; c += kCount) std::memcpy(to + c, &same, sizeof same);
+    }
+  }
+  // Narrow rows go a column at a time, few enough of them to stay in cache.
+  while (columns < 16 && rows > columns) {
+    int64_t count = std::min<int64_t>(rows, 256);
+    for (int64_t c = 0; c < columns; ++c)
+      copy_strided(from + c * step, pitch, to + c, columns, count);
+    advance(count);
+  }
+  for (; rows > 0; advance(1)) copy_strided(from, step, to, 1, columns);
+}
+
 template <typename T, typename S>
 inline constexpr bool kWidens =
     (std::is_same_v<T, float> && kIsHalf<S>) ||
@@ -141,13 +179,8 @@ const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer) {
 
 int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places) {
   int32_t* end = places;
-  int64_t i = 0;
-  for (; i + 64 <= count; i += 64) {
-    if (uint64_t bits = nonzero_bits(flags + i)) end = append_places(end, int32_t(i), bits);
-  }
-  if (i < count) {
-    auto tail = load_bytes(flags + i, count - i, Pack<uint8_t, 64>{});
-    end = append_places(end, int32_t(i), nonzero_bits(reinterpret_cast<uint8_t*>(&tail)));
+  for (int64_t i = 0; i < count; i += 64) {
+    if (uint64_t bits = flag_bits(flags + i, count - i)) end = append_places(end, int32_t(i), bits);
   }
   return end - places;
 }
@@ -177,17 +210,13 @@ Line Reader::assemble(int64_t first, int64_t count, char* buffer, int64_t offset
   with_width(tensor_.width(), [&]<typename Bits>(Bits) {
     const Bits* from = reinterpret_cast<const Bits*>(tensor_.data) + offset;
     Bits* to = reinterpret_cast<Bits*>(buffer);
-    int64_t panel = is_transposed() ? kPanelRows * inner_.size : INT64_MAX;
-    for (int64_t done = 0; done < count; column = 0, row.next()) {
-      if (column == 0 && count - done >= panel && row.left_in_last() >= kPanelRows) {
-        copy_panel(from + row[0], step, to + done, inner_.size);
-        done += panel;
-        for (int64_t i = 1; i < kPanelRows; ++i) row.next();
-        continue;
-      }
+    const Dim& across = outer_.back();
+    for (int64_t done = 0; done < count; column = 0) {
       int64_t size = std::min(count - done, inner_.size - column);
-      copy_strided(from + row[0] + column * step, step, to + done, 1, size);
-      done += size;
+      int64_t rows = size < inner_.size ? 1 : std::min(row.left_in_last(), (count - done) / size);
+      copy_rows(from + row[0] + column * step, across.step[0], step, to + done, rows, size);
+      done += rows * size;
+      row.skip_in_last(rows);
     }
   });
   return {buffer, tensor_.type, 1};

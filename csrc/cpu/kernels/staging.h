@@ -94,6 +94,13 @@ MI_FUNC void write(Line line, int64_t count, const T* values) {
 // A byte for each element, non-zero where the element is.
 const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer);
 
+// Bit i says whether flag i is non-zero, for up to 64 of the `count` flags.
+MI_FUNC uint64_t flag_bits(const uint8_t* flags, int64_t count) {
+  if (count >= 64) return nonzero_bits(flags);
+  auto tail = load_bytes(flags, count, Pack<uint8_t, 64>{});
+  return nonzero_bits(reinterpret_cast<uint8_t*>(&tail));
+}
+
 // The places of the non-zero flags. `places` needs room for count + 16.
 int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places);
 
