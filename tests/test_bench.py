@@ -39,15 +39,16 @@ def test_the_seed_decides_the_shapes():
 def test_summary_takes_the_fastest_peer_of_each_case():
     summary = summarise(
         [
-            Result("a", "small", "", seconds={"ours": 1, "mlx": 16, "jax": 2}),
-            Result("a", "large", "", seconds={"ours": 1, "mlx": 8, "jax": 9}),
+            Result("a", "small", "", seconds={"ours": 1, "mlx": 16, "jax": 2}, copy_seconds=1),
+            Result("a", "large", "", seconds={"ours": 1, "mlx": 8, "jax": 9}, copy_seconds=1),
             Result("a", "tiny", "", seconds={"ours": 3, "mlx": 2}),
             Result("b", "small", "", seconds={"ours": 1, "mlx": 99}, failure="wrong"),
         ]
     )
     assert summary["overall"] == pytest.approx(
-        {"cases": 2, "vs_fastest": 4, "vs_mlx": math.sqrt(128)}
+        {"cases": 2, "vs_fastest": 4, "vs_mlx": math.sqrt(128), "slower": 0}
     )
+    assert [means["vs_fastest"] for means in summary["peers"].values()] == pytest.approx([2, 8])
     assert summary["worst"][0] == {"case": "a small", "peer": "jax", "speedup": 2}
     assert summary["tiny_cost"] == {"a tiny": 1.5}
 

@@ -45,6 +45,11 @@ def draw(x, **options):
     return mi.sample(x, key=keys, return_logprobs=True, **options)
 
 
+def partition_sides(a, kth):
+    """The positions before, at and after `kth`. The order on each side is left open."""
+    return tuple(map(np.sort, np.split(np.array(mi.argpartition(a, kth)), [kth, kth + 1], -1)))
+
+
 def best_last(length):
     return mx.arange(2 * length, dtype=mx.float32).reshape(2, length) / 4
 
@@ -136,7 +141,7 @@ CASES = {
     "top_k, search": lambda: mi.top_k(floats(2, 9001), 300),
     "top_k, search, last": lambda: mi.top_k(-best_last(4101), 4101),
     "top_k, search, ties": lambda: mi.top_k(mx.full((2, 4101), LOWEST), 4100),
-    "argpartition": lambda: mi.argpartition(floats(2, 4101), 1000),
+    "argpartition": lambda: partition_sides(floats(2, 4101), 1000),
     "sample": lambda: draw(logits(2, 9001)),
     "sample, last": lambda: draw(best_last(4101), top_p=0.9),
     "sample, shortlist": lambda: draw(logits(2, 9001), top_k=40, top_p=0.01, min_tokens_to_keep=2),

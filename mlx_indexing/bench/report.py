@@ -19,6 +19,8 @@ from .case import ELEMENTS
 from .measure import Result
 
 WORST_CASES = 5
+# A peer within this factor of a plain copy's time cannot be beaten by that factor.
+NEAR_COPY = 2.5
 
 
 def environment(peers: Sequence[str]) -> dict[str, Any]:
@@ -45,6 +47,7 @@ def _means(results: Sequence[Result]) -> dict[str, Any]:
         "cases": len(results),
         "vs_fastest": _mean(r.speedup(r.fastest_peer) for r in results),
         "vs_mlx": _mean(r.speedup("mlx") for r in results),
+        "slower": sum((r.speedup(r.fastest_peer) or 1) < 1 for r in results),
     }
 
 
@@ -55,6 +58,11 @@ def _describe(result: Result) -> str:
 def ranked(results: Sequence[Result]) -> list[Result]:
     """The cases that count towards the means: checked against a peer, and not tiny."""
     return [r for r in results if r.size != "tiny" and r.speedup(r.fastest_peer)]
+
+
+def _is_near_copy(result: Result) -> bool:
+    peer = result.seconds[result.fastest_peer or ""]
+    return peer < NEAR_COPY * (result.copy_seconds or 0)
 
 
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
@@ -75,6 +83,10 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
             size: _means([r for r in sized if r.size == size])
             for size in ELEMENTS
             if any(r.size == size for r in sized)
+        },
+        "peers": {
+            "peer near copy": _means([r for r in sized if _is_near_copy(r)]),
+            "peer far from it": _means([r for r in sized if not _is_near_copy(r)]),
         },
         "overall": _means(sized),
         "worst": [
@@ -143,11 +155,16 @@ def summary_text(results: Sequence[Result]) -> str:
     summary = summarise(results)
     lines = []
     if summary["ops"]:
-        lines += ["", f"{'Geometric means':<18}{'cases':>6}{'vs best':>10}{'vs mlx':>10}"]
-        groups = summary["ops"] | summary["sizes"] | {"overall": summary["overall"]}
+        lines += [
+            "",
+            f"{'Geometric means':<18}{'cases':>6}{'vs best':>10}{'vs mlx':>10}{'slower':>8}",
+        ]
+        groups = (
+            summary["ops"] | summary["sizes"] | summary["peers"] | {"overall": summary["overall"]}
+        )
         for name, means in groups.items():
             best, stock = _number(means["vs_fastest"], "x"), _number(means["vs_mlx"], "x")
-            lines.append(f"{name:<18}{means['cases']:>6}{best:>10}{stock:>10}")
+            lines.append(f"{name:<18}{means['cases']:>6}{best:>10}{stock:>10}{means['slower']:>8}")
         lines += ["", "Worst cases"]
         lines += [
             f"{_number(worst['speedup'], 'x'):>8} {worst['peer']:<6} {worst['case']}"

@@ -42,9 +42,9 @@ def masked_fill(d: Draw, causal: bool = False) -> Job:
     )
 
 
-def masked_count(d: Draw, axis: int | None = None) -> Job:
+def masked_count(d: Draw, axis: int | None = None, width: int = 1024) -> Job:
     return Job(
-        (d.mask(*d.matrix(1024)),),
+        (d.mask(*d.matrix(width)),),
         ours=lambda mask: mi.masked_count(mask, axis),
         mlx=lambda mask: mask.sum(axis),
         torch=lambda mask: torch.count_nonzero(mask, axis),
@@ -240,6 +240,7 @@ CASES = [
         at("small cache", dtype="bfloat16"),
         at("small cache", layout="transposed"),
         at("small cache", layout="broadcast", dtype="int32"),
+        at("small cache", layout="broadcast", width=4),
         at("small cache", transform="backward"),
         at("tiny", transform="patched"),
     ),
@@ -249,7 +250,13 @@ CASES = [
         at("tiny small cache"),
         at("small cache large", causal=True, dtype="bfloat16"),
     ),
-    *cases("masked_count", masked_count, at("tiny small cache large"), at("cache", axis=-1)),
+    *cases(
+        "masked_count",
+        masked_count,
+        at("tiny small cache large"),
+        at("cache", axis=-1),
+        at("cache", axis=-1, width=8),
+    ),
     *cases(
         "masked_select",
         masked_select,
