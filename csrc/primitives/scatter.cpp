@@ -63,7 +63,8 @@ class Scatter : public IndexingNode<ScatterParams> {
         params_.unique};
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+  Operands pull_back(const Operands& in, const Arrays& cotangents,
+                     const Arrays& outputs) const override {
     const array& cotangent = cotangents[0];
     array of_updates = at_updates(cotangent, in);
     if (params_.fold == Fold::assign) {
@@ -74,7 +75,7 @@ class Scatter : public IndexingNode<ScatterParams> {
     }
     array of_array = params_.include_self ? cotangent : without_touched(cotangent, in);
     if (params_.fold == Fold::sum) return {of_array, of_updates};
-    auto [array_slope, update_slope] = slopes(in);
+    auto [array_slope, update_slope] = slopes(in, outputs[0]);
     return {times(of_array, mx::conjugate(array_slope, call_)),
             times(of_updates, mx::conjugate(update_slope, call_))};
   }
@@ -83,7 +84,8 @@ class Scatter : public IndexingNode<ScatterParams> {
     if (params_.fold == Fold::assign || params_.fold == Fold::sum) {
       return {into(*tangents[kArray], *tangents[kUpdates], params_.fold, params_.include_self, in)};
     }
-    auto [array_slope, update_slope] = slopes(in);
+    auto [array_slope, update_slope] =
+        slopes(in, into(*in[kArray], *in[kUpdates], params_.fold, params_.include_self, in));
     return {into(times(*tangents[kArray], array_slope), times(*tangents[kUpdates], update_slope),
                  Fold::sum, params_.include_self, in)};
   }
@@ -136,11 +138,10 @@ class Scatter : public IndexingNode<ScatterParams> {
   }
 
   // The derivative of each slot by its old value, and by each update that lands in it.
-  std::pair<array, array> slopes(const Operands& in) const {
+  std::pair<array, array> slopes(const Operands& in, const array& result) const {
     array a = widen(*in[kArray], call_), updates = widen(*in[kUpdates], call_);
     array zero(0, a.dtype()), one(1, a.dtype());
-    // A dropped update may be NaN, which must not reach its own slope.
-    updates = select(at_updates(spread_like(array(true), a, call_), in), updates, one, call_);
+
     auto folded = [&](const array& base, const array& values, Fold fold) {
       return into(base, values, fold, params_.include_self, in);
     };
@@ -151,7 +152,7 @@ class Scatter : public IndexingNode<ScatterParams> {
     auto count = [&](const array& flags) { return mx::astype(flags, a.dtype(), call_); };
 
     if (params_.fold != Fold::prod) {
-      array best = folded(a, updates, params_.fold);
+      array best = mx::stop_gradient(widen(result, call_), call_);
       array a_ties = count(equal(a, best)),
             update_ties = count(equal(updates, at_updates(best, in)));
       array ties = folded(a_ties, update_ties, Fold::sum);
@@ -159,6 +160,8 @@ class Scatter : public IndexingNode<ScatterParams> {
       return {times(a_ties, share), times(update_ties, at_updates(share, in))};
     }
 
+    // A dropped update may be NaN, which must not reach its own slope.
+    updates = choose(at_updates(spread_like(array(true), a, call_), in), updates, one);
     // The product of the other factors, with zeros kept out of the division. A lone zero among
     // them enters as itself, not as a constant, so that second derivatives are right too.
     array nonzero = folded(choose(a, a, one), choose(updates, updates, one), Fold::prod);
