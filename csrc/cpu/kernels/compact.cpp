@@ -16,7 +16,7 @@ int64_t count_flags(const uint8_t* flags, int64_t size) {
   // A block is too short to overflow a lane.
   Vector<uint8_t> counts = {};
   for_vectors<uint8_t>(size, [&](int64_t i, int64_t n) MI_INLINE {
-    counts -= Vector<uint8_t>(load<uint8_t>(flags + i, n) != 0);
+    counts += Min<Vector<uint8_t>>::combine(load<uint8_t>(flags + i, n), splat(uint8_t(1)));
   });
   Words pairs = (Words(counts) & 0xff00ff) + (Words(counts) >> 8 & 0xff00ff);
   uint32_t halves = fold_lanes<Sum, uint32_t>(pairs);

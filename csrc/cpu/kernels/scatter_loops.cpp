@@ -67,7 +67,13 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
   using A = Accumulator<Op, S>;
   const S* updates = reinterpret_cast<const S*>(batch.updates);
   int64_t step = batch.entry_step, hot = batch.hot;
-  auto apply = [=](T& slot, A value) { slot = T(Op<A>::combine(A(slot), value)); };
+  constexpr bool kIdempotent = kIsOperator<Op, Min> || kIsOperator<Op, Max>;
+  auto apply = [=](T& slot, A value) MI_INLINE {
+    // With NaN on a branch of its own, a minimum or maximum is one instruction.
+    if (kIdempotent && value != value) [[unlikely]]
+      return void(slot = T(value));
+    slot = T(Op<A>::combine(A(slot), value));
+  };
   if (hot == kNowhere) {
     return for_entries(batch, [=](int64_t e, int64_t offset) MI_INLINE {
       apply(target[shift + offset], convert<A>(updates[e * step]));
@@ -76,8 +82,8 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
   // Updates to one slot would each wait for the last, so they are dealt out to spare slots.
   constexpr int kSpares = 16;
   T spares[kSpares];
-  bool idempotent = kIsOperator<Op, Min> || kIsOperator<Op, Max>;
-  std::fill_n(spares, kSpares, idempotent ? target[shift + hot] : T(Op<A>::neutral()));
+
+  std::fill_n(spares, kSpares, kIdempotent ? target[shift + hot] : T(Op<A>::neutral()));
   for_entries(batch, [=, &spares](int64_t e, int64_t offset) MI_INLINE {
     T* slots[] = {target + (shift + offset), spares + (e & (kSpares - 1))};
     apply(*slots[offset == hot], convert<A>(updates[e * step]));

@@ -74,9 +74,9 @@ class LineFolder {
                   totals);
       } else {
         Vector<T> neutral = splat(Op<T>::neutral()), part = neutral;
-        for (int64_t i = 0; i < count; i += kLanes<T>) {
-          part = Op<Vector<T>>::combine(part, load<T>(values_ + from + i, count - i, neutral));
-        }
+        for_vectors<T>(count, [&, values = values_ + from](int64_t i, int64_t n) MI_INLINE {
+          part = Op<Vector<T>>::combine(part, load<T>(values + i, n, neutral));
+        });
         *totals = Op<T>::combine(*totals, fold_lanes<Op, T>(part));
       }
       used += count;

@@ -163,18 +163,16 @@ MI_STAGE(float)
 MI_STAGE(double)
 MI_STAGE(Complex)
 
-const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer) {
-  if (width_of(line.type) == 1) return read(line, count, buffer);
+void convert_to_flags(Line line, int64_t count, uint8_t* flags) {
   with_width(width_of(line.type), [=]<typename Bits>(Bits) MI_INLINE {
     const Bits* items = reinterpret_cast<const Bits*>(line.data);
     Bits magnitude = Bits(magnitude_bits(line.type));
     if (line.step == 1) {
-      for (int64_t i = 0; i < count; ++i) buffer[i] = (items[i] & magnitude) != 0;
+      for (int64_t i = 0; i < count; ++i) flags[i] = (items[i] & magnitude) != 0;
     } else {
-      for (int64_t i = 0; i < count; ++i) buffer[i] = (items[i * line.step] & magnitude) != 0;
+      for (int64_t i = 0; i < count; ++i) flags[i] = (items[i * line.step] & magnitude) != 0;
     }
   });
-  return buffer;
 }
 
 int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places) {

@@ -40,11 +40,15 @@ class Scratch {
   int64_t capacity_ = -1;
 };
 
-// Elements `step` apart.
+// Elements `step` apart. It is packed to travel in two registers: passed through memory, it made
+// each call wait for the stores of the block before.
 struct Line {
   char* data;
-  Type type;
-  int64_t step;
+  Type type : 8;
+  int64_t step : 56;
+
+  Line() = default;
+  Line(char* data, Type type, int64_t step) : data(data), type(type), step(step) {}
 
   Line from(int64_t index) const { return {data + index * step * width_of(type), type, step}; }
 };
@@ -91,8 +95,14 @@ MI_FUNC void write(Line line, int64_t count, const T* values) {
   if (reinterpret_cast<const char*>(values) != line.data) convert_to(line, count, values);
 }
 
+void convert_to_flags(Line line, int64_t count, uint8_t* flags);
+
 // A byte for each element, non-zero where the element is.
-const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer);
+MI_FUNC const uint8_t* read_flags(Line line, int64_t count, uint8_t* buffer) {
+  if (width_of(line.type) == 1) return read(line, count, buffer);
+  convert_to_flags(line, count, buffer);
+  return buffer;
+}
 
 // Bit i says whether flag i is non-zero, for up to 64 of the `count` flags.
 MI_FUNC uint64_t flag_bits(const uint8_t* flags, int64_t count) {
