@@ -1,16 +1,10 @@
 // Turns index arrays into offsets, a block at a time, for Gather and Scatter.
 #pragma once
 
-#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/indices.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace mi::cpu::MI_LEVEL {
-
-inline constexpr int64_t kNowhere = std::numeric_limits<int64_t>::min();
-
-// Sets offsets[i] to stride times the position that index i stands for, plus starts[i] if those are
-// given, or to kNowhere. Returns whether every index has a position.
-bool resolve_line(Line indices, int64_t count, int64_t size, int64_t stride, Bounds bounds,
-                  int64_t* offsets, const int64_t* starts = nullptr);
 
 // Cuts an iteration space into tiles. A tile is a run along one dimension, its line, where each
 // entry addresses either one element or a piece of a contiguous row.
@@ -19,7 +13,7 @@ class Tiling {
   // Two more operands of `tiles`, which count the entries and the columns before a tile.
   enum { kEntry = Indexing::kFirstIndex + kMaxIndexedAxes, kColumn };
 
-  static constexpr int64_t kLongestLine = 4096;
+  static constexpr int64_t kLongestLine = kLongestIndexLine;
   static constexpr int64_t kLongestPiece = 16384;
 
   // With `ordered`, entries that can address the same element keep their row-major order.
@@ -64,49 +58,6 @@ struct Offsets {
   template <typename F>
   MI_FUNC auto visit(F f) const {
     return near ? f(near) : f(wide);
-  }
-};
-
-// How far ahead of use a row is requested from memory, and how much of it.
-inline constexpr int64_t kRowsAhead = 16;
-inline constexpr int64_t kPrefetchBytes = 256;
-
-// A prefetch cannot fault, so `offset` may be anything, even kNowhere.
-template <typename T>
-MI_FUNC void prefetch(const T* items, int64_t offset, int64_t further_bytes = 0) {
-  __builtin_prefetch(
-      reinterpret_cast<void*>(uintptr_t(items) + uintptr_t(offset) * sizeof(T) + further_bytes));
-}
-
-template <typename T>
-MI_FUNC void prefetch_row(const T* items, int64_t offset, int64_t columns) {
-  int64_t bytes = std::min<int64_t>(columns * sizeof(T), kPrefetchBytes);
-  prefetch(items, offset);
-  if (bytes <= 16) return;
-  for (int64_t i = 64; i < bytes; i += 64) prefetch(items, offset, i);
-  prefetch(items, offset, bytes - 1);
-}
-
-// Calls body(i) for each i in [0, count), and per_line(i) whenever i passes a multiple of 16.
-template <typename F, typename G>
-MI_FUNC void for_elements(int64_t count, F body, G per_line) {
-  int64_t i = 0;
-  for (; i + 16 <= count; i += 16) {
-    per_line(i);
-#pragma GCC unroll 16
-    for (int j = 0; j < 16; ++j) body(i + j);
-  }
-  for (; i < count; ++i) body(i);
-}
-
-// Memory that the next tile will read in one go, and that is better fetched beside this one's work.
-struct Upcoming {
-  const char* start = nullptr;
-  int64_t entry_bytes = 0;
-
-  MI_FUNC void fetch(int64_t entry) const {
-    prefetch(start, entry * entry_bytes);
-    if (entry_bytes > 4) prefetch(start, entry * entry_bytes, 64);
   }
 };
 

@@ -1,7 +1,8 @@
 // The innermost loops of SegmentReduce, where each entry is a contiguous row.
 #pragma once
 
-#include "cpu/kernels/addressing.h"
+#include "cpu/kernels/indices.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace mi::cpu::MI_LEVEL {
 

@@ -1,7 +1,7 @@
 #include <atomic>
 
-#include "cpu/kernels/addressing.h"
 #include "cpu/kernels/counting_sort.h"
+#include "cpu/kernels/indices.h"
 #include "cpu/kernels/keys.h"
 
 namespace mi::cpu::MI_LEVEL {

@@ -1,0 +1,116 @@
+#include "cpu/kernels/indices.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+template <typename F>
+MI_FUNC auto with_indices(Line line, int64_t count, int64_t* buffer, F f) {
+  if (line.step == 1 && line.type == Type::u32) return f(reinterpret_cast<uint32_t*>(line.data));
+  if (line.type == Type::i32) return f(read(line, count, reinterpret_cast<int32_t*>(buffer)));
+  return f(read(line, count, buffer));
+}
+
+// The top bit says whether `position` reaches `size`, which is below that bit. Unlike a comparison
+// of 64-bit lanes, this is quick at every vector level.
+template <typename Unsigned>
+MI_FUNC Unsigned excess(Unsigned position, Unsigned size) {
+  return position | (size - 1 - position);
+}
+
+// Whether all indices lie in [-end, size), which leaves `resolve` only the negative ones to move.
+template <typename Index>
+MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64_t end) {
+  if constexpr (sizeof(Index) == 8) {
+    uint64_t found = 0;
+    for (int64_t i = 0; i < count; ++i)
+      found |= excess<uint64_t>(uint64_t(indices[i]) + end, size + end);
+    return int64_t(found) >= 0;
+  }
+  Index lowest = 0, highest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    Index index = indices[i];
+    lowest = index < lowest ? index : lowest;
+    highest = index > highest ? index : highest;
+  }
+  return is_inside(from_start(lowest, end), size) && is_inside(from_start(highest, end), size);
+}
+
+}  // namespace
+
+bool resolve_near(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
+                  int32_t* offsets, const int32_t* starts) {
+  Buffer<int64_t, kLongestIndexLine> staged;
+  return with_indices(line, count, staged, [=]<typename Index>(const Index* indices) MI_INLINE {
+    using Unsigned = std::make_unsigned_t<Index>;
+    Unsigned end = counts_from_end(bounds, line.type) ? Unsigned(size) : 0, found = 0;
+    auto fill = [&](auto start_of) MI_INLINE {
+      for (int64_t i = 0; i < count; ++i) {
+        Unsigned position = Unsigned(indices[i]) + (indices[i] < 0 ? end : 0);
+        found |= excess(position, Unsigned(size));
+        offsets[i] = int32_t(uint32_t(position) * uint32_t(stride) + uint32_t(start_of(i)));
+      }
+    };
+    starts ? fill([=](int64_t i) { return starts[i]; }) : fill([](int64_t) { return 0; });
+    return std::make_signed_t<Index>(found) >= 0;
+  });
+}
+
+bool are_positions(const uint32_t* indices, int64_t count, int64_t size) {
+  Words highest = {};
+  for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
+    highest = Max<Words>::combine(highest, load<uint32_t>(indices + i, n));
+  });
+  return fold_lanes<Max, uint32_t>(highest) < size;
+}
+
+bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
+                  int64_t* offsets, const int64_t* starts) {
+  int64_t end = counts_from_end(bounds, line.type) ? size : 0;
+  Buffer<int64_t, kLongestIndexLine> staged;
+  return with_indices(line, count, staged, [=](const auto* indices) MI_INLINE {
+    // Unsigned arithmetic, because the product of a bad index may overflow before it is discarded.
+    auto fill = [=](auto position_of, bool may_miss, uint64_t step) MI_INLINE {
+      auto offset_of = [=](int64_t i, uint64_t start) MI_INLINE {
+        int64_t position = position_of(indices[i]);
+        int64_t offset = int64_t(uint64_t(position) * step + start);
+        return may_miss && !is_inside(position, size) ? kNowhere : offset;
+      };
+      if (starts) {
+        for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, starts[i]);
+      } else {
+        for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, 0);
+      }
+      return !may_miss;
+    };
+    auto plain = [=](int64_t index) { return from_start(index, end); };
+    if (all_inside(indices, count, size, end))
+      return stride == 1 ? fill(plain, false, 1) : fill(plain, false, stride);
+    if (!moves_indices(bounds.mode) || size == 0) return fill(plain, true, stride);
+    return fill([=](int64_t index) { return resolve(index, line.type, size, bounds); }, false,
+                stride);
+  });
+}
+
+int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds) {
+  int64_t total = indices.size();
+  if (total == 0) return -1;
+  int64_t end = counts_from_end(bounds, indices.type) ? size : 0;
+  auto is_fine = [&](int64_t index) {
+    if (bounds.mode != Mode::truncate) return is_inside(from_start(index, end), size);
+    return from_start(index, end) >= 0 || indices.type == Type::u64;
+  };
+  Reader reader(indices);
+  return find_first(ceil_div(total, kBlock), total * indices.width(), [&](int64_t number) {
+    Buffer<int64_t> rows, wide;
+    int64_t first = number * kBlock, count = std::min(kBlock, total - first);
+    return with_indices(reader.line(first, count, rows), count, wide,
+                        [&](const auto* block) -> int64_t {
+                          if (all_inside(block, count, size, end)) return -1;
+                          int64_t bad = std::find_if_not(block, block + count, is_fine) - block;
+                          return bad < count ? first + bad : -1;
+                        });
+  });
+}
+
+}  // namespace mi::cpu::MI_LEVEL
