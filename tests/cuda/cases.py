@@ -263,7 +263,7 @@ def sample(rng, rows, vocabulary, k, p, order=TRANSFORMERS):
     logits, keys = 3 * normal(rng, rows, vocabulary), rng.integers(0, 2**32, (rows, 2), "u4")
     tokens, logprobs = np.empty(rows, "u4"), np.empty(rows, "f4")
     top_k, top_p = np.full(rows, k, "i4") if k else None, np.full(rows, p, "f4")
-    job = Job("Sample", logits, None, top_k, top_p, None, keys, tokens, logprobs, None, 1, order, k)
+    job = Job("Sample", logits, None, top_k, top_p, None, keys, tokens, logprobs, None, 1, order, 0)
 
     def verify(tokens, logprobs):
         weights = np.exp(-np.sort(-logits)[:, : k or None].astype("f8"))
