@@ -206,17 +206,23 @@ def mean_of(total: mx.array, count: mx.array, dtype: mx.Dtype, stream: Stream) -
     return mx.floor_divide(exact, count, stream=stream).astype(dtype, stream=stream)
 
 
-def concrete(op: str, argument: str, scalar: mx.array) -> int:
-    """Evaluates a size that depends on data."""
+def evaluated(scalar: mx.array, refusal: str) -> int:
+    """Evaluates an integer, or raises `refusal` where compile or vmap is tracing it."""
     try:
         ext.evaluate_now(scalar)
-        value = int(scalar)
+        return int(scalar)
     except (ValueError, RuntimeError) as error:
         if not ext.is_tracer(scalar):
             raise
-        raise ValueError(
-            f"[{op}] the result's shape depends on data, which compile and vmap cannot see: "
-            f"pass {argument}="
-        ) from error
+        raise ValueError(refusal) from error
+
+
+def concrete(op: str, argument: str, scalar: mx.array) -> int:
+    """Evaluates a size that depends on data."""
+    value = evaluated(
+        scalar,
+        f"[{op}] the result's shape depends on data, which compile and vmap cannot see: "
+        f"pass {argument}=",
+    )
     ext.raise_recorded_fault()
     return value

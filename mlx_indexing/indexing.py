@@ -17,6 +17,7 @@ from mlx_indexing._arguments import (
     bounds_of,
     cast,
     check_broadcasts,
+    evaluated,
     with_rank,
 )
 from mlx_indexing._index_maps import slices_map
@@ -88,17 +89,11 @@ def _without_masks(
 
 
 def _count(op: str, mask: mx.array) -> int:
-    count = count_true(op, mask, None)
-    try:
-        ext.evaluate_now(count)
-        return int(count)
-    except (ValueError, RuntimeError):
-        if not ext.is_tracer(count):
-            raise
-        raise ValueError(
-            f"[{op}] this key's mask makes a shape depend on data, which mx.compile and mx.vmap "
-            "cannot trace: use masked_select or nonzero, and pass size="
-        ) from None
+    return evaluated(
+        count_true(op, mask, None),
+        f"[{op}] this key's mask makes a shape depend on data, which mx.compile and mx.vmap "
+        "cannot trace: use masked_select or nonzero, and pass size=",
+    )
 
 
 def read(

@@ -91,11 +91,7 @@ class TileOffsets {
 template <typename F>
 MI_FUNC void with_row_copy(int64_t bytes, F f) {
   auto both_ends = [=]<int kSize>(std::integral_constant<int, kSize>) MI_INLINE {
-    f([=](void* to, const void* from) MI_INLINE {
-      std::memcpy(to, from, kSize);
-      std::memcpy(static_cast<char*>(to) + bytes - kSize,
-                  static_cast<const char*>(from) + bytes - kSize, kSize);
-    });
+    f([=](void* to, const void* from) MI_INLINE { copy_both_ends(to, from, bytes, kSize); });
   };
   if (bytes > 1024 || bytes < 4) {
     f([=](void* to, const void* from) MI_INLINE { std::memcpy(to, from, bytes); });

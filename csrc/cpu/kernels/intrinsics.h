@@ -41,15 +41,18 @@ using Ints = Pack<int32_t, kFloatLanes>;
 using Words = Pack<uint32_t, kFloatLanes>;
 using Shorts = Pack<uint16_t, kFloatLanes>;
 
+// A memcpy of between `size` and twice as many bytes, as two moves of that constant size.
+MI_FUNC void copy_both_ends(void* to, const void* from, int64_t bytes, int size) {
+  std::memcpy(to, from, size);
+  std::memcpy(static_cast<char*>(to) + bytes - size, static_cast<const char*>(from) + bytes - size,
+              size);
+}
+
 // A memcpy of fewer than `limit` bytes, a constant, that makes no call.
 MI_FUNC void copy_few(void* to, const void* from, int64_t bytes, int limit) {
 #pragma GCC unroll 6
   for (int size = 32; size > 0; size /= 2) {
-    if (size >= limit || bytes < size) continue;
-    std::memcpy(to, from, size);
-    std::memcpy(static_cast<char*>(to) + bytes - size,
-                static_cast<const char*>(from) + bytes - size, size);
-    return;
+    if (size < limit && bytes >= size) return copy_both_ends(to, from, bytes, size);
   }
 }
 

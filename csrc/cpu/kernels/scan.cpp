@@ -98,12 +98,17 @@ class Scan {
     });
   }
 
-  bool are_packed_short_lines() const {
-    auto is_packed = [&](int i) {
-      return !*operands_[i] || lines_.back().step[i] == axis_.size * axis_.step[i];
+  // Whether each entry of `outer` starts where `inner` ends, in every operand that is staged.
+  bool is_packed(const Dim& outer, const Dim& inner) const {
+    auto holds = [&](int i) {
+      return !*operands_[i] || outer.step[i] == inner.size * inner.step[i];
     };
+    return holds(kOut) && holds(kX) && holds(kCoefficients);
+  }
+
+  bool are_packed_short_lines() const {
     return axis_.size <= kBlock / 4 && lines_.size() == 1 && !job_.initial && !job_.resets &&
-           is_packed(kOut) && is_packed(kX) && is_packed(kCoefficients);
+           is_packed(lines_.back(), axis_);
   }
 
   // Stages many lines as one block.
@@ -170,11 +175,8 @@ class Scan {
 
   bool are_packed_short_steps() const {
     const Dim& columns = lines_.back();
-    auto is_packed = [&](int i) {
-      return !*operands_[i] || axis_.step[i] == columns.size * columns.step[i];
-    };
-    return columns.size >= 4 && columns.size <= kBlock / 8 && !job_.resets && is_packed(kOut) &&
-           is_packed(kX) && is_packed(kCoefficients);
+    return columns.size >= 4 && columns.size <= kBlock / 8 && !job_.resets &&
+           is_packed(axis_, columns);
   }
 
   // Stages many steps as one block.

@@ -1,6 +1,7 @@
 // The innermost loops of Scan, on contiguous accumulators.
 #pragma once
 
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/staging.h"
 #include "cpu/kernels/vector_math.h"
 
@@ -159,9 +160,9 @@ struct ScanLoops {
     std::copy_n(steps, kSteps, blocks);
     // The hardware does not foresee a walk that hops between rows.
     int64_t ahead = kSteps * std::max<int64_t>(1, 256 / blocks[0].size);
-    auto prefetch = [&](auto Block::* operand, int t, int64_t i) MI_INLINE {
+    auto fetch = [&](auto Block::* operand, int t, int64_t i) MI_INLINE {
       uintptr_t step = uintptr_t(blocks[kSteps > 1].*operand) - uintptr_t(blocks[0].*operand);
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(blocks[t].*operand + i) + ahead * step));
+      prefetch(blocks[t].*operand, i, int64_t(ahead * step));
     };
     for_vectors<T>(blocks[0].size, [&](int64_t i, int64_t count) MI_INLINE {
       State inputs[kSteps];
@@ -169,9 +170,9 @@ struct ScanLoops {
       carries[i / kCount] = advance<kSteps>(carries[i / kCount], inputs, blocks[0].inclusive,
                                             [&](int t, V result) MI_INLINE {
                                               if constexpr (kSteps > 1) {
-                                                prefetch(&Block::x, t, i);
-                                                prefetch(&Block::out, t, i);
-                                                if (kAffine) prefetch(&Block::coefficients, t, i);
+                                                fetch(&Block::x, t, i);
+                                                fetch(&Block::out, t, i);
+                                                if (kAffine) fetch(&Block::coefficients, t, i);
                                               }
                                               store<T>(blocks[t].out + i, result, count);
                                             });
