@@ -39,7 +39,8 @@ add_compile_definitions(NDEBUG)
 # Without contraction, vector and scalar code round alike. Kernels view one buffer as several types.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing -fno-trapping-math)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csrc/primitives/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csrc/primitives/*.cpp
+     csrc/testing/*.cpp)
 # Symbols stay, so that profiles and crash reports name the kernel.
 nanobind_add_module(_ext NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx ${sources})
 find_package(Threads REQUIRED)

@@ -7,10 +7,12 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/wire.h"
 #include "cpu/levels.h"
 #include "cpu/parallel.h"
+#include "guards.h"
 #include "primitives/composition.h"
+#include "primitives/tracking.h"
+#include "testing/stand_ins.h"
 
 namespace nb = nanobind;
 
@@ -18,9 +20,9 @@ namespace mi {
 
 namespace {
 
-// Every op starts here, which is how the next op reports a recorded fault.
+// Every op starts here.
 Call begin(std::string op, nb::handle stream) {
-  FaultLog::of_this_thread()->raise_if_any();
+  install_guards();
   mx::StreamOrDevice where;
   if (!stream.is_none() && !nb::try_cast(stream, where)) {
     throw nb::type_error(("[" + op + "] stream must be an mx.Stream or an mx.Device").c_str());
@@ -58,40 +60,6 @@ IndexMap map_of(const MapTuple& map) {
 Bounds bounds_of(const BoundsTuple& bounds) {
   return {Mode(std::get<0>(bounds)), std::get<1>(bounds)};
 }
-
-// Runs jobs through a Python object with `compile` and `run`, such as the Metal emulator.
-class StandIn : public Backend {
- public:
-  explicit StandIn(nb::handle executor) : executor_(executor) {}
-
-  void compile(const std::string& library) override {
-    nb::gil_scoped_acquire gil;
-    executor_.attr("compile")(library);
-  }
-
-  void run(const Job& job, const gpu::Plan& plan, Arrays arrays, mx::Stream stream,
-           std::function<void()> done) override {
-    mx::synchronize(stream);
-    std::vector<std::tuple<uintptr_t, int64_t, int64_t, int64_t>> operands;
-    for (array& a : arrays) {
-      int64_t low = 0, high = a.itemsize();
-      for (size_t d = 0; d < a.ndim(); ++d) {
-        (a.strides(d) < 0 ? low : high) += (a.shape(d) - 1) * a.strides(d) * int64_t(a.itemsize());
-      }
-      if (a.size() == 0) {
-        operands.emplace_back(0, 0, 0, 0);
-      } else {
-        operands.emplace_back(uintptr_t(a.data<char>()), low, high, a.offset());
-      }
-    }
-    nb::gil_scoped_acquire gil;
-    executor_.attr("run")(wire::encode(job), gpu::to_json(plan), operands);
-    if (done) done();
-  }
-
- private:
-  nb::handle executor_;  // the tests keep it alive
-};
 
 // Each op takes the public function's name first and the stream last.
 template <typename Result, typename... Args>
@@ -185,22 +153,17 @@ void define_ops(nb::module_& m) {
         Node::check_now(result[0]);
         return result;
       });
+  define_op(
+      m, "synchronize",
+      +[](const Call& call) { host().without_gil([&] { mx::synchronize(call.stream); }); });
   define_op(m, "fix_shape", +[](const Call& call, In x) { return fix_shape(x, {}, call); });
 }
 
-// Python ignores an exception in an atexit function, so the status is set after it has finished.
-std::vector<std::string> take_faults_at_exit() {
-  FaultLog::of_this_thread()->wait_for_streams();
-  std::vector<std::string> messages;
-  for (const Fault& fault : FaultLog::take_unreported()) {
-    try {
-      std::rethrow_exception(fault);
-    } catch (const std::exception& error) {
-      messages.push_back(error.what());
-    }
-  }
-  if (!messages.empty()) Py_AtExit([] { std::fflush(nullptr), std::_Exit(1); });
-  return messages;
+void without_gil(const std::function<void()>& work) {
+  // During an evaluation MLX has already let go of it.
+  std::optional<nb::gil_scoped_release> released;
+  if (PyGILState_Check()) released.emplace();
+  work();
 }
 
 }  // namespace
@@ -215,18 +178,13 @@ NB_MODULE(_ext, m) {
         "isolation on.");
   }
   define_ops(m);
-
-  m.def("raise_recorded_fault", [] { FaultLog::of_this_thread()->raise_if_any(); });
-  m.def(
-      "wait_for_streams", [] { FaultLog::of_this_thread()->wait_for_streams(); },
-      nb::call_guard<nb::gil_scoped_release>());
-  m.def("take_faults_at_exit", take_faults_at_exit);
+  define_guards(m);
 
   m.def("check_size", [](const std::string& op, const Dims& shape, mx::Dtype dtype) {
     checked_shape(op, shape, dtype);
   });
   m.def("evaluate_now", Node::evaluate_now);
-  m.def("is_available", [](const array& a) { return a.is_available(); });
+  m.def("is_ready", is_ready);
   m.def("is_tracer", [](const array& a) { return a.is_tracer(); });
   m.def("is_tracing_shapeless", is_tracing_shapeless);
 
@@ -239,15 +197,8 @@ NB_MODULE(_ext, m) {
   m.def("set_host", [](decltype(Host::library_source) source, decltype(Host::warn) warn) {
     host().library_source = source;
     host().warn = warn;
+    host().without_gil = without_gil;
   });
-  m.def("compile_library", [](const std::string& library) {
-    if (!metal_backend()) throw std::runtime_error("This build of MLX has no Metal.");
-    metal_backend()->compile(library);
-  });
-  m.def(
-      "set_stand_in",
-      [](nb::handle executor) {
-        host().stand_in = executor.is_none() ? nullptr : std::make_shared<StandIn>(executor);
-      },
-      nb::arg().none());
+  m.def("build_metal_library", build_metal_library, nb::call_guard<nb::gil_scoped_release>());
+  define_stand_ins(m.def_submodule("_testing"));
 }

@@ -140,6 +140,12 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
   }
 }
 
+// Bad offsets may pair an entry with another segment's maximum or sum. Its result stays finite.
+inline float weight_below(float value, float maximum) {
+  return math::exp(value > maximum ? 0.0f : value - maximum);
+}
+inline float share_of_sum(float weight, float sum) { return sum == 0.0f ? 0.0f : weight / sum; }
+
 // The two elementwise steps of a segment softmax: against each segment's maximum, then its sum.
 template <bool kNormalizes>
 inline void relate_to_segment(device char* out, const device char* data, const device char* offsets,
@@ -161,7 +167,8 @@ inline void relate_to_segment(device char* out, const device char* data, const d
   Run<float, kRun> run =
       load_values<float>(data, strands[1], at.of[1] + first * strands[1].step, wanted);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    float result = kNormalizes ? run.of[j] / folds.of[j] : math::exp(run.of[j] - folds.of[j]);
+    float result =
+        kNormalizes ? share_of_sum(run.of[j], folds.of[j]) : weight_below(run.of[j], folds.of[j]);
     run.of[j] = has_bit(inside, j) ? result : 0.0f;
   }
   store_values(out, strands[0], at.of[0] + first * strands[0].step, wanted, run);

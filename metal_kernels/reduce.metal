@@ -116,8 +116,7 @@ inline void fold_segment(thread const Entries& entries, device char* out,
   Type type = strands[kSegmentOut].type;
   out += at.of[kSegmentOut] + s * strands[kSegmentOut].step;
   if (begin < 0 || !is_valid_offset(begin, end, args.entries)) {
-    for (uint j = 0; j < sizeof(Value) / sizeof(Scalar); ++j)
-      store_bits(out + j * width_of(type), width_of(type), fault_bits(type));
+    Cell::put(out, type, Value{});
     raise_flag(flag);
     return;
   }

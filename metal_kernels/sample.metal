@@ -266,7 +266,7 @@ kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* lo
   RowState state = states[group.y];
   if (!is_valid(state)) {
     tokens[group.y] = 0;
-    logprobs[group.y] = as_type<float>(uint(fault_bits(Type::f32)));
+    logprobs[group.y] = 0.0f;
     return;
   }
   Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);

@@ -1,6 +1,6 @@
 """Fast, bounds-checked gather, scatter, select and scan ops for MLX, and a fused LLM sampler."""
 
-from mlx_indexing import nn
+from mlx_indexing import _faults, nn  # noqa: F401
 from mlx_indexing.gather import (
     embedding,
     gather_2d,

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from mlx_indexing import bench, selftest
+from mlx_indexing import selftest
 
 
 def main(argv: list[str]) -> int:
@@ -13,6 +13,9 @@ def main(argv: list[str]) -> int:
     commands.add_parser("selftest", help="check every kernel that this machine can run")
     commands.add_parser("bench", help="time the ops beside other libraries", add_help=False)
     if argv[:1] == ["bench"]:
+        # It loads PyTorch, JAX and mlx-lm, which the other commands must do without.
+        from mlx_indexing import bench
+
         return bench.main(argv[1:])
     command = parser.parse_args(argv).command
     print(selftest.info())

@@ -219,10 +219,8 @@ def evaluated(scalar: mx.array, refusal: str) -> int:
 
 def concrete(op: str, argument: str, scalar: mx.array) -> int:
     """Evaluates a size that depends on data."""
-    value = evaluated(
+    return evaluated(
         scalar,
         f"[{op}] the result's shape depends on data, which compile and vmap cannot see: "
         f"pass {argument}=",
     )
-    ext.raise_recorded_fault()
-    return value

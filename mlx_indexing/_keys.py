@@ -139,7 +139,7 @@ def with_trailing_axes(array: mx.array, count: int) -> mx.array:
 
 
 def _aligned(index: mx.array, trailing: int) -> mx.array:
-    if trailing and ext.is_available(index):
+    if trailing and ext.is_ready(index):
         # Indices that stay computed are checked during the call.
         return mx.array(np.asarray(index).reshape(index.shape + (1,) * trailing))
     return with_trailing_axes(index, trailing)

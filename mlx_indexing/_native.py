@@ -1,8 +1,11 @@
 """Loads the extension, once it is certain to match the installed MLX."""
 
 import importlib
+import inspect
 import os
+import traceback
 import warnings
+from itertools import takewhile
 
 import mlx.core as mx
 
@@ -23,10 +26,16 @@ import mlx_indexing._ext as ext  # noqa: E402
 __all__ = ["ext", "metal_kernels"]
 
 metal_kernels = importlib.import_module("mlx_indexing.metal_kernels")
-ext.set_host(
-    metal_kernels.library_source,
-    lambda message: warnings.warn(message, RuntimeWarning, stacklevel=2),
-)
+
+
+def _warn_the_caller(message: str) -> None:
+    """Points the warning at the first line outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = takewhile(lambda frame: frame.f_globals.get("__package__") == __package__, frames)
+    warnings.warn(message, RuntimeWarning, stacklevel=len(list(ours)) + 1)
+
+
+ext.set_host(metal_kernels.library_source, _warn_the_caller)
 
 
 def _cap_simd_level(cap: str) -> None:

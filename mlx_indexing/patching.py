@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 
 _INDEXED = ("take", "take_along_axis", "put_along_axis")
 _SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
-_OTHERS = ("unique", "repeat", "topk", "argpartition", "searchsorted", "arange", "eval")
+_OTHERS = ("unique", "repeat", "topk", "argpartition", "searchsorted", "arange")
 _ALIASES = {"cumulative_sum": "cumsum", "cumulative_prod": "cumprod"}
 _ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
 
@@ -78,7 +78,7 @@ def _export_function(file_or_callback: Any, fun: Function, *args: Any, **kwargs:
         # `fun` may hold arrays that our ops made earlier and nobody has evaluated, such as a
         # model's table of frequencies. One real call turns those into constants.
         inputs = {name: x for name, x in kwargs.items() if name not in ("shapeless", "metadata")}
-        mi.eval(fun(*args, **inputs))
+        mx.eval(fun(*args, **inputs))
         _stock_export_function(file_or_callback, fun, *args, **kwargs)
 
 
@@ -151,7 +151,7 @@ def patch(mode: Mode = "raise") -> Patch:
     """Routes `mlx.core`'s ops of the same names, and `a[key]` with arrays, through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
-    block. `mode` says what an index out of bounds does, and `mx.eval` reports recorded faults.
+    block. `mode` says what an index out of bounds does.
 
     >>> a = mx.array([3, -1, 4])
     >>> with mi.patch():

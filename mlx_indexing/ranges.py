@@ -143,7 +143,7 @@ def repeat(
             f"[{op}] repeats of shape {counts.shape} do not fit axis {axis} of shape {a.shape}"
         )
     with mx.stream(stream or mx.default_device()):
-        if counts.size and (size is None or ext.is_available(counts)):
+        if counts.size and (size is None or ext.is_ready(counts)):
             least = concrete(op, "size", mx.min(counts)) if size is None else np.array(counts).min()
             if least < 0:
                 raise ValueError(f"[{op}] repeats cannot be negative, but hold {least}")

@@ -1,7 +1,5 @@
-"""Reporting the faults that kernels record, and the number of CPU threads."""
+"""Asking for faults that no read has raised yet, and the number of CPU threads."""
 
-import atexit
-import sys
 from typing import Any
 
 import mlx.core as mx
@@ -10,32 +8,33 @@ from mlx_indexing._arguments import Stream, as_int
 from mlx_indexing._native import ext
 
 _MAX_THREADS = 1024
-# patch() replaces mx.eval with the function below.
-_mlx_eval = mx.eval
 
 
 def eval(*args: Any) -> None:
-    """`mx.eval`, and then the first fault that this thread's kernels have recorded is raised.
+    """`mx.eval`, which then also raises a fault found in any other result that this thread holds.
 
     >>> picked = mi.take(mx.array([1.0, 2.0]), mx.array([0, 1]) + 1)
     >>> mi.eval(picked)
     Traceback (most recent call last):
     IndexError: [take] index 2 (at position 1) is out of bounds for axis 0 with size 2
     """
-    _mlx_eval(*args)
-    ext.raise_recorded_fault()
+    mx.eval(*args)
+    ext.raise_fault_of_thread(waits=False)
 
 
 def check(*, stream: Stream = None) -> None:
-    """Waits for this thread's work in flight, then raises the first fault that it recorded.
+    """Waits for this thread's work in flight, then raises the first fault that no read has raised.
 
-    >>> mx.async_eval(mi.take(mx.array([1.0, 2.0]), mx.array([0, 1]) - 1))
+    That covers results that are still held, and all work started since the thread last read one.
+
+    >>> mx.async_eval(mi.take(mx.array([1.0, 2.0]), mx.array([0, 1]) + 1))
     >>> mi.check()
+    Traceback (most recent call last):
+    IndexError: [take] index 2 (at position 1) is out of bounds for axis 0 with size 2
     """
     if stream is not None:
-        mx.synchronize(stream)
-    ext.wait_for_streams()
-    ext.raise_recorded_fault()
+        ext.synchronize("check", stream)
+    ext.raise_fault_of_thread(waits=True)
 
 
 def set_num_threads(n: int) -> None:
@@ -58,9 +57,3 @@ def get_num_threads() -> int:
     True
     """
     return ext.thread_count()
-
-
-@atexit.register
-def _report_at_exit() -> None:
-    for message in ext.take_faults_at_exit():
-        print(f"mlx_indexing: a fault was never reported: {message}", file=sys.stderr)

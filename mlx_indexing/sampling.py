@@ -63,7 +63,7 @@ def _setting(
     else:
         value = as_indices(op, value, name) if is_count else cast(op, value, mx.float32, stream)
         check_broadcasts(op, name, value.shape, logits.shape[:-1])
-        known = np.array(value).ravel().tolist() if ext.is_available(value) else []
+        known = np.array(value).ravel().tolist() if ext.is_ready(value) else []
     for item in known:
         if not lowest <= item <= highest:
             raise ValueError(f"[{op}] {name} must be between {lowest} and {highest}, but is {item}")

@@ -1,6 +1,8 @@
 """Checks the kernels: each CPU vector level against NumPy, and the GPU against the CPU."""
 
+import math
 import platform
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import numpy as np
 import mlx_indexing as mi
 from mlx_indexing._native import INSTALLED_MLX, ext, metal_kernels
 
+_MOST_DOTS = 80
 _DTYPES = (
     mx.float32,
     mx.float16,
@@ -106,7 +109,6 @@ def _outcome(compute: Callable[[], Any]) -> np.ndarray[Any, Any]:
     result = compute()
     if isinstance(result, mx.array):
         result = result.astype(mx.complex64, stream=mx.cpu)
-        mi.eval(result)
     return np.array(result, np.complex64)
 
 
@@ -116,13 +118,21 @@ def _on_cpu(compute: Callable[[], Any]) -> Any:
 
 
 def _report(title: str, checks: dict[str, Callable[[], object]]) -> int:
+    """Prints a row of dots as it goes, since a Mac may take minutes to compile the kernels."""
     failures = []
-    for name, check in checks.items():
+    checks_per_dot = math.ceil(len(checks) / _MOST_DOTS)
+    print(f"{title} ", end="", flush=True)
+    for number, (name, check) in enumerate(checks.items(), 1):
         try:
-            check()
+            with warnings.catch_warnings():
+                # An op that falls back to the CPU would agree with the CPU.
+                warnings.simplefilter("error", RuntimeWarning)
+                check()
         except Exception as error:
             failures.append(f"  {name}: {type(error).__name__}: {error}")
-    print(f"{title}: {len(checks) - len(failures)} of {len(checks)} passed", *failures, sep="\n")
+        if number % checks_per_dot == 0:
+            print(".", end="", flush=True)
+    print(f" {len(checks) - len(failures)} of {len(checks)} passed", *failures, sep="\n")
     return len(failures)
 
 
@@ -155,7 +165,8 @@ def run() -> int:
     if mx.metal.is_available():
         libraries = metal_kernels.LIBRARIES
         failures += _report(
-            "Metal libraries", {name: partial(ext.compile_library, name) for name in libraries}
+            "Compiling for Metal",
+            {name: partial(ext.build_metal_library, name) for name in libraries},
         )
         with mx.stream(mx.gpu):
             failures += _report(

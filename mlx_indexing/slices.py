@@ -75,7 +75,7 @@ def slice_assign(
     size = a.shape[axis]
 
     end, period = size if wrap_negative else 0, max(size, 1) if bounds[0] == WRAP else None
-    if not ext.is_available(start):
+    if not ext.is_ready(start):
         with mx.stream(stream or mx.default_device()):
             wide = mx.expand_dims(mx.stop_gradient(start).astype(widened(start.dtype)), -1)
             first = _resolved(wide, end, period, mx.minimum, mx.maximum)

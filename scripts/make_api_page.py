@@ -80,7 +80,7 @@ a[key], mx.take, mx.cumsum, ...  --- mi.patch() --->  mi.getitem, mi.take, mi.cu
         "Faults and threads",
         ("runtime",),
         """\
-lazy bad index  -->  the kernel records it  -->  mi.eval, mi.check or the next op raises it""",
+lazy bad index  -->  the kernel gives 0  -->  item, mx.eval, NumPy, ... raise IndexError""",
     ),
 )
 

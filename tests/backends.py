@@ -22,9 +22,12 @@ BACKENDS = [
 ]
 
 
+# MLX's CPU buffers start 8 bytes past a multiple of 16, and Metal's on one.
+TO_METAL_ALIGNMENT = -8
+
+
 def has_float64(name):
-    # A stand-in gets only the jobs that a GPU could do.
-    return name not in ("emulator", "gpu", "neon", "tsan")
+    return name not in ("emulator", "gpu")
 
 
 def is_slow(name):
@@ -41,32 +44,46 @@ def emulator():
 class Emulated:
     """Takes the place of the Metal adapter, and keeps what each plan cost."""
 
-    def __init__(self):
-        self.compiled = set()
+    def __init__(self, displacement=TO_METAL_ALIGNMENT):
+        self.displacement = displacement
+        self.built = []
         self.plans = []
         self.counts = []
 
-    def compile(self, library):
+    def build(self, library, kernel):
+        """Returns the compiler's message if it rejects the kernel."""
         emulator().compile(library)
-        self.compiled.add(library)
+        self.built.append((library, kernel))
 
-    def run(self, job, plan, operands):
+    def run(self, plan, memory, done):
         plan = json.loads(plan)
-        undeclared = {dispatch["library"] for dispatch in plan["dispatches"]} - self.compiled
-        assert not undeclared, f"gpu::libraries leaves out {undeclared}"
+        assert {(step["library"], step["kernel"]) for step in plan["dispatches"]} <= {*self.built}
+        # The emulator takes each buffer to be aligned, so a misaligned one starts a little way in.
+        operands = [
+            (address, low, high, offset + (address - offset + self.displacement) % 16)
+            for address, low, high, offset in memory
+        ]
         self.plans.append(plan)
         self.counts.append(emulator().run(plan, operands))
+        self.complete(done)
+
+    def complete(self, handler):
+        if handler:
+            handler()
 
 
 @contextlib.contextmanager
 def standing_in(executor):
     """Sends every job of a CPU stream to `executor`."""
-    _ext.set_stand_in(executor)
+    if isinstance(executor, Remote):
+        _ext._testing.send_jobs_to(executor)
+    else:
+        _ext._testing.send_plans_to(executor, executor.displacement)
     try:
         with mx.stream(mx.cpu):
             yield executor
     finally:
-        _ext.set_stand_in(None)
+        _ext._testing.use_cpu_kernels()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import pytest
 
 import mlx_indexing as mi
 from mlx_indexing import bench
+from mlx_indexing.bench import guards
 from mlx_indexing.bench.case import Case, Job, Variant
 from mlx_indexing.bench.measure import Result, measure
 from mlx_indexing.bench.report import summarise
@@ -63,6 +64,25 @@ def test_table_and_json(tmp_path, capsys):
         ("small", ["ours", "mlx"]),
     ]
     assert "2/2 gather_2d" in capsys.readouterr().out
+
+
+def test_the_guards_are_timed_both_ways_and_put_back(monkeypatch, capsys):
+    monkeypatch.setattr(guards, "ROUNDS", 1)
+    guards.report(with_models=False)
+    assert "item of a computed array" in capsys.readouterr().out
+
+    def raises():
+        try:
+            mi.take(mx.arange(2), mx.array([1]) + 1).item()
+        except IndexError:
+            return True
+        return False
+
+    assert guards.with_and_without_guards(raises) == (True, False)
+    # What slipped past the guards is left for the next read.
+    with pytest.raises(IndexError):
+        mx.eval()
+    assert raises()
 
 
 def test_chart(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import mlx_indexing as mi
 from tests.backends import is_slow
 from tests.table import BY_NAME, for_ops
-from tests.table.arrays import BFLOAT16, FLOAT32, INT32, INTEGERS, LAYOUTS, is_inexact, lazy, to_mx
+from tests.table.arrays import BFLOAT16, FLOAT32, INT32, INTEGERS, LAYOUTS, lazy, to_mx
 from tests.table.checks import assert_matches, check, fault_of, fetch, naming, reports
 from tests.table.record import ORDINARY, Call
 from tests.table.rules import OutOfBounds
@@ -54,23 +54,16 @@ def test_computed_indices_are_checked_during_the_call(backend, op):
 
 
 @for_ops(lambda op: op.indexed in ("gather", "scatter"))
-def test_a_lazy_fault_gives_nan_or_skips_and_is_raised_later(backend, op):
+def test_a_lazy_fault_gives_zero_or_skips_and_is_raised_later(backend, op):
     for dtype in (FLOAT32, BFLOAT16, INT32):
         for call, fault in faulty_calls(op, ORDINARY, dtype=dtype):
             if not any(isinstance(x, int) for x in call.args[1:] if op.name == "slice_assign"):
-                blank = {"fill_value": np.nan if is_inexact(dtype) else 0}
-                lenient = call.with_options(
-                    mode="fill", **(blank if op.indexed == "gather" else {})
-                )
                 with naming(op, call):
                     result = op.run(call, map(lazy, call.arrays))
-                    mx.eval(result)
                     with reports(op, fault):
-                        mi.check()
-                    (got,), wanted = fetch(result), op.expected(lenient)
-                    with np.errstate(all="ignore"):
-                        got = np.where(np.isnan(got) & np.isnan(wanted), wanted, got)
-                    assert_matches(op, lenient, [got])
+                        mx.eval(result)
+                    zero = {"fill_value": 0} if op.indexed == "gather" else {}
+                    assert_matches(op, call.with_options(mode="fill", **zero), fetch(result))
 
 
 @pytest.mark.parametrize("place", [to_mx, lazy], ids=["computed", "lazy"])

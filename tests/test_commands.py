@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tomllib
+import warnings
 from pathlib import Path
 
 import mlx.core as mx
@@ -25,6 +26,25 @@ def test_selftest_passes_on_every_level(capsys):
     assert main(["selftest"]) == 0
     report = capsys.readouterr().out
     assert all(f"CPU ({level})" in report for level in _ext.simd_levels())
+
+
+@pytest.mark.parametrize("command", ["info", "selftest"])
+def test_the_command_loads_no_other_framework(command):
+    done = python("-X", "importtime", "-m", "mlx_indexing", command)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert imported & {"mlx", "torch", "jax", "mlx_lm"} == {"mlx"}
+
+
+def test_selftest_shows_progress_and_fails_a_fall_back(capsys):
+    seen = []
+    checks = {
+        "first": lambda: None,
+        "second": lambda: seen.append(capsys.readouterr().out),
+        "third": lambda: warnings.warn("on the CPU", RuntimeWarning, stacklevel=1),
+    }
+    assert selftest._report("Compiling", checks) == 1
+    assert seen == ["Compiling ."]
 
 
 def test_selftest_names_a_wrong_op(capsys, monkeypatch):

@@ -14,8 +14,6 @@ from tests.backends import Emulated, standing_in
 from tests.msl.marks import METAL_TOOLING
 from tests.table.arrays import lazy
 
-pytestmark = METAL_TOOLING
-
 
 def ints(limit, *shape, low=0, dtype=mx.int32):
     rng = np.random.default_rng([limit, *shape])
@@ -179,6 +177,10 @@ def check(case, executor):
     with standing_in(executor):
         actual = outcome(case)
     assert executor.plans, "the case ran no Metal kernel"
+    assert_agrees(actual, expected)
+
+
+def assert_agrees(actual, expected):
     if isinstance(expected, str):
         assert actual == expected
         return
@@ -189,6 +191,23 @@ def check(case, executor):
             np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_emulator_agrees_with_the_cpu(case):
-    check(case, Emulated())
+class TestInTheEmulator:
+    pytestmark = METAL_TOOLING
+
+    @pytest.mark.parametrize("case", CASES)
+    def test_it_agrees_with_the_cpu(self, case):
+        check(case, Emulated())
+
+    @pytest.mark.parametrize("case", [case for case in CASES if "many spans" not in case])
+    def test_buffers_need_not_be_aligned(self, case):
+        """MLX adopts NumPy's memory wherever it lies, and gives it an offset of 0."""
+        check(case, Emulated(displacement=0))
+
+
+if mx.metal.is_available():
+
+    @pytest.mark.parametrize("case", CASES)
+    def test_the_gpu_agrees_with_the_cpu(case):
+        expected = on_cpu(case)
+        with mx.stream(mx.gpu):
+            assert_agrees(outcome(case), expected)

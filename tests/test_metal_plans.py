@@ -1,13 +1,10 @@
-"""What the launch plans cost, and what happens when a library does not compile."""
-
-import warnings
+"""What the launch plans cost."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_indexing as mi
-from tests.backends import Emulated, standing_in
 from tests.emulator import counts
 from tests.emulator.counts import run_counted
 from tests.msl.marks import METAL_TOOLING
@@ -100,33 +97,3 @@ def test_the_counts_command_has_a_row_for_each_call(monkeypatch, capsys):
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len(rows) == len(counts.calls())
     assert "| where | 1 | 4 | 36 | 36 | 16 | 16 |" in rows
-
-
-class Rejecting(Emulated):
-    def compile(self, library):
-        if library.startswith("scan"):
-            raise RuntimeError("program_source:7:3: error: no such thing")
-        super().compile(library)
-
-
-def test_a_rejected_library_falls_back_to_the_cpu_and_warns_once():
-    x = np.arange(100, dtype=np.float32)
-    with standing_in(Rejecting()) as emulated, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            assert np.array_equal(mi.cumsum(mx.array(x)), x.cumsum())
-        assert not emulated.plans
-        # The other libraries stay in use, also on what the CPU kernel made.
-        assert mi.take(mi.cumsum(mx.array(x)), mx.array([4])).tolist() == [10]
-        assert len(emulated.plans) == 1
-    [warning] = caught
-    assert warning.category is RuntimeWarning
-    assert "scan:Sum<float>" in str(warning.message)
-    assert "program_source:7:3: error: no such thing" in str(warning.message)
-
-
-def test_too_many_dimensions_fall_back_to_the_cpu():
-    x = np.arange(2**13, dtype=np.int32).reshape((2,) * 13)
-    with standing_in(Emulated()) as emulated:
-        assert np.array_equal(mi.cumsum(mx.array(x), 3), x.cumsum(3))
-    assert not emulated.plans

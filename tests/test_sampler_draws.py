@@ -192,8 +192,8 @@ def test_a_row_with_nan_or_nothing_to_draw(backend, settings):
                 mi.eval(result)
             mi.check()
         tokens = mi.sample(lazy(logits), key=keys(3), **settings)
-        assert max(tokens.tolist()) < 1031
         with pytest.raises(ValueError, match=r"^\[sample\] "):
-            mi.check()
+            tokens.tolist()
+        assert tokens[1].item() == 0
         wanted = mi.sample(lazy(healthy), key=keys(3), **settings)
         assert tokens.tolist()[::2] == wanted.tolist()[::2]

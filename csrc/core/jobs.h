@@ -1,5 +1,5 @@
 // What a primitive asks of a backend. Broadcasting has been done: strides are 0 where needed.
-// `fields` lists a job's members for core/wire.h.
+// `fields` lists a job's members for testing/wire.h.
 #pragma once
 
 #include <tuple>

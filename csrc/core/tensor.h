@@ -26,10 +26,12 @@ struct Tensor {
   Dims shape;
   Dims strides;        // in elements
   int slot = -1;       // which of the op's arrays this views; -1 for an operand that was left out
-  int64_t origin = 0;  // bytes from the start of the buffer to that array's first element
+  int64_t origin = 0;  // the address of that array's first element, or 0 while it has none
   int64_t shift = 0;   // bytes from there to `data`
 
   explicit operator bool() const { return slot >= 0; }
+  // Decides alignment. An array's offset would not do: MLX adopts NumPy's memory wherever it lies.
+  int64_t address() const { return origin + shift; }
   int rank() const { return int(shape.size()); }
   int width() const { return width_of(type); }
   int64_t size() const { return product(shape); }

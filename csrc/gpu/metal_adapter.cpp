@@ -1,41 +1,61 @@
-// Hands launch plans to MLX's Metal encoder. It decides nothing, since no test here can run it.
-#include "primitives/backend.h"
+// Hands launch plans to MLX's Metal encoder. It decides nothing, since only a Mac can run it.
+#include "gpu/backend.h"
 
 #ifdef _METAL_
 
 #include "mlx/backend/metal/device.h"
+#include "mlx/backend/metal/metal.h"
 
 namespace mi {
 
 namespace {
 
-class MetalBackend : public Backend {
- public:
-  void compile(const std::string& library) override {
-    std::string source = host().library_source(library);
-    // MLX does not export its own new_scoped_memory_pool.
-    auto pool = NS::TransferPtr(NS::AutoreleasePool::alloc()->init());
-    auto& device = mx::metal::device(mx::Device::gpu);
-    NS::Array* kernels =
-        device.get_library(prefixed(library), [&] { return source; })->functionNames();
-    for (NS::UInteger i = 0; i < kernels->count(); ++i) {
-      std::string kernel = kernels->object<NS::String>(i)->utf8String();
-      if (pipeline(library, kernel)->maxTotalThreadsPerThreadgroup() < kThreads) {
-        throw std::runtime_error("This GPU cannot run " + kernel + " in full threadgroups.");
-      }
-    }
+// MLX does not export its own new_scoped_memory_pool.
+NS::SharedPtr<NS::AutoreleasePool> autorelease_pool() {
+  return NS::TransferPtr(NS::AutoreleasePool::alloc()->init());
+}
+
+// MLX owns the libraries and pipelines, and keeps them for the life of the process.
+MTL::Library* compiled_library(const std::string& library) {
+  // MLX calls the builder under a lock, where it must not wait for the GIL.
+  std::string source = host().library_source(library);
+  return mx::metal::device(mx::Device::gpu).get_library("mlx_indexing:" + library, [&] {
+    return source;
+  });
+}
+
+MTL::ComputePipelineState* built_pipeline(MTL::Library* library, const std::string& kernel) {
+  MTL::ComputePipelineState* pipeline =
+      mx::metal::device(mx::Device::gpu).get_kernel(kernel, library);
+  if (pipeline->maxTotalThreadsPerThreadgroup() < kThreads)
+    throw std::runtime_error("This GPU cannot run " + kernel + " in full threadgroups.");
+  if (pipeline->threadExecutionWidth() != kSimdWidth)
+    throw std::runtime_error("This GPU's simdgroups do not have 32 threads.");
+  return pipeline;
+}
+
+class MetalBackend : public PlanBackend {
+ protected:
+  void build(const std::string& library, const std::string& kernel) override {
+    auto pool = autorelease_pool();
+    MTL::ComputePipelineState* pipeline = built_pipeline(compiled_library(library), kernel);
+    std::scoped_lock lock(pipelines_mutex_);
+    pipelines_[{library, kernel}] = pipeline;
   }
 
-  void run(const Job&, const gpu::Plan& plan, std::vector<mx::array> arrays, mx::Stream stream,
-           std::function<void()> done) override {
+  void encode(const gpu::Plan& plan, std::vector<mx::array> arrays, mx::Stream stream,
+              std::function<void()> done) override {
     auto& encoder = mx::metal::get_command_encoder(stream);
+    // MLX keeps an op's inputs and outputs alive, but it does not know of the fault flag.
+    encoder.add_temporary(arrays.back());
     for (int64_t bytes : plan.scratch) {
+      // Two axes, because one could not count 2^31 bytes.
       mx::Shape shape = {mx::ShapeElem(ceil_div(bytes, 1024)), 1024};
       arrays.emplace_back(mx::allocator::malloc(size_t(shape[0]) * 1024), shape, mx::uint8);
       encoder.add_temporary(arrays.back());
     }
     for (const gpu::Dispatch& dispatch : plan.dispatches) {
-      encoder.set_compute_pipeline_state(pipeline(dispatch.library, dispatch.kernel));
+      encoder.set_compute_pipeline_state(pipeline_of(dispatch));
       // MLX places its barriers by these bindings, so each dispatch repeats all of them.
       for (int index = 0; index < int(dispatch.bindings.size()); ++index) {
         const gpu::Binding& binding = dispatch.bindings[index];
@@ -56,27 +76,41 @@ class MetalBackend : public Backend {
   }
 
  private:
-  static std::string prefixed(const std::string& library) { return "mlx_indexing:" + library; }
-
-  static MTL::ComputePipelineState* pipeline(const std::string& library,
-                                             const std::string& kernel) {
-    auto& device = mx::metal::device(mx::Device::gpu);
-    auto source = [&] { return host().library_source(library); };
-    return device.get_kernel(kernel, device.get_library(prefixed(library), source));
+  MTL::ComputePipelineState* pipeline_of(const gpu::Dispatch& dispatch) {
+    std::scoped_lock lock(pipelines_mutex_);
+    return pipelines_.at({dispatch.library, dispatch.kernel});
   }
+
+  std::mutex pipelines_mutex_;
+  std::map<std::pair<std::string, std::string>, MTL::ComputePipelineState*> pipelines_;
 };
 
 }  // namespace
 
-Backend* metal_backend() {
-  static Backend* backend = mx::metal::is_available() ? new MetalBackend : nullptr;
-  return backend;
+std::shared_ptr<Backend> make_metal_backend() {
+  return mx::metal::is_available() ? std::make_shared<MetalBackend>() : nullptr;
+}
+
+void build_metal_library(const std::string& library) {
+  auto pool = autorelease_pool();
+  MTL::Library* compiled = compiled_library(library);
+  NS::Array* kernels = compiled->functionNames();
+  for (NS::UInteger i = 0; i < kernels->count(); ++i)
+    built_pipeline(compiled, kernels->object<NS::String>(i)->utf8String());
 }
 
 }  // namespace mi
 
 #else
 
-mi::Backend* mi::metal_backend() { return nullptr; }
+namespace mi {
+
+std::shared_ptr<Backend> make_metal_backend() { return nullptr; }
+
+void build_metal_library(const std::string&) {
+  throw std::runtime_error("This build of MLX has no Metal.");
+}
+
+}  // namespace mi
 
 #endif

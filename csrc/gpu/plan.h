@@ -2,6 +2,7 @@
 // no MLX or Metal type, so the Metal adapter, the emulator and the CUDA runner all execute them.
 #pragma once
 
+#include <stdexcept>
 #include <string>
 
 #include "core/jobs.h"
@@ -29,13 +30,13 @@ struct Plan {
   std::vector<Dispatch> dispatches;
 };
 
-// Both depend on types and shapes alone, so they can be asked before any data exists.
-bool supports(const Job& job);
-std::vector<std::string> libraries(const Job& job);
+// The GPU kernels cannot do a job. The message says why, and is the same for jobs of any size.
+struct Unsupported : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
-// `slots` counts the job's arrays and the fault flag.
+// `slots` counts the job's arrays and the fault flag. A job needs no data to be planned, and
+// whether it is Unsupported depends on its shapes alone.
 Plan plan(const Job& job, int slots);
-
-std::string to_json(const Plan& plan);
 
 }  // namespace mi::gpu

@@ -22,8 +22,7 @@ struct Rows {
     if (row.step[kDense] != unit) return;
 
     int64_t bytes = row.size * unit;
-    uint64_t offsets = widest | bytes | (at.dense.origin + at.dense.shift) |
-                       (at.addressed.origin + at.addressed.shift);
+    uint64_t offsets = widest | bytes | at.dense.address() | at.addressed.address();
     for (const Dim& dim : positions) offsets |= dim.step[kDense] | dim.step[kAddressed];
     for (size_t k = 0; k < at.indices.size(); ++k) offsets |= at.axis_stride(k) * unit;
     unit = std::max(unit, 1 << std::countr_zero(offsets));
@@ -62,7 +61,24 @@ std::vector<Binding> with_indices(std::vector<Binding> bindings, const Indexing&
   return bindings;
 }
 
+// Updates that may meet are numbered in 31 bits, and the slots that they land in in 32. Only the
+// last dimension is sure to form rows: whether others join it depends on strides.
+void require_countable(const ScatterJob& job) {
+  const Indexing& at = job.at;
+  int64_t row = 1;
+  int last = at.dense.rank() - 1;
+  while (last >= 0 && at.dense.shape[last] == 1) --last;
+  if (last >= 0 && at.addressed.strides[last] == 1 &&
+      std::none_of(at.indices.begin(), at.indices.end(),
+                   [&](const Tensor& index) { return index.strides[last] != 0; })) {
+    row = at.dense.shape[last];
+  }
+  if (at.dense.size() / row > INT32_MAX || job.out.size() / row >= kNoSlot)
+    throw Unsupported("a GPU scatter takes fewer than 2^31 rows of updates, into fewer than 2^32");
+}
+
 void add_move(Planner& planner, const Indexing& at, bool scatters, uint64_t fill) {
+  require_supported(at.dense);
   Rows rows(at, kVectorBytes);
   IndexArgs args = index_args(at, rows.units(), rows.unit);
   args.scatters = scatters;
@@ -85,6 +101,7 @@ void add(Planner& planner, const GatherJob& job) {
 
 void add(Planner& planner, const ScatterJob& job) {
   const Indexing& at = job.at;
+  require_supported(at.dense);
   if (job.base && job.out.size() > 0)
     add_move(planner, {job.out, job.base, {}, {Mode::fill, false}}, false, 0);
   if (job.out.size() == 0 || at.dense.size() == 0) {
@@ -93,6 +110,7 @@ void add(Planner& planner, const ScatterJob& job) {
   }
 
   bool assigns = job.fold == Fold::assign;
+  if (!assigns || !job.unique) require_countable(job);
   int width = job.out.width();
   bool has_quads =
       folds_quads(job.fold, job.out.type) && Rows(at, kVectorBytes).unit >= kQuad * width;

@@ -129,6 +129,7 @@ Binding add_sort(Planner& planner, const SortRequest& request) {
 }
 
 void add(Planner& planner, const SortJob& job) {
+  require_supported(job.x);
   RowArgs args = row_args({&job.x}, lines_of({&job.x}), false);
   if (!job.offsets) {
     Binding keys = add_keys(planner, job.x, args);
@@ -154,6 +155,7 @@ void add(Planner& planner, const SortJob& job) {
 }
 
 void add(Planner& planner, const SearchJob& job) {
+  require_supported(job.values);
   Operands operands = {&job.out, &job.sequence, &job.values};
   SearchArgs args{line_args<3>(operands, lines_of(operands)), job.sequence.length(), job.right};
   planner.per_thread(key_library("sort", job.sequence.type), "search_sorted", job.out.size(),
@@ -161,6 +163,7 @@ void add(Planner& planner, const SearchJob& job) {
 }
 
 void add(Planner& planner, const TopKJob& job) {
+  require_supported(job.x);
   if (job.out.size() == 0) return;
   Type type = job.x.type;
   std::string library = key_library("top_k", type);
@@ -204,6 +207,7 @@ void add(Planner& planner, const TopKJob& job) {
 }
 
 void add(Planner& planner, const SampleJob& job) {
+  require_supported(job.logits);
   Operands operands = {&job.logits, &job.temperature, &job.top_k, &job.top_p, &job.min_p, &job.key};
   RowArgs args = row_args(operands, job.rows(), false);
   int64_t rows = args.count, spans = args.spans;

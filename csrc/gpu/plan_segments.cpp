@@ -32,7 +32,7 @@ bool has_quads(const SegmentJob& job, const Space& lines) {
   Steps side_by_side = {1, 1};
   int64_t elements = lines.back().size | job.out.step() | job.data.step();
   for (const Tensor* tensor : {&job.out, &job.data})
-    elements |= (tensor->origin + tensor->shift) / tensor->width();
+    elements |= tensor->address() / tensor->width();
   for (size_t d = 0; d + 1 < lines.size(); ++d)
     elements |= lines[d].step[kSegmentOut] | lines[d].step[kSegmentData];
   return lines.back().step == side_by_side && elements % kQuad == 0;
@@ -41,6 +41,7 @@ bool has_quads(const SegmentJob& job, const Space& lines) {
 }  // namespace
 
 void add(Planner& planner, const SegmentJob& job) {
+  require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
   Operands operands = {&job.out,  &job.data,    &job.initial, &job.offsets,
                        &job.rows, &job.weights, &job.mask};
@@ -66,6 +67,7 @@ void add(Planner& planner, const SegmentJob& job) {
 }
 
 void add(Planner& planner, const SegmentIdsJob& job) {
+  require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
   Operands operands = {&job.out, &job.offsets};
   SegmentIdsArgs args{line_args<2>(operands, lines_of(operands)), job.offsets.length(), job.limit};
@@ -75,6 +77,7 @@ void add(Planner& planner, const SegmentIdsJob& job) {
 }
 
 void add(Planner& planner, const SegmentSoftmaxJob& job) {
+  require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
   // Row-major float32 scratch with the other dimensions of `out`.
   auto scratch = [&](int64_t length) {

@@ -55,6 +55,7 @@ int64_t cut_lines(ScanArgs& args) {
 }  // namespace
 
 void add(Planner& planner, const SelectJob& job) {
+  require_supported(job.out);
   if (job.out.size() == 0) return;
   Operands operands = {&job.out, &job.condition, &job.x, &job.y};
   Space lines = in_memory_order(space_of(operands, 0, job.out.rank()));
@@ -67,6 +68,7 @@ void add(Planner& planner, const SelectJob& job) {
 }
 
 void add(Planner& planner, const ArangeJob& job) {
+  require_supported(job.out);
   auto narrowed = [&](uint64_t bits) {
     return is_inexact(job.out.type) ? std::bit_cast<uint32_t>(float(std::bit_cast<double>(bits)))
                                     : bits;
@@ -76,6 +78,7 @@ void add(Planner& planner, const ArangeJob& job) {
 }
 
 void add(Planner& planner, const ScanJob& job) {
+  require_supported(job.out);
   if (job.out.size() == 0) return;
   std::vector<Tensor> tensors = {job.out, job.x, job.coefficients, job.initial, job.resets};
   Operands operands;
@@ -107,6 +110,7 @@ void add(Planner& planner, const ScanJob& job) {
 
 void add(Planner& planner, const CompactJob& job) {
   using enum CompactJob::Output;
+  require_supported(job.mask);
   if (job.out.size() == 0) {
     if (job.checked) planner.suspect_fault();
     return;

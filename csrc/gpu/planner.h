@@ -10,6 +10,13 @@ namespace mi::gpu {
 // Enough threadgroups to fill a large GPU several times over.
 inline constexpr int64_t kFullGrid = 1024;
 
+// Refuses an iteration space that a Walk might not hold, whatever its operands' strides.
+inline void require_supported(const Tensor& space) {
+  if (space.type == Type::f64) throw Unsupported("Metal has no float64");
+  if (space.rank() > kMaxRank)
+    throw Unsupported("the GPU kernels take at most " + std::to_string(kMaxRank) + " dimensions");
+}
+
 class Planner {
  public:
   explicit Planner(int slots) : slots_(slots) {}
@@ -26,6 +33,7 @@ class Planner {
   void per_span(const std::string& library, const char* kernel, int64_t spans, int64_t rows,
                 std::vector<Binding> bindings) {
     if (spans == 0 || rows == 0) return;
+    if (rows > UINT32_MAX) throw Unsupported("a Metal grid has fewer than 2^32 rows");
     plan.dispatches.push_back(
         {library, kernel, {uint32_t(spans), uint32_t(rows)}, std::move(bindings)});
   }
@@ -94,8 +102,7 @@ inline Walk walk_of(const Space& steps_in_bytes) {
 
 // `step` counts elements.
 inline Strand strand_of(const Tensor& tensor, int64_t step) {
-  return {tensor.type, tensor ? tensor.width() : 0, step * tensor.width(),
-          tensor.origin + tensor.shift};
+  return {tensor.type, tensor ? tensor.width() : 0, step * tensor.width(), tensor.address()};
 }
 
 // Lines of `length` elements, along which the operands take the steps of `along`.

@@ -13,9 +13,7 @@ class Gather : public IndexingNode<GatherParams> {
   std::vector<Dims> shapes(const Tensors& in) const override { return {iteration_shape(in)}; }
 
   Job job(const Tensors& in, const Tensors& out) const override {
-    bool raises = params_.bounds.mode == Mode::raise;
-    return GatherJob{layout(in[0], in).indexing(out[0], params_.bounds),
-                     raises ? fault_bits(out[0].type) : params_.fill};
+    return GatherJob{layout(in[0], in).indexing(out[0], params_.bounds), params_.fill};
   }
 
   Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {

@@ -9,17 +9,19 @@
 #include "cpu/pages.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "primitives/composition.h"
+#include "primitives/tracking.h"
 
 namespace mi {
 
 namespace {
 
+// More computed indices than this would keep a GPU waiting while the host checks them.
+constexpr size_t kMostCheckedBeforeGpu = 1 << 20;
+
 // What a Tensor needs of an array. Unlike a Tensor, it is copied without allocating.
 struct Layout {
   explicit Layout(const array& a) : dtype(a.dtype()), shape(a.shape()), strides(a.strides()) {
-    if (!a.data_shared_ptr() || a.size() == 0) return;
-    data = const_cast<char*>(a.data<char>());
-    origin = a.offset();
+    if (a.data_shared_ptr() && a.size() > 0) data = const_cast<char*>(a.data<char>());
   }
 
   Tensor view(int slot) const {
@@ -28,14 +30,13 @@ struct Layout {
             Dims(shape.begin(), shape.end()),
             Dims(strides.begin(), strides.end()),
             slot,
-            origin};
+            reinterpret_cast<int64_t>(data)};
   }
 
   mx::Dtype dtype;
   mx::Shape shape;
   mx::Strides strides;
   char* data = nullptr;
-  int64_t origin = 0;
 };
 
 std::vector<Layout> layouts_of(const Arrays& inputs, const Arrays& outputs) {
@@ -94,8 +95,16 @@ mx::Shape checked_shape(const std::string& op, const Dims& shape, mx::Dtype dtyp
   return {shape.begin(), shape.end()};
 }
 
-Node::Node(const Call& call)
-    : mx::Primitive(call.stream), call_(call), log_(FaultLog::of_this_thread()) {}
+Node::Node(const Call& call) : mx::Primitive(call.stream), call_(call) {
+  // An op that is made after an error, such as a new derivative of a compiled function, must not
+  // count that error as its own.
+  Origin& origin = *call.origin;
+  if (origin.latest && origin.latest->is_raised) origin = {};
+}
+
+void Node::set_defers_check(bool defers) {
+  deferring_nodes_ += int(defers) - int(std::exchange(defers_check_, defers));
+}
 
 Arrays Node::apply(const std::function<std::shared_ptr<Node>(const Call&)>& make,
                    const Operands& operands, const std::vector<mx::Dtype>& dtypes,
@@ -116,39 +125,41 @@ Arrays Node::apply(const std::function<std::shared_ptr<Node>(const Call&)>& make
   }
 
   // The stream is fixed when the graph is built, so a job that the GPU cannot do moves now.
-  bool on_gpu = call.stream.device == mx::Device::gpu;
-  std::shared_ptr<Backend> backend =
-      on_gpu ? std::shared_ptr<Backend>(metal_backend(), [](Backend*) {}) : host().stand_in;
-  const Arrays& held = outputs[0].inputs();
-  if (backend &&
-      backend->accepts(node->job(node->tensors(held),
-                                 output_views(layouts_of(held, outputs), outputs.size())))) {
-    node->backend_ = backend;
-  } else if (on_gpu) {
-    return apply(make, operands, dtypes, {call.op, mx::default_stream(mx::Device::cpu)});
+  if (std::shared_ptr<Backend> backend = backend_for(call.stream.device.type)) {
+    const Arrays& held = outputs[0].inputs();
+    std::vector<Layout> layouts = layouts_of(held, outputs);
+    Job job = node->job(node->tensors(held), output_views(layouts, outputs.size()));
+    if (backend->accepts(call.op, job, int(layouts.size()))) {
+      node->backend_ = std::move(backend);
+    } else if (call.stream.device == mx::Device::gpu) {
+      return apply(make, operands, dtypes,
+                   {call.op, mx::default_stream(mx::Device::cpu), call.origin});
+    }
   }
+  node->set_defers_check(!node->suspects().empty());
   return outputs;
 }
 
 void Node::check_now(const array& result) {
   auto& node = static_cast<Node&>(result.primitive());
-  std::vector<int> suspects = node.suspects();
-  size_t limit = node.backend_ ? size_t(1) << 20 : SIZE_MAX;
-  for (int i : suspects) {
+  if (!node.defers_check_) return;
+  size_t limit = node.backend_ ? kMostCheckedBeforeGpu : SIZE_MAX;
+  for (int i : node.suspects()) {
     const array& input = result.inputs()[node.input_index(i)];
-    if (!input.is_available() || input.size() > limit) return;
+    if (!is_ready(input) || input.size() > limit) return;
   }
-  if (suspects.empty()) return;
   if (Fault fault = node.diagnose(node.tensors(result.inputs()))) std::rethrow_exception(fault);
+  // Shapeless compilation may hold the same indices against another size.
+  if (!result.is_tracer()) node.set_defers_check(false);
 }
 
 void Node::evaluate_now(array result) {
   auto* node = result.has_primitive() ? dynamic_cast<Node*>(&result.primitive()) : nullptr;
   const Arrays& inputs = result.inputs();
-  bool is_ready = node && !node->backend_ && result.status() == array::Status::unscheduled &&
-                  !result.is_tracer() && node->dtypes_.size() == 1 && node->suspects().empty() &&
-                  std::all_of(inputs.begin(), inputs.end(), std::mem_fn(&array::is_available));
-  if (!is_ready) return;
+  bool can_run = node && !node->backend_ && result.status() == array::Status::unscheduled &&
+                 !result.is_tracer() && node->dtypes_.size() == 1 && node->suspects().empty() &&
+                 std::all_of(inputs.begin(), inputs.end(), is_ready);
+  if (!can_run) return;
   node->allocate_new(result);
   cpu::kernels().run(
       node->job(node->tensors(inputs), output_views(layouts_of(inputs, {result}), 1)));
@@ -162,46 +173,63 @@ void Node::eval_gpu(const Arrays& inputs, Arrays& outputs) { evaluate(inputs, ou
 
 void Node::evaluate(const Arrays& inputs, Arrays& outputs) {
   allocate(inputs, outputs);
-  auto layouts = layouts_of(inputs, outputs);
-  auto self = shared_from_this();
-  std::vector<int> suspected = suspects();
-  if (!suspected.empty()) log_->watch(stream());
-
-  if (!backend_) {
-    // MLX keeps the arrays' memory alive until the task has run.
-    return mx::cpu::get_command_encoder(stream()).dispatch(
-        [self, layouts = std::move(layouts), checks = !suspected.empty()] {
-          try {
-            Tensors in = operand_views(layouts.data(), self->present_, self->operands_);
-            bool faulted =
-                cpu::kernels().run(self->job(in, output_views(layouts, self->dtypes_.size())));
-            if (faulted && checks) self->log_->record(self->diagnose(in));
-          } catch (const std::bad_alloc&) {
-            self->log_->record(fault<OutOfMemory>(self->call_.op, "ran out of working memory"));
-          }
-        });
+  std::shared_ptr<Check> check;
+  if (defers_check_) {
+    check = Evaluation::start_check(outputs[0]);
+    check->subject = {call_.origin, this, inputs[input_index(suspects()[0])].data_shared_ptr()};
   }
+  try {
+    backend_ ? run_on_backend(inputs, outputs, check) : run_on_cpu(inputs, outputs, check);
+  } catch (...) {
+    if (check) check->abandon();
+    throw;
+  }
+}
 
+void Node::run_on_cpu(const Arrays& inputs, const Arrays& outputs, std::shared_ptr<Check> check) {
+  // MLX keeps the arrays' memory alive until the task has run.
+  mx::cpu::get_command_encoder(stream()).dispatch([self = shared_from_this(),
+                                                   layouts = layouts_of(inputs, outputs), check,
+                                                   thread = ThreadChecks::current()]() mutable {
+    Fault found;
+    try {
+      Tensors in = operand_views(layouts.data(), self->present_, self->operands_);
+      bool is_suspect =
+          cpu::kernels().run(self->job(in, output_views(layouts, self->dtypes_.size())));
+      if (is_suspect && check) found = self->diagnose(in);
+    } catch (const std::bad_alloc&) {
+      found = fault<OutOfMemory>(self->call_.op, "ran out of working memory");
+      if (!check) thread->add_untracked(check = std::make_shared<Check>());
+    }
+    if (check) check->finish(found);
+  });
+}
+
+void Node::run_on_backend(const Arrays& inputs, const Arrays& outputs,
+                          std::shared_ptr<Check> check) {
   Tensors in = tensors(inputs);
-  Job work = job(in, output_views(layouts, outputs.size()));
-  if (!gpu::supports(work)) {
-    throw error<std::invalid_argument>(call_.op,
-                                       "these shapes are too large for the GPU kernel that was "
-                                       "chosen when the function was compiled");
-  }
-  // A kernel only raises the flag. The CPU then finds the fault in the same memory.
+  Job work = job(in, output_views(layouts_of(inputs, outputs), outputs.size()));
+  // Each op has a flag of its own. Metal would run ops that share one strictly in turn.
+  array flag(uint32_t(0));
   std::function<void()> done;
-  if (!suspected.empty()) {
+  if (check) {
+    // A kernel only sets the flag. The CPU then finds the fault in the same memory, which `held`
+    // keeps from being freed or donated.
     std::vector<std::shared_ptr<array::Data>> held;
-    for (int i : suspected) held.push_back(inputs[input_index(i)].data_shared_ptr());
-    done = [self, held, in] {
-      if (self->log_->is_flagged()) self->log_->record(self->diagnose(in));
-    };
+    for (int i : suspects()) held.push_back(inputs[input_index(i)].data_shared_ptr());
+    check->inspect_later([self = shared_from_this(), held, in, flag] {
+      return *flag.data<uint32_t>() != 0 ? self->diagnose(in) : nullptr;
+    });
+    done = [check] { check->conclude(); };
   }
   Arrays arrays = inputs;
   arrays.insert(arrays.end(), outputs.begin(), outputs.end());
-  arrays.push_back(log_->gpu_flag());
-  backend_->run(work, gpu::plan(work, int(arrays.size())), arrays, stream(), done);
+  arrays.push_back(flag);
+  try {
+    backend_->run(work, std::move(arrays), stream(), std::move(done));
+  } catch (const gpu::Unsupported& refusal) {
+    throw error<std::runtime_error>(call_.op, "cannot run on the GPU: ", refusal.what());
+  }
 }
 
 std::vector<mx::Shape> Node::output_shapes(const Arrays& inputs) {

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "core/jobs.h"
+#include "gpu/backend.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
-#include "primitives/backend.h"
-#include "primitives/faults.h"
+#include "primitives/check.h"
 
 namespace mi {
 
@@ -21,12 +21,14 @@ using Tensors = std::vector<Tensor>;
 struct Call {
   std::string op;
   mx::Stream stream;
+  std::shared_ptr<Origin> origin = std::make_shared<Origin>();
   operator mx::StreamOrDevice() const { return stream; }
 };
 
 class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
  public:
   explicit Node(const Call& call);
+  ~Node() override { set_defers_check(false); }
 
   // `make(call)` builds the primitive, whose outputs have `dtypes`.
   static Arrays apply(const std::function<std::shared_ptr<Node>(const Call&)>& make,
@@ -35,6 +37,10 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
 
   // Raises now what the kernel of `result` would find later, if its indices are already computed.
   static void check_now(const array& result);
+
+  // Whether the kernel is left to find this op's faults, and whether that is so of any live op.
+  bool defers_check() const { return defers_check_; }
+  static bool any_defers_check() { return deferring_nodes_ > 0; }
 
   // Computes `result` on this thread, if it is a CPU kernel's and its inputs are computed. That
   // spares a caller who is about to read it the trip to the stream's thread and back.
@@ -98,11 +104,16 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   Operands spread(const Arrays& inputs) const;
   Tensors tensors(const Arrays& inputs) const;
   void evaluate(const Arrays& inputs, Arrays& outputs);
+  void run_on_cpu(const Arrays& inputs, const Arrays& outputs, std::shared_ptr<Check> check);
+  void run_on_backend(const Arrays& inputs, const Arrays& outputs, std::shared_ptr<Check> check);
+  void set_defers_check(bool defers);
+
+  static inline std::atomic<int64_t> deferring_nodes_ = 0;
 
   int operands_ = 0;
   uint32_t present_ = 0;  // bit i stands for operand i
   std::vector<mx::Dtype> dtypes_;
-  std::shared_ptr<FaultLog> log_;
+  bool defers_check_ = false;
   std::shared_ptr<Backend> backend_;  // null for the CPU kernels
 };
 

@@ -46,7 +46,4 @@ MI_FUNC uint64_t magnitude_bits(Type type) {
   return ~0UL >> (64 - 8 * width_of(type) + (is_inexact(type) ? 1 : 0));
 }
 
-// What stands in for a value that a fault kept from being computed: NaN, or 0 for integers.
-MI_FUNC uint64_t fault_bits(Type type) { return is_inexact(type) ? magnitude_bits(type) : 0UL; }
-
 }  // namespace mi

@@ -9,7 +9,15 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from . import gather_cases, model_cases, sampling_cases, scan_cases, scatter_cases, select_cases
+from . import (
+    gather_cases,
+    guards,
+    model_cases,
+    sampling_cases,
+    scan_cases,
+    scatter_cases,
+    select_cases,
+)
 from .case import ELEMENTS
 from .libraries import INSTALLED_PEERS, on_gpu
 from .measure import measure, steady_allocator
@@ -54,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cache-limit", type=int, metavar="MB", help="for mx.set_cache_limit; default MLX's")
     add("--json", type=Path, metavar="PATH", help="also write every figure to PATH")
     add("--chart", type=Path, metavar="PATH", help="also draw a chart, as .svg or .png")
+    add("--guards", action="store_true", help="instead, time reads with and without fault guards")
     return parser
 
 
@@ -87,6 +96,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         mx.set_default_device(getattr(mx, args.device))
     if args.cache_limit is not None:
         mx.set_cache_limit(args.cache_limit * 2**20)
+    if args.guards:
+        guards.report(with_models=importlib.util.find_spec("mlx_lm") is not None)
+        return 0
     peers = args.peers or [p for p in INSTALLED_PEERS if p in ("mlx", "torch") or not on_gpu()]
 
     settings = {**environment(peers), "seed": args.seed, "cache_limit_mb": args.cache_limit}

@@ -1,6 +1,6 @@
 // The launch planner as a C function, for callers that have no MLX.
-#include "core/wire.h"
-#include "gpu/plan.h"
+#include "testing/plan_json.h"
+#include "testing/wire.h"
 
 extern "C" const char* plan_as_json(const int64_t* job, int slots) {
   thread_local std::string json;

@@ -15,16 +15,13 @@ class Remote:
         self._lock = threading.Lock()
         atexit.register(self._process.communicate)
 
-    def compile(self, library):
-        """The CPU kernels need no Metal library."""
-
     def _receive(self, size):
         data = self._process.stdout.read(size)
         if len(data) < size:
             raise RuntimeError(f"the runner ended with status {self._process.wait()}")
         return data
 
-    def run(self, job, plan, operands):
+    def run(self, job, operands):
         with self._lock:
             self._exchange(job, operands)
 

@@ -5,9 +5,9 @@
 // The reply is whether the job may have met a fault, then each array's bytes.
 #include <cstdio>
 
-#include "core/wire.h"
 #include "cpu/levels.h"
 #include "cpu/parallel.h"
+#include "testing/wire.h"
 
 namespace {
 

@@ -206,7 +206,7 @@ bool run(const SampleJob& job) {
         continue;
       }
       uint32_t& token = reinterpret_cast<uint32_t*>(job.tokens.data)[i] = 0;
-      float& logprob = reinterpret_cast<float*>(job.logprobs.data)[i] = NAN;
+      float& logprob = reinterpret_cast<float*>(job.logprobs.data)[i] = 0.0f;
       const uint32_t* key = reinterpret_cast<const uint32_t*>(job.key.at(row[kKey]));
       if (valid)
         sampler.draw(sampler.find_cut(), random_bits(key[0], key[job.key.step()]), token, logprob);

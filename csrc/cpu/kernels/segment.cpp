@@ -257,7 +257,7 @@ bool leaves_out_entries(const SegmentJob& job) {
 
 bool run(const SegmentJob& job) {
   if (job.out.size() == 0) return true;
-  if (fill_if_bad(job.offsets, job.entries(), job.out, fault_bits(job.out.type))) return true;
+  if (fill_if_bad(job.offsets, job.entries(), job.out, 0)) return true;
   Layout layout(job);
   with_reduction(job.fold, [&]<template <typename> class Op>(Operator<Op>) {
     with_stored_type(job.data.type, [&]<typename S>(S) {

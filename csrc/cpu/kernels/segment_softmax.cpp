@@ -208,7 +208,7 @@ class Softmax {
 
 bool run(const SegmentSoftmaxJob& job) {
   if (job.out.size() == 0) return true;
-  if (fill_if_bad(job.offsets, job.out.length(), job.out, fault_bits(job.out.type))) return true;
+  if (fill_if_bad(job.offsets, job.out.length(), job.out, 0)) return true;
   job.out.type == Type::f64 ? Softmax<double>(job).run() : Softmax<float>(job).run();
   return false;
 }
