@@ -24,31 +24,45 @@ MI_FUNC bool operator>(Complex a, Complex b) {
 
 MI_FUNC float infinity() { return MI_BITS_AS(float, 0x7f800000U); }
 
+// The ends of a type's range. Unless it is one of the integers below, they are infinite.
+template <typename T>
+struct Extremes {
+  static MI_FUNC T highest() { return T(infinity()); }
+  static MI_FUNC T lowest() { return T(-infinity()); }
+};
+
+template <>
+struct Extremes<int32_t> {
+  static MI_FUNC int32_t highest() { return 0x7fffffff; }
+  static MI_FUNC int32_t lowest() { return ~highest(); }
+};
+
+template <>
+struct Extremes<uint32_t> {
+  static MI_FUNC uint32_t highest() { return ~0U; }
+  static MI_FUNC uint32_t lowest() { return 0; }
+};
+
+template <>
+struct Extremes<int64_t> {
+  static MI_FUNC int64_t highest() { return 0x7fffffffffffffff; }
+  static MI_FUNC int64_t lowest() { return ~highest(); }
+};
+
+template <>
+struct Extremes<uint64_t> {
+  static MI_FUNC uint64_t highest() { return ~0UL; }
+  static MI_FUNC uint64_t lowest() { return 0; }
+};
+
 template <typename T>
 struct Number {
   static MI_FUNC T of(int value) { return T(value); }
-  static MI_FUNC T highest() { return T(infinity()); }
-  static MI_FUNC T lowest() { return T(-infinity()); }
+  static MI_FUNC T highest() { return Extremes<T>::highest(); }
+  static MI_FUNC T lowest() { return Extremes<T>::lowest(); }
   static MI_FUNC T log_zero() { return lowest(); }
   static MI_FUNC T divide(T value, int64_t count) { return value / T(count); }
 };
-
-template <typename T, uint64_t kHighest>
-struct Integer {
-  static MI_FUNC T of(int value) { return T(value); }
-  static MI_FUNC T highest() { return T(kHighest); }
-  static MI_FUNC T lowest() { return T(~kHighest); }
-  static MI_FUNC T divide(T value, int64_t count) { return value / T(count); }
-};
-
-template <>
-struct Number<int32_t> : Integer<int32_t, 0x7fffffffUL> {};
-template <>
-struct Number<uint32_t> : Integer<uint32_t, 0xffffffffUL> {};
-template <>
-struct Number<int64_t> : Integer<int64_t, 0x7fffffffffffffffUL> {};
-template <>
-struct Number<uint64_t> : Integer<uint64_t, 0xffffffffffffffffUL> {};
 
 template <>
 struct Number<Complex> {

@@ -15,29 +15,34 @@ struct Pair {
   B second;
 };
 
+// In these four, a State is just a value. Metal has no derived classes, so each says so itself.
 template <typename V>
-struct Plain {
+struct Sum {
   using Value = V;
   using State = V;
+  static MI_FUNC V neutral() { return Number<V>::of(0); }
   static MI_FUNC V lift(V x, V) { return x; }
   static MI_FUNC V lower(V state) { return state; }
-};
-
-template <typename V>
-struct Sum : Plain<V> {
-  static MI_FUNC V neutral() { return Number<V>::of(0); }
   static MI_FUNC V combine(V a, V b) { return a + b; }
 };
 
 template <typename V>
-struct Prod : Plain<V> {
+struct Prod {
+  using Value = V;
+  using State = V;
   static MI_FUNC V neutral() { return Number<V>::of(1); }
+  static MI_FUNC V lift(V x, V) { return x; }
+  static MI_FUNC V lower(V state) { return state; }
   static MI_FUNC V combine(V a, V b) { return a * b; }
 };
 
 template <typename V>
-struct Min : Plain<V> {
+struct Min {
+  using Value = V;
+  using State = V;
   static MI_FUNC V neutral() { return Number<V>::highest(); }
+  static MI_FUNC V lift(V x, V) { return x; }
+  static MI_FUNC V lower(V state) { return state; }
   static MI_FUNC V combine(V a, V b) {
     V smaller = a > b ? b : a;
     return b != b ? b : smaller;
@@ -45,8 +50,12 @@ struct Min : Plain<V> {
 };
 
 template <typename V>
-struct Max : Plain<V> {
+struct Max {
+  using Value = V;
+  using State = V;
   static MI_FUNC V neutral() { return Number<V>::lowest(); }
+  static MI_FUNC V lift(V x, V) { return x; }
+  static MI_FUNC V lower(V state) { return state; }
   static MI_FUNC V combine(V a, V b) {
     V larger = b > a ? b : a;
     return b != b ? b : larger;
