@@ -43,7 +43,8 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
 
 inline void store_coordinates(device char* out, constant CompactArgs& args, long rank, long entry) {
   for (int d = args.rank - 1; d >= 0; --d) {
-    Split parts = d == 0 ? Split{0, entry} : split(entry, args.shape[d]);
+    Split parts = {0, entry};
+    if (d > 0) parts = split(entry, args.shape[d]);
     store_as(out + (d * args.capacity + rank) * args.width, int(parts.remainder));
     entry = parts.quotient;
   }

@@ -54,8 +54,8 @@ inline Run<Bits, kCount> load_parts(const device char* at, long step, int direct
   }
   if (direction < 0) at -= (kCount - 1) * sizeof(Part);
   MI_UNROLL for (int q = 0; q < kCount / kQuad; ++q) {
-    QuadOf<Part> quad = load_as<QuadOf<Part>>(at + q * kQuad * sizeof(Part));
-    MI_UNROLL for (int j = 0; j < kQuad; ++j) run.of[q * kQuad + j] = quad[j];
+    QuadOf<Part> parts = load_as<QuadOf<Part>>(at + q * kQuad * sizeof(Part));
+    MI_UNROLL for (int j = 0; j < kQuad; ++j) run.of[q * kQuad + j] = parts[j];
   }
   if (direction < 0) return flipped(run);
   return run;
@@ -75,9 +75,9 @@ inline void store_parts(device char* at, long step, int direction, uint wanted,
     run = flipped(run);
   }
   MI_UNROLL for (int q = 0; q < kCount / kQuad; ++q) {
-    QuadOf<Part> quad = QuadOf<Part>(0);
-    MI_UNROLL for (int j = 0; j < kQuad; ++j) quad[j] = Part(run.of[q * kQuad + j]);
-    store_as(at + q * kQuad * sizeof(Part), quad);
+    QuadOf<Part> parts = QuadOf<Part>(0);
+    MI_UNROLL for (int j = 0; j < kQuad; ++j) parts[j] = Part(run.of[q * kQuad + j]);
+    store_as(at + q * kQuad * sizeof(Part), parts);
   }
 }
 
@@ -193,7 +193,8 @@ struct Piece {
 
 template <int kCount, int kOperands>
 inline Piece piece_of(constant LineArgs<kOperands>& on, long number) {
-  Split parts = on.count == 1 ? Split{0, number} : split(number, on.pieces);
+  Split parts = {0, number};
+  if (on.count != 1) parts = split(number, on.pieces);
   long first = parts.remainder * kCount;
   return {parts.quotient, first, within<kCount>(on.length - first)};
 }

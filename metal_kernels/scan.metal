@@ -86,7 +86,9 @@ inline void store_steps(device char* out, constant ScanArgs& args, Piece piece,
   Run<Value, kRun> results;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     State shown = link.first;
-    if (has_bit(steps.restarts, j)) shown = j == 0 ? steps.seed : identity<Op>();
+    State start = identity<Op>();
+    if (j == 0) start = steps.seed;
+    if (has_bit(steps.restarts, j)) shown = start;
     link = Restarting::combine(link, link_at(steps, j));
     if (args.inclusive != 0) shown = link.first;
     results.of[j] = Op::lower(shown);

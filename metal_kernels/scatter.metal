@@ -96,7 +96,8 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
   }
   Run<Value, kRun> own = Cell::at(out, args.type, places, args.include_self != 0 ? starts : 0);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    fold = args.include_self != 0 ? Op::combine(own.of[j], batch.values.of[j]) : batch.values.of[j];
+    fold = batch.values.of[j];
+    if (args.include_self != 0) fold = Op::combine(own.of[j], fold);
     if (has_bit(starts, j)) Cell::put(out + places.of[j], args.type, fold);
   }
 }

@@ -65,8 +65,8 @@ MI_FUNC Cut<uint32_t> ratio_cut(float ratio, float top, float scale) {
 MI_FUNC Cut<uint32_t> final_cut(Filters f, float top, Cut<uint32_t> top_k, Cut<uint32_t> top_p,
                                 Cut<uint32_t> least) {
   Cut<uint32_t> min_p = looser(ratio_cut(f.min_p, top, filter_scale(f)), least);
-  Cut<uint32_t> nucleus = f.order == FilterOrder::transformers ? looser(top_p, least) : top_p;
-  return stricter(stricter(top_k, finite_cut()), stricter(nucleus, min_p));
+  if (f.order == FilterOrder::transformers) top_p = looser(top_p, least);
+  return stricter(stricter(top_k, finite_cut()), stricter(top_p, min_p));
 }
 
 // 64 well-mixed bits from an MLX key, by SplitMix64: mx.random.key(n) holds just n.
