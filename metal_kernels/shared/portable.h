@@ -5,14 +5,20 @@
 
 #include <metal_stdlib>
 
+// Even in its safe math mode Metal fuses a * b + c, where the CPU kernels round twice. Of the two
+// pragmas that Apple documents, this one is plain Clang, so it needs no recent macOS.
+#pragma STDC FP_CONTRACT OFF
+
 #define MI_FUNC inline
 #define MI_CONSTANT constant constexpr
 #define MI_THREAD thread
 #define MI_BITS_AS(type, value) as_type<type>(value)
 
 namespace mi {
-namespace math = metal::precise;
+namespace math {
+using namespace metal::precise;
 }
+}  // namespace mi
 
 #else
 
