@@ -1,17 +1,23 @@
 """The emulator gives correct kernels their right answers."""
 
+from pathlib import Path
+
 import mlx.core as mx
 import numpy as np
+import pytest
 
 import metal_kernels
 from tests.emulator import Counts, Emulator
 from tests.emulator.samples import dispatch, inline, operand, reads, run, sample_source, writes
 from tests.msl.marks import METAL_TOOLING
+from tests.msl.translate import strip_comments
 
 pytestmark = METAL_TOOLING
 
 LANGUAGE = sample_source("language")
 HEADER = "#include <metal_stdlib>\nusing namespace metal;\n"
+SHARED = Path(metal_kernels.__file__).parent / "shared"
+PORTABLE = (SHARED / "portable.h").read_text().replace("#pragma once\n", "")
 
 
 def apply(kernel, values, out, source=LANGUAGE, groups=(1, 1)):
@@ -125,6 +131,25 @@ def test_subnormals_flush_in_kernels_only():
     values = np.array([1e-40, 1e-30], np.float32)
     assert apply("f", values, np.ones(3, np.float32), source).view(np.uint32).tolist() == [0, 0, 0]
     assert values[0] * np.float32(1e10) > 0
+
+
+@pytest.mark.parametrize(
+    ("prelude", "expected"), [(HEADER, 2.0**-24), (PORTABLE, 0.0)], ids=["plain", "shipped"]
+)
+def test_products_are_fused_unless_the_shipped_prelude_says_not_to(prelude, expected):
+    source = f"""{prelude}
+    kernel void f(const device float* in [[buffer(0)]], device float* out [[buffer(1)]]) {{
+      out[0] = in[0] * in[0] - in[1];
+    }}"""
+    values = np.array([1 + 2.0**-12, 1 + 2.0**-11], np.float32)
+    assert apply("f", values, np.ones(1, np.float32), source) == expected
+
+
+def test_every_shipped_library_starts_with_that_prelude():
+    for library in metal_kernels.LIBRARIES:
+        before, prelude, _ = metal_kernels.library_source(library).partition(PORTABLE)
+        assert prelude
+        assert "{" not in strip_comments(before)
 
 
 def test_order_is_shuffled_by_the_seed():

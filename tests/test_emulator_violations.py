@@ -16,9 +16,10 @@ TEMPLATE = """
 using namespace metal;
 struct Pair {
   uint a, b;
-  inline uint sum() const { return a + b; }
+  inline uint sum() const thread { return a + b; }
 };
 inline void increment(thread uint& x) { ++x; }
+inline Pair sum_and_zero(Pair p) { return {p.sum(), 0}; }
 inline void sync() { threadgroup_barrier(mem_flags::mem_threadgroup); }
 inline void sync_device() { threadgroup_barrier(mem_flags::mem_device); }
 #define ATOMIC(operation, ...) atomic_##operation##_explicit(__VA_ARGS__, memory_order_relaxed)
@@ -82,6 +83,10 @@ def run_body(body, operands=None, **changes):
         ("simd_shuffle(tid, tid);", "shuffle from lane"),
         ("while (!ATOMIC(load, (device atomic_uint*)out) && tid == 0) {}", "waits for another"),
         ("out[i] = tid / args.a;", "division by zero"),
+        ("out[i] = INT_MAX + int(tid);", "signed integer overflow"),
+        ("out[i] = long(tid) * (1l << 62);", "signed integer overflow"),
+        ("out[i] = (int(tid) - 1) % 4;", "% with a negative operand"),
+        ("out[i] = long(tid) % -4;", "% with a negative operand"),
         ("threadgroup uint large[8000];", "bytes of threadgroup memory"),
     ],
 )
@@ -107,7 +112,7 @@ def test_synchronised_kernel_is_accepted(body):
 
 
 def test_message_quotes_the_line_at_fault():
-    with pytest.raises(Violation, match=r"line 20\)\n +out\[i\] = in\[512\];$"):
+    with pytest.raises(Violation, match=r"line 21\)\n +out\[i\] = in\[512\];$"):
         run_body("\nout[i] = in[512];")
 
 
@@ -155,8 +160,11 @@ def test_wrong_plan_is_caught(changes, cause):
         ("increment(out[i]);", "no matching function"),
         ("uint* p = out; *p = 1;", "used as `thread` memory"),
         ("out[i] = ((const device Pair*)in)->sum();", "'this' argument"),
+        ("Pair a = {}; Pair b = tid ? a : sum_and_zero(a);", "incompatible operand types"),
+        ("struct S { uint n; void f() { increment(n); } };", "no matching function"),
         ("threadgroup uint a[2], b[2];", "declare one threadgroup variable"),
         ("float x = i; bfloat y = x;", "implicit conversion"),
+        ("uint vertex = 0;", "Metal reserves this word"),
         ("double x = 1;", "double"),
         ("simd_shuffle(true, 0);", "no matching function"),
         ("simd_shuffle(1l, 0);", "no matching function"),

@@ -20,6 +20,7 @@ declare i64 @emu_store(i64, i64, i32, i32) nounwind
 declare void @emu_enter(i64, i32) nounwind
 declare void @emu_leave(i64) nounwind
 declare void @emu_trap(i32, i32) nounwind
+declare void @emu_remainder(i32, i32) nounwind
 """
 
 _FUNCTION = re.compile(r"^define [^@]*@([\w.$]+)\(.*?^}", re.M | re.S)
@@ -33,6 +34,7 @@ _ACCESS = re.compile(
 _UNUSUAL_ACCESS = re.compile(r"  (?:%\S+ = load|store) .*, ptr addrspace\([13]\) ")
 _TO_GENERIC = re.compile(r"  (%[\w.]+) = addrspacecast ptr addrspace\([13]\) ")
 _DERIVED = re.compile(r"  (%[\w.]+) = (?:getelementptr|phi|select) ")
+_REMAINDER = re.compile(r"  %[\w.]+ = srem (i\d+ [^,]+, [^,]+)")
 _TRAP = re.compile(r"@llvm\.ubsantrap\(i8 (\d+)\)")
 
 
@@ -72,6 +74,8 @@ class _FunctionRewriter:
             raise CompileError(f"line {self.line}: error: the emulator cannot check `{text}`")
         elif trap := _TRAP.search(text):
             text = f"  call void @emu_trap(i32 {trap[1]}, i32 {self.line})"
+        elif remainder := _REMAINDER.match(text):
+            self.check_signs(remainder[1])
         elif cast := _TO_GENERIC.match(text):
             self.disguised.add(cast[1])
         elif derived := _DERIVED.match(text):
@@ -82,6 +86,16 @@ class _FunctionRewriter:
             if callee and callee[1] in self.synchronising:
                 text = self.bracket(text)
         self.output.append(text)
+
+    def check_signs(self, operands):
+        """Metal leaves `%` undefined where either operand is negative."""
+        name, type_ = f"%emu{len(self.output)}", operands.split()[0]
+        self.output += [
+            f"  {name}.bits = or {operands}",
+            f"  {name}.sign = icmp slt {type_} {name}.bits, 0",
+            f"  {name} = zext i1 {name}.sign to i32",
+            f"  call void @emu_remainder(i32 {name}, i32 {self.line})",
+        ]
 
     def uses_disguised(self, text):
         return self.disguised and not self.disguised.isdisjoint(re.findall(r"%[\w.]+", text))

@@ -121,9 +121,16 @@ EXPORT void emu_bad_lane(uint32_t lane) { fail("shuffle from lane %u", lane); }
 
 // `check` is clang's number for the sanitizer check that failed.
 EXPORT void emu_trap(uint32_t check, uint32_t line) {
-  constexpr uint32_t kDivisionCheck = 3;
+  constexpr uint32_t kDivisionCheck = 3, kBoundsCheck = 18;
   current->line = line;
-  fail(check == kDivisionCheck ? "integer division by zero" : "out of bounds: an array index");
+  if (check == kDivisionCheck) fail("integer division by zero, or one that overflows");
+  fail(check == kBoundsCheck ? "out of bounds: an array index" : "signed integer overflow");
+}
+
+EXPORT void emu_remainder(uint32_t has_negative_operand, uint32_t line) {
+  if (!has_negative_operand) return;
+  current->line = line;
+  fail("%% with a negative operand");
 }
 
 // Returns what went wrong, or null. Adds the bytes read and written to `traffic`.

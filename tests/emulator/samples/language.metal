@@ -12,7 +12,7 @@ struct Padded {
   uchar tag;
   long value;
 
-  inline long get() const { return value; }
+  inline long get() const thread { return value; }
 };
 
 struct Args {
@@ -30,7 +30,7 @@ struct View {
 
   static inline void count(thread int& calls) { ++calls; }
 
-  inline T at(long i) {
+  inline T at(long i) thread {
     count(loads);
     return *reinterpret_cast<const device T*>(bases[0] + i * stride * kWidth);
   }
@@ -69,10 +69,12 @@ kernel void structs(const device char* in [[buffer(0)]], device long* out [[buff
   items[tid].tag = 1;
   items[tid].value = local;
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  Padded other = tid < args.size ? items[kThreads - 1 - tid] : Padded{0, 0};
+  Padded other = {0, 0};
+  if (tid < args.size) other = items[kThreads - 1 - tid];
   threadgroup_barrier(mem_flags::mem_threadgroup);
   items[tid] = doubled(other);
-  out[tid] = sum_of(items[tid], Padded{0, 0}) + Padded{0, view.loads}.get();
+  Padded loads = {0, view.loads};
+  out[tid] = sum_of(items[tid], Padded{0, 0}) + loads.get();
 }
 
 kernel void simd(const device uint* in [[buffer(0)]], device uint* out [[buffer(1)]],
