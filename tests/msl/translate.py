@@ -21,13 +21,13 @@ INDEX_BUILTINS = {
     "thread_index_in_threadgroup",
 }
 # A type without its qualifiers, such as `mi::Pair<Value<T>, 2>::Sum`.
-TYPE = r"(?:[\w:]|<(?:[^<>;]|<(?:[^<>;]|<[^<>;]*>)*>)*>)+"
+_TYPE = r"(?:[\w:]|<(?:[^<>;]|<(?:[^<>;]|<[^<>;]*>)*>)*>)+"
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.S)
 _KERNEL = re.compile(r"\bkernel\s+void\s+(\w+)\s*\(([^{};]*)\)\s*\{")
 _PARAMETER = re.compile(r"\s*([^\[\]]+?)\s*\b(\w+)\s*\[\[\s*(\w+)(?:\((\d+)\))?\s*\]\]\s*(?:,|$)")
-THREADGROUP_VARIABLE = re.compile(
-    rf"\bthreadgroup\s+((?:typename\s+)?{TYPE})\s+(\w+)\s*((?:\[[^\]]*\])*)\s*([;,=])"
+_THREADGROUP_VARIABLE = re.compile(
+    rf"\bthreadgroup\s+((?:typename\s+)?{_TYPE})\s+(\w+)\s*((?:\[[^\]]*\])*)\s*([;,=])"
 )
 
 
@@ -122,4 +122,4 @@ def translate(source, open_kernel, declare_threadgroup):
         return match[0]  # An array parameter.
 
     source = re.sub(r"#\s*pragma once", "", strip_comments(source))
-    return _KERNEL.sub(signature, THREADGROUP_VARIABLE.sub(variable, source))
+    return _KERNEL.sub(signature, _THREADGROUP_VARIABLE.sub(variable, source))
