@@ -5,6 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <thread>
+
 #include "primitives/node.h"
 #include "primitives/tracking.h"
 
@@ -16,7 +18,8 @@ namespace {
 
 enum class Guard {
   read,      // waits for the arrays among its arguments, and hands over their values
-  save,      // the same, but with effects that a fault must come before
+  convert,   // the same, for callers in C that may swallow an error and try another way
+  save,      // like `read`, but with effects that a fault must come before
   schedule,  // starts to compute them
 };
 
@@ -31,6 +34,25 @@ getbufferproc original_get_buffer = nullptr;
 // So many other faults are named in an error's notes.
 constexpr size_t kMostNotes = 4;
 
+// An error from a conversion, which counts as raised only once it has reached Python code.
+struct Undelivered {
+  Findings faults;
+  nb::object error;
+  std::thread::id thread;
+};
+auto& undelivered = *new std::vector<Undelivered>;
+
+void review_undelivered() {
+  if (undelivered.empty()) return;
+  for (Undelivered& entry : std::exchange(undelivered, {})) {
+    if (!entry.error.attr("__traceback__").is_none()) {
+      mark_raised(entry.faults);
+    } else if (entry.thread != std::this_thread::get_id()) {
+      undelivered.push_back(std::move(entry));  // It may still be on its way.
+    }
+  }
+}
+
 // Searches the containers that mx.eval does.
 void collect_arrays(nb::handle tree, Arrays& arrays) {
   if (nb::isinstance<array>(tree)) {
@@ -42,20 +64,20 @@ void collect_arrays(nb::handle tree, Arrays& arrays) {
   }
 }
 
-std::string message_of(const Fault& fault) {
+std::string message_of(const std::shared_ptr<Finding>& finding) {
   try {
-    std::rethrow_exception(fault);
+    std::rethrow_exception(finding->fault);
   } catch (const std::exception& error) {
     return error.what();
   }
 }
 
 // Raises the first as a Python exception, with the others in its notes.
-void raise_faults(const Faults& faults) {
+void raise_faults(const Findings& faults, Guard guard) {
   if (faults.empty()) return;
   try {
     // Passing through a bound function translates the exception.
-    nb::cpp_function([&] { std::rethrow_exception(faults[0]); })();
+    nb::cpp_function([&] { std::rethrow_exception(faults[0]->fault); })();
   } catch (nb::python_error& error) {
     std::vector<std::string> said = {message_of(faults[0])};
     for (size_t i = 1; i < faults.size() && said.size() <= kMostNotes; ++i) {
@@ -64,6 +86,11 @@ void raise_faults(const Faults& faults) {
       error.value().attr("add_note")("The same value has another fault: " + message);
       said.push_back(message);
     }
+    if (guard == Guard::convert) {
+      undelivered.push_back({faults, nb::borrow(error.value()), std::this_thread::get_id()});
+    } else {
+      mark_raised(faults);
+    }
     throw;
   }
 }
@@ -71,6 +98,7 @@ void raise_faults(const Faults& faults) {
 PyObject* call_guarded(PyObject* function, PyObject* const* args, size_t count, PyObject* names) {
   const Guarded& entry = guarded.find(function)->second;
   try {
+    review_undelivered();
     Arrays arrays;
     if (is_anything_tracked() || entry.guard == Guard::save) {
       size_t total = PyVectorcall_NARGS(count) + (names ? PyTuple_GET_SIZE(names) : 0);
@@ -85,7 +113,7 @@ PyObject* call_guarded(PyObject* function, PyObject* const* args, size_t count, 
       Evaluation evaluation(arrays);
       result = nb::steal(entry.original(function, args, count, names));
     }
-    if (result && entry.guard == Guard::read) raise_faults(faults_of_read(arrays, false));
+    if (result && entry.guard != Guard::schedule) raise_faults(faults_of_read(arrays), entry.guard);
     return result.release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
@@ -93,8 +121,8 @@ PyObject* call_guarded(PyObject* function, PyObject* const* args, size_t count, 
   }
 }
 
-// NumPy swallows this error and goes on to `__array__`, so the fault is kept for that to raise.
 int get_buffer_guarded(PyObject* object, Py_buffer* view, int flags) {
+  review_undelivered();
   Arrays arrays;
   if (is_anything_tracked()) collect_arrays(object, arrays);
   {
@@ -102,7 +130,7 @@ int get_buffer_guarded(PyObject* object, Py_buffer* view, int flags) {
     if (original_get_buffer(object, view, flags) < 0) return -1;
   }
   try {
-    raise_faults(faults_of_read(arrays, true));
+    raise_faults(faults_of_read(arrays), Guard::convert);
     return 0;
   } catch (nb::python_error& error) {
     PyBuffer_Release(view);
@@ -114,7 +142,8 @@ int get_buffer_guarded(PyObject* object, Py_buffer* view, int flags) {
 // Python ignores an exception in an atexit function, so the status is set after it has finished.
 std::vector<std::string> take_faults_at_exit() {
   std::vector<std::string> messages;
-  for (const Fault& fault : unread_faults()) messages.push_back(message_of(fault));
+  review_undelivered();
+  for (const auto& fault : unread_faults()) messages.push_back(message_of(fault));
   if (!messages.empty()) Py_AtExit([] { std::fflush(nullptr), std::_Exit(1); });
   return messages;
 }
@@ -148,6 +177,7 @@ void install_guards() {
 void define_guards(nb::module_& module) {
   nb::enum_<Guard>(module, "Guard")
       .value("READ", Guard::read)
+      .value("CONVERT", Guard::convert)
       .value("SAVE", Guard::save)
       .value("SCHEDULE", Guard::schedule);
   // The function belongs to MLX's module, and so lives as long as the interpreter.
@@ -155,7 +185,11 @@ void define_guards(nb::module_& module) {
     guarded.emplace(function.ptr(), Guarded{guard});
   });
   module.def(
-      "raise_fault_of_thread", [](bool waits) { raise_faults(faults_of_thread(waits)); },
+      "raise_fault_of_thread",
+      [](bool waits) {
+        review_undelivered();
+        raise_faults(faults_of_thread(waits), Guard::read);
+      },
       nb::arg("waits"));
   module.def("set_guarded", set_guarded);
   module.def("take_faults_at_exit", take_faults_at_exit);

@@ -20,8 +20,8 @@ _REDUCTIONS = (
     ),
 )
 _SCANS = (
-    *(op for op in _REDUCTIONS if op != "Prod<float>"),
-    *("ScaledProd", "ScaledAffine", "Affine<Complex>", "LogAddExp<float>", "LogAddExp<Complex>"),
+    *_REDUCTIONS,
+    *(f"{op}<{value}>" for op in ("Affine", "LogAddExp") for value in _INEXACT),
 )
 
 LIBRARIES = (

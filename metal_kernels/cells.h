@@ -40,6 +40,9 @@ struct Number<Floats> {
   static inline Floats divide(Floats a, int64_t count) {
     return {a.x / float(count), a.y / float(count), a.z / float(count), a.w / float(count)};
   }
+  static inline Floats scale(Floats a, float factor) {
+    return {a.x * factor, a.y * factor, a.z * factor, a.w * factor};
+  }
 };
 
 template <typename Quad>

@@ -140,8 +140,10 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
   }
 }
 
-// Bad offsets may pair an entry with another segment's maximum or sum. Its result stays finite.
+// A segment of nothing but -inf gives zeros. Bad offsets may pair an entry with another segment's
+// maximum or sum, and its result stays finite too.
 inline float weight_below(float value, float maximum) {
+  if (value == -infinity()) return 0.0f;
   return math::exp(value > maximum ? 0.0f : value - maximum);
 }
 inline float share_of_sum(float weight, float sum) { return sum == 0.0f ? 0.0f : weight / sum; }

@@ -1,8 +1,7 @@
 // Scans across a simdgroup and across a threadgroup, for any operator.
 #pragma once
 
-#include "grid.h"
-#include "shared/operators.h"
+#include "scaled.h"
 
 namespace mi {
 
@@ -34,6 +33,13 @@ struct Shuffle<Complex> {
   }
 };
 
+template <typename V>
+struct Shuffle<Scaled<V>> {
+  static inline Scaled<V> from(Scaled<V> value, ushort lane) {
+    return {Shuffle<V>::from(value.mantissa, lane), simd_shuffle(value.exponent, lane)};
+  }
+};
+
 template <typename A, typename B>
 struct Shuffle<Pair<A, B>> {
   static inline Pair<A, B> from(Pair<A, B> value, ushort lane) {
@@ -41,26 +47,30 @@ struct Shuffle<Pair<A, B>> {
   }
 };
 
-// The fold of this lane's state and those of the lanes below it.
+// The fold of this lane's state and those of the lanes below it. Each round puts the last fold of a
+// group's lower half before all those of its upper half, which keeps sums of floats in order.
 template <typename Op>
 inline typename Op::State simd_scan(typename Op::State state, uint lane) {
-  for (uint distance = 1; distance < kSimdWidth; distance *= 2) {
-    typename Op::State below =
-        Shuffle<typename Op::State>::from(state, ushort((lane - distance) % kSimdWidth));
-    if (lane >= distance) state = Op::combine(below, state);
+  for (uint size = 1; size < kSimdWidth; size *= 2) {
+    uint last_below = ((lane & ~(size - 1)) - 1) % kSimdWidth;
+    typename Op::State below = Shuffle<typename Op::State>::from(state, ushort(last_below));
+    if ((lane & size) != 0) state = Op::combine(below, state);
   }
   return state;
 }
 
+// Folds of the threads' states. Each thread's `before` is exactly the `through` of the one below.
 template <typename State>
 struct Prefix {
-  State before;  // the fold of `seed` and the states of the threads below
-  State total;   // the fold of all states, without `seed`
+  State before;
+  State through;
+  State total;
 };
 
-// All threads of the threadgroup call this together. `totals` has kSimdgroups entries.
+// All threads of the threadgroup call this together. `empty` is the first one's `before`, and
+// `totals` has kSimdgroups entries.
 template <typename Op>
-inline Prefix<typename Op::State> group_scan(typename Op::State state, typename Op::State seed,
+inline Prefix<typename Op::State> group_scan(typename Op::State state, typename Op::State empty,
                                              threadgroup typename Op::State* totals, uint tid) {
   using State = typename Op::State;
   uint lane = tid % kSimdWidth;
@@ -78,9 +88,13 @@ inline Prefix<typename Op::State> group_scan(typename Op::State state, typename 
   }
   // The next call writes `totals` again.
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  if (simdgroup > 0) seed = Op::combine(seed, earlier);
-  if (lane > 0) seed = Op::combine(seed, below);
-  return {seed, total};
+  if (simdgroup == 0) {
+    if (lane == 0) below = empty;
+    return {below, state, total};
+  }
+  State before = earlier;
+  if (lane > 0) before = Op::combine(earlier, below);
+  return {before, Op::combine(earlier, state), total};
 }
 
 template <typename T>

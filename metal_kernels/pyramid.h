@@ -6,20 +6,23 @@
 #pragma once
 
 #include "cells.h"
-#include "shared/operators.h"
+#include "float_operators.h"
 
 using namespace mi;
 
-using Op = MI_VARIANT;
+using Op = OnGpu<MI_VARIANT>::Operator;
 using Value = Op::Value;
+using State = Op::State;
 using Cell = Cells<Value>;
 using Scalar = Cell::Scalar;
 
 // A fold, and how many entries took part.
-using Partial = Pair<Value, uint>;
-static_assert(sizeof(Partial) <= 2 * sizeof(Value), "the plans give a partial too little scratch");
+using Partial = Pair<State, uint>;
+static_assert(sizeof(Partial) <= sizeof(Value) + kPartialExtraBytes,
+              "the plans give a partial too little scratch");
 
-inline Partial nothing() { return {Op::neutral(), 0}; }
+inline State lifted(Value value) { return Op::lift(value, value); }
+inline Partial nothing() { return {identity<Op>(), 0}; }
 inline Partial joined(Partial a, Partial b) {
   return {Op::combine(a.first, b.first), a.second + b.second};
 }
@@ -33,14 +36,14 @@ struct Batch {
 // With `entries.aligns`, runs start at multiples of kRun, where they can be loaded as vectors.
 template <typename Entries>
 inline Partial fold_entries(thread const Entries& entries, long begin, long end) {
-  Running<Op>::Carry carry = {Op::neutral(), Value{}};
+  Running<Op>::Carry carry = {identity<Op>(), Value{}};
   uint count = 0;
   for (long first = entries.aligns ? begin & -kRun : begin; first < end; first += kRun) {
     Batch batch =
         batch_at(entries, first, within<kRun>(end - first) & ~within<kRun>(begin - first));
-    Value fold = Op::neutral();
+    State fold = identity<Op>();
     MI_UNROLL for (int j = 0; j < kRun; ++j) {
-      if (has_bit(batch.taken, j)) fold = Op::combine(fold, batch.values.of[j]);
+      if (has_bit(batch.taken, j)) fold = Op::combine(fold, lifted(batch.values.of[j]));
     }
     if (batch.taken != 0) carry = Running<Op>::push(carry, fold);
     count += popcount(batch.taken);

@@ -126,14 +126,14 @@ inline void fold_segment(thread const Entries& entries, device char* out,
     bool leaves_out = (s == 0 && begin > 0) || (s + 1 == args.on.length && end < args.entries);
     if (total.second != end - begin || leaves_out) raise_flag(flag);
   }
-  if (args.mean != 0 && total.second > 0) {
-    total.first = Number<Value>::divide(total.first, total.second);
-  } else if (is_present(strands[kSegmentInitial])) {
-    total.first = Op::combine(
-        Cell::spread(load<Scalar>(initial + at.of[kSegmentInitial], strands[kSegmentInitial], s)),
-        total.first);
+  bool divides = args.mean != 0 && total.second > 0;
+  if (!divides && is_present(strands[kSegmentInitial])) {
+    Scalar seed = load<Scalar>(initial + at.of[kSegmentInitial], strands[kSegmentInitial], s);
+    total.first = Op::combine(lifted(Cell::spread(seed)), total.first);
   }
-  Cell::put(out, type, total.first);
+  Value result = Op::lower(total.first);
+  if (divides) result = Number<Value>::divide(result, total.second);
+  Cell::put(out, type, result);
 }
 
 kernel void fold_plain_segments(

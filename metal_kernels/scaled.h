@@ -1,6 +1,6 @@
-// Products whose exponent is kept apart. A parallel scan multiplies stretches that a running
-// product never forms, and one of those may overflow or underflow although every result is in
-// range.
+// Numbers whose exponent is kept apart, which serve where the CPU kernels use double. A product may
+// leave the range of a float and come back, and a parallel fold also forms products that a running
+// one never does.
 #pragma once
 
 #include "grid.h"
@@ -8,44 +8,60 @@
 
 namespace mi {
 
-// first * 2^second
-using Scaled = Pair<float, int>;
-
-inline Scaled scaled(float value, int exponent) {
-  uint bits = as_type<uint>(value);
-  int field = int(bits >> 23 & 0xff);
-  if (field == 0 || field == 0xff) return {value, 0};
-  return {as_type<float>((bits & 0x807fffffU) | 0x3f800000U),
-          clamp(exponent + field - 127, -(1 << 29), 1 << 29)};
-}
-
-inline Scaled times(Scaled a, Scaled b) { return scaled(a.first * b.first, a.second + b.second); }
-
-inline float unscaled(Scaled value) {
-  int exponent = clamp(value.second, -252, 252);
-  int some = exponent / 2;
-  return value.first * as_type<float>((some + 127) << 23) *
-         as_type<float>((exponent - some + 127) << 23);
-}
-
-struct ScaledProd {
-  using Value = float;
-  using State = Scaled;
-  static inline float neutral() { return 1.0f; }
-  static inline State lift(float x, float) { return scaled(x, 0); }
-  static inline float lower(State state) { return unscaled(state); }
-  static inline State combine(State a, State b) { return times(a, b); }
+// mantissa * 2^exponent, where the mantissa is a float or a Complex.
+template <typename V>
+struct Scaled {
+  V mantissa;
+  int exponent;
 };
 
-struct ScaledAffine {
-  using Value = float;
-  using State = Pair<Scaled, float>;
-  static inline float neutral() { return 0.0f; }
-  static inline State lift(float x, float coefficient) { return {scaled(coefficient, 0), x}; }
-  static inline float lower(State state) { return state.second; }
-  static inline State combine(State a, State b) {
-    return {times(a.first, b.first), unscaled(times(b.first, scaled(a.second, 0))) + b.second};
-  }
-};
+// Two of these still add up inside an int.
+MI_CONSTANT int kLargestExponent = 1 << 29;
+MI_CONSTANT int kExponentBias = 127;
+MI_CONSTANT int kNonFiniteField = 0xff;
+
+inline int exponent_field(float value) { return int(as_type<uint>(value) >> 23 & 0xff); }
+inline int exponent_field(Complex value) {
+  return max(exponent_field(value.re), exponent_field(value.im));
+}
+
+// In two steps, since one float cannot hold every power that matters.
+inline float times_power_of_two(float value, int exponent) {
+  int all = clamp(exponent, -252, 252);
+  int some = all / 2;
+  return value * as_type<float>((some + kExponentBias) << 23) *
+         as_type<float>((all - some + kExponentBias) << 23);
+}
+inline Complex times_power_of_two(Complex value, int exponent) {
+  return {times_power_of_two(value.re, exponent), times_power_of_two(value.im, exponent)};
+}
+
+// A zero gets the lowest exponent, so that a sum takes the other term's.
+template <typename V>
+inline Scaled<V> scaled(V value, int exponent) {
+  int field = exponent_field(value);
+  if (field == 0) return {value, -kLargestExponent};
+  if (field == kNonFiniteField) return {value, 0};
+  return {times_power_of_two(value, kExponentBias - field),
+          clamp(exponent + field - kExponentBias, -kLargestExponent, int(kLargestExponent))};
+}
+
+template <typename V>
+inline V unscaled(Scaled<V> value) {
+  return times_power_of_two(value.mantissa, value.exponent);
+}
+
+template <typename V>
+inline Scaled<V> times(Scaled<V> a, Scaled<V> b) {
+  return scaled<V>(a.mantissa * b.mantissa, a.exponent + b.exponent);
+}
+
+template <typename V>
+inline Scaled<V> plus(Scaled<V> a, Scaled<V> b) {
+  int exponent = max(a.exponent, b.exponent);
+  return scaled<V>(times_power_of_two(a.mantissa, a.exponent - exponent) +
+                       times_power_of_two(b.mantissa, b.exponent - exponent),
+                   exponent);
+}
 
 }  // namespace mi

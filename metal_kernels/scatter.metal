@@ -76,17 +76,18 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
 
   SortedUpdates sorted = {updates + item.remainder * args.column_step, order, &args, false};
   long next = first + kRun;
-  Value fold = Op::neutral();
+  State fold = identity<Op>();
   if (next < args.positions && slots[next] == previous) {
     fold = fold_range(sorted, pyramid, shape, item.remainder, next,
                       end_of_group(slots, args.positions, next))
                .first;
   }
   Batch batch = batch_at(sorted, first, present);
+  State folds[kRun];
   MI_UNROLL for (int j = kRun - 1; j >= 0; --j) {
-    if (has_bit(present, j)) fold = Op::combine(batch.values.of[j], fold);
-    batch.values.of[j] = fold;
-    if (has_bit(starts, j)) fold = Op::neutral();
+    if (has_bit(present, j)) fold = Op::combine(lifted(batch.values.of[j]), fold);
+    folds[j] = fold;
+    if (has_bit(starts, j)) fold = identity<Op>();
   }
 
   Run<long, kRun> places;
@@ -96,8 +97,8 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
   }
   Run<Value, kRun> own = Cell::at(out, args.type, places, args.include_self != 0 ? starts : 0);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    fold = batch.values.of[j];
-    if (args.include_self != 0) fold = Op::combine(own.of[j], fold);
-    if (has_bit(starts, j)) Cell::put(out + places.of[j], args.type, fold);
+    fold = folds[j];
+    if (args.include_self != 0) fold = Op::combine(lifted(own.of[j]), fold);
+    if (has_bit(starts, j)) Cell::put(out + places.of[j], args.type, Op::lower(fold));
   }
 }

@@ -98,8 +98,9 @@ def synchronize(op: str, stream: Stream, /) -> None: ...
 
 class Guard(Enum):
     READ = 0
-    SAVE = 1
-    SCHEDULE = 2
+    CONVERT = 1
+    SAVE = 2
+    SCHEDULE = 3
 
 def add_guard(function: object, guard: Guard, /) -> None: ...
 def set_guarded(is_guarded: bool, /) -> None: ...

@@ -7,15 +7,17 @@ import mlx.core as mx
 
 from mlx_indexing._native import ext
 
-# The buffer protocol, which NumPy uses, is guarded too.
-_READING_METHODS = (
-    *("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "__complex__"),
-    *("__repr__", "__format__", "__bytes__", "__array__", "__dlpack__", "__getstate__"),
+_READING_METHODS = ("item", "tolist", "__bool__", "__repr__", "__format__", "__getstate__")
+# The buffer protocol is guarded as one of these too.
+_CONVERTING_METHODS = (
+    *("__int__", "__index__", "__float__", "__complex__"),
+    *("__bytes__", "__array__", "__dlpack__"),
 )
 _SAVING_FUNCTIONS = ("save", "savez", "savez_compressed", "save_safetensors", "save_gguf")
 
 _GUARDS = [
     *((vars(mx.array)[name], ext.Guard.READ) for name in _READING_METHODS),
+    *((vars(mx.array)[name], ext.Guard.CONVERT) for name in _CONVERTING_METHODS),
     *((getattr(mx, name), ext.Guard.SAVE) for name in _SAVING_FUNCTIONS),
     (mx.eval, ext.Guard.READ),
     (mx.async_eval, ext.Guard.SCHEDULE),

@@ -169,7 +169,7 @@ def segment_softmax(
     mode: Mode = "raise",
     stream: Stream = None,
 ) -> mx.array:
-    """The softmax within each segment along `axis`. Entries in no segment give 0.
+    """The softmax within each segment along `axis`. An entry that is -inf or in no segment gives 0.
 
     >>> [round(p, 3) for p in mi.segment_softmax([-60.0, -61.0, 5.0], [0, 2, 3]).tolist()]
     [0.731, 0.269, 1.0]

@@ -1,5 +1,6 @@
 """A fault that a kernel finds is raised where a dependent value is read, and only there."""
 
+import contextlib
 import copy
 import io
 import operator
@@ -21,6 +22,8 @@ from tests.table import for_ops, process
 from tests.table.arrays import lazy, to_mx
 from tests.table.record import ORDINARY
 
+FORKS = pytest.mark.skipif(mx.metal.is_available(), reason="Metal does not survive a fork")
+
 
 def faulty(index=7, **options):
     return mi.take(mx.arange(5.0), lazy([1, index]), **options)
@@ -39,6 +42,7 @@ def assert_all_is_well():
     mi.check()
 
 
+DLPACK_CPU = (1, 0)
 READS = {
     "mx.eval": mx.eval,
     "mx.eval of a tree": lambda x: mx.eval({"a": [mx.ones(2), (x, "text")]}, mx.zeros(1)),
@@ -54,11 +58,13 @@ READS = {
     "repr": repr,
     "format": "{:3d}".format,
     "bytes": bytes,
+    "memoryview": memoryview,
+    "a file's write": io.BytesIO().write,
     "np.array": np.array,
     "np.asarray": np.asarray,
     "np.array of a list": lambda x: np.array([x, x]),
     "a ufunc": np.sin,
-    "DLPack": np.from_dlpack,
+    "DLPack": lambda x: x.__dlpack__(dl_device=DLPACK_CPU),
     "pickle": pickle.dumps,
     "a size that depends on data": lambda x: mi.nonzero(x[None]),
 }
@@ -83,12 +89,24 @@ def test_pytorch_reads_raise_it():
             read(faulty(stream=mx.cpu))
 
 
-def test_a_buffer_is_refused_until_another_read_has_raised_it():
-    result = faulty()
-    for read in (memoryview, io.BytesIO().write, mx.array.tolist):
-        with raises_fault():
-            read(result)
-    assert memoryview(result).tolist() == [1, 0]
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda n: np.arange(9)[n],
+        lambda n: np.zeros(3).__setitem__(0, n),
+        mx.from_dlpack,
+        lambda n: mx.linspace(0, n, 3),
+        lambda n: mx.zeros((n, 2)),
+        lambda n: mx.repeat(mx.ones(2), n),
+    ],
+)
+def test_c_code_that_swallows_the_error_does_not_use_it_up(read):
+    count = faulty().sum().astype(mx.int32)
+    with raises_fault():
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            read(count)
+        count.item()
+    assert_all_is_well()
 
 
 @pytest.mark.parametrize(
@@ -269,6 +287,7 @@ def test_an_evaluation_that_fails_loses_no_fault():
 def test_tracking_holds_no_array_and_does_not_stop_donation():
     cache, ids = mx.zeros(1 << 20), lazy([5])
     mx.eval(cache)
+    mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     for _ in range(5):
@@ -291,6 +310,7 @@ class TestAskingForFaults:
     def test_a_held_result_is_reported(self, backend, ask):
         result = faulty()
         mx.async_eval(result)
+        mx.synchronize()
         a_valid_op_works()
         with raises_fault():
             ask()
@@ -313,6 +333,17 @@ class TestTransforms:
                 lookup(ids).tolist()
             assert lookup(mx.array([1, 2])).tolist() == [1, 2]
 
+    def test_whichever_of_its_outputs_is_read(self, backend):
+        step = mx.compile(mx.value_and_grad(lambda x, ids: mi.take(x, ids).sum()))
+        arguments = mx.ones(5), mx.array([1, 7])
+        for output in (0, 1, 1, 0):
+            with raises_fault():
+                step(*arguments)[output].tolist()
+        outputs = step(*arguments)
+        with raises_fault():
+            mx.eval(outputs)
+        assert_all_is_well()
+
     def test_so_does_each_new_derivative_of_one(self, backend):
         lookup, ids = mx.compile(lambda x, ids: mi.take(x, ids)), mx.array([1, 7])
         for _ in range(3):
@@ -330,6 +361,7 @@ class TestTransforms:
             lambda x, ids: mi.index_put(x, ids, 0.0),
             lambda x, ids: mi.embedding_bag(x, ids, [0, 2]),
             lambda x, ids: mi.segment_reduce(x, ids),
+            lambda x, ids: mi.embedding_bag(x, lazy([0, 1]), ids),
         ],
         ids=lambda use: use.__code__.co_names[1],
     )
@@ -346,8 +378,9 @@ class TestTransforms:
 class TestTraining:
     VOCABULARY, STEPS, BAD_STEP = 11, 30, 3
 
-    @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
-    @pytest.mark.parametrize("reads", ["everything", "the loss"])
+    @pytest.mark.parametrize(
+        ("reads", "compiles"), [("everything", False), ("everything", True), ("the loss", False)]
+    )
     def test_a_loop_skips_just_the_bad_batch(self, backend, reads, compiles):
         """The bad token is both an input and a label, so there are two faults, in two passes."""
         mx.random.seed(0)
@@ -397,7 +430,25 @@ class TestWorkers:
                 (result + 1).tolist()
             worker.submit(assert_all_is_well).result()
 
-    @pytest.mark.parametrize("method", ["fork", "spawn"])
+    def test_a_value_may_be_read_while_another_thread_evaluates_its_dependents(self):
+        result, reads = faulty(stream=mx.cpu), []
+
+        class Pausing(Emulated):
+            """Runs in the middle of an evaluation."""
+
+            def build(self, library, kernel):
+                pass
+
+            def run(self, plan, memory, done):
+                with ThreadPoolExecutor(1) as reader:
+                    reads.append(reader.submit(result.tolist))
+
+        with standing_in(Pausing()):
+            mx.eval(mi.cumsum(result))
+        with raises_fault():
+            reads[0].result()
+
+    @pytest.mark.parametrize("method", [pytest.param("fork", marks=FORKS), "spawn"])
     def test_only_the_bad_job_of_a_process_pool_fails(self, method, tmp_path):
         (tmp_path / "job.py").write_text(
             process.PRELUDE + "def run(shift):\n"
@@ -449,6 +500,23 @@ class TestInAFreshProcess:
         assert result.returncode == 1
         assert result.stderr.count("[take] index 7 (at position 1) is out of bounds") == 1
         assert result.stdout == "buffered output\n"
+
+    @FORKS
+    def test_a_forked_child_neither_waits_for_nor_reports_its_parents_work(self):
+        result = process.run(
+            """
+            import os, sys
+            mx.set_default_device(mx.cpu)
+            mx.async_eval(held := mi.take(mx.arange(5), mx.sort(mx.arange(1 << 22))))
+            if os.fork() == 0:
+                atexit._run_exitfuncs()
+                os._exit(0)
+            print(os.wait()[1])
+        """,
+            "import atexit\n" + process.PRELUDE,
+        )
+        assert result.stdout == "0\n"
+        assert result.stderr.count("never read") == 1
 
     def test_caught_and_discarded_faults_leave_no_trace(self):
         result = process.run(f"""

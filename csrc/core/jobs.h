@@ -71,6 +71,15 @@ struct ScanJob {
   }
 };
 
+// Two scans of products over the same lines, for derivatives. Each result of `inner` multiplies a
+// result of `outer`, or one of its terms, before either is rounded into the range of its type.
+// `outer` is affine, and both name the same `out`.
+struct PairedScanJob {
+  ScanJob inner, outer;
+  bool scales_terms;
+  auto fields() { return std::tie(inner, outer, scales_terms); }
+};
+
 // `start` and `step` hold a double's bits for inexact types, and an integer otherwise.
 struct ArangeJob {
   Tensor out;
@@ -181,8 +190,8 @@ struct SampleJob {
   }
 };
 
-using Job =
-    std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob, SegmentIdsJob,
-                 CompactJob, TopKJob, SortJob, SearchJob, SampleJob, SegmentSoftmaxJob>;
+using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
+                         SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
+                         SegmentSoftmaxJob, PairedScanJob>;
 
 }  // namespace mi

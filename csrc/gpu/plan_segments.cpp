@@ -14,7 +14,7 @@ Pyramid::Pyramid(int64_t lines, int64_t entries) {
 void Pyramid::build(Planner& planner, const std::string& library, const char* kernel,
                     int value_bytes, std::vector<Binding> bindings) {
   if (shape.levels == 0) return;
-  int64_t row_bytes = shape.lines * 2 * value_bytes;
+  int64_t row_bytes = shape.lines * (value_bytes + kPartialExtraBytes);
   memory = planner.scratch(shape.tiles * kFanIn / (kFanIn - 1) * row_bytes);
   bindings.insert(bindings.begin(), memory);
   planner.per_thread(library, kernel, shape.tiles * shape.lines, bindings);

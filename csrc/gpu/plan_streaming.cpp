@@ -29,10 +29,11 @@ int64_t cut_columns(ScanArgs& args) {
 
 // Lines that follow one another are scanned as one, whose runs are full and aligned.
 void join_lines(ScanArgs& args) {
-  LineArgs<5>& on = args.on;
+  LineArgs<kScanOperands>& on = args.on;
   bool joins = on.length % kRun != 0 && on.count > 1 && on.lines.rank == 1 &&
                on.strand[kScanInitial].width == 0;
-  for (int i = 0; i < 5; ++i) joins &= on.lines.step[0][i] == on.strand[i].step * on.length;
+  for (int i = 0; i < kScanOperands; ++i)
+    joins &= on.lines.step[0][i] == on.strand[i].step * on.length;
   if (!joins) return;
   args.period = on.length;
   on.length *= std::exchange(on.count, 1);
@@ -47,9 +48,42 @@ int64_t cut_lines(ScanArgs& args) {
   int64_t wholes = pieces / whole;
   args.span = whole <= 4 * kThreads || wholes >= kFullGrid / 4
                   ? whole * std::max<int64_t>({1, kThreads / whole, wholes / (8 * kFullGrid)})
-                  : round_up(ceil_div(pieces, 2 * kFullGrid), kThreads);
+                  : round_up(ceil_div(pieces, kSpanBlock * kMostSpanBlocks), kThreads);
   args.has_totals = args.span % whole != 0 && pieces > args.span;
   return ceil_div(pieces, args.span);
+}
+
+void add_scan(Planner& planner, const ScanJob& job, Pairing pairing, const Tensor& paired) {
+  require_supported(job.out);
+  if (job.out.size() == 0) return;
+  std::vector<Tensor> tensors = {job.out, job.x, job.coefficients, job.initial, job.resets, paired};
+  Operands operands;
+  for (Tensor& tensor : tensors) {
+    if (job.reverse) tensor = reversed(tensor);
+    operands.push_back(&tensor);
+  }
+  Space lines = in_memory_order(space_of(operands, 0, job.out.rank() - 1));
+  ScanArgs args{line_args<kScanOperands>(operands, lines), 0, 0, 0, job.inclusive, pairing};
+  int64_t count = args.on.count;
+
+  bool by_columns = job.out.step() != 1 && lines.back().size >= 8;
+  int64_t spans = by_columns ? cut_columns(args) : cut_lines(args);
+
+  std::string library = fold_library("scan", job.fold, job.out.type);
+  std::vector<Binding> bindings = {unused()};
+  for (int i = kScanX; i <= kScanResets; ++i) bindings.push_back(input(tensors[i]));
+  bool keeps = pairing == Pairing::keeps_results;
+  bindings.push_back(keeps ? unused() : input(tensors[kScanPaired]));
+  bindings.push_back(constants(args));
+  if (args.has_totals) {
+    bindings[0] = planner.scratch((spans - 1) * (by_columns ? count : 1) * kLinkBytes);
+    by_columns ? planner.per_thread(library, "fold_columns", (spans - 1) * count, bindings)
+               : planner.per_span(library, "fold_spans", spans - 1, 1, bindings);
+  }
+  bindings.push_back(input(bindings[0]));
+  bindings[0] = output(tensors[keeps ? kScanPaired : kScanOut]);
+  by_columns ? planner.per_thread(library, "scan_columns", spans * count, bindings)
+             : planner.per_span(library, "scan_spans", spans, 1, bindings);
 }
 
 }  // namespace
@@ -77,35 +111,19 @@ void add(Planner& planner, const ArangeJob& job) {
   planner.per_quad("elementwise", "count_up", args.size, {output(job.out), constants(args)});
 }
 
-void add(Planner& planner, const ScanJob& job) {
-  require_supported(job.out);
-  if (job.out.size() == 0) return;
-  std::vector<Tensor> tensors = {job.out, job.x, job.coefficients, job.initial, job.resets};
-  Operands operands;
-  for (Tensor& tensor : tensors) {
-    if (job.reverse) tensor = reversed(tensor);
-    operands.push_back(&tensor);
-  }
-  Space lines = in_memory_order(space_of(operands, 0, job.out.rank() - 1));
-  ScanArgs args{line_args<5>(operands, lines), 0, 0, 0, job.inclusive};
-  int64_t count = args.on.count;
+void add(Planner& planner, const ScanJob& job) { add_scan(planner, job, Pairing::none, {}); }
 
-  bool by_columns = job.out.step() != 1 && lines.back().size >= 8;
-  int64_t spans = by_columns ? cut_columns(args) : cut_lines(args);
-
-  std::string library = fold_library("scan", job.fold, job.out.type);
-  std::vector<Binding> bindings = {unused()};
-  for (int i = kScanX; i <= kScanResets; ++i) bindings.push_back(input(tensors[i]));
-  bindings.push_back(constants(args));
-  if (args.has_totals) {
-    bindings[0] = planner.scratch((spans - 1) * (by_columns ? count : 1) * kLinkBytes);
-    by_columns ? planner.per_thread(library, "fold_columns", (spans - 1) * count, bindings)
-               : planner.per_span(library, "fold_spans", spans - 1, 1, bindings);
-  }
-  bindings.push_back(input(bindings[0]));
-  bindings[0] = output(tensors[kScanOut]);
-  by_columns ? planner.per_thread(library, "scan_columns", spans * count, bindings)
-             : planner.per_span(library, "scan_spans", spans, 1, bindings);
+void add(Planner& planner, const PairedScanJob& job) {
+  // A Scaled number takes one 64-bit word, or two if it is complex.
+  Tensor paired = job.outer.out;
+  int words = paired.type == Type::c64 ? 2 : 1;
+  paired.type = Type::u64;
+  paired.origin = paired.shift = 0;
+  for (int64_t& stride : paired.strides) stride *= words;
+  paired.slot = planner.scratch(paired.size() * words * paired.width()).slot;
+  add_scan(planner, job.inner, Pairing::keeps_results, paired);
+  add_scan(planner, job.outer, job.scales_terms ? Pairing::scales_terms : Pairing::scales_results,
+           paired);
 }
 
 void add(Planner& planner, const CompactJob& job) {

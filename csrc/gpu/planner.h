@@ -159,6 +159,7 @@ void add(Planner& planner, const GatherJob& job);
 void add(Planner& planner, const ScatterJob& job);
 void add(Planner& planner, const SelectJob& job);
 void add(Planner& planner, const ScanJob& job);
+void add(Planner& planner, const PairedScanJob& job);
 void add(Planner& planner, const ArangeJob& job);
 void add(Planner& planner, const SegmentJob& job);
 void add(Planner& planner, const SegmentIdsJob& job);

@@ -18,9 +18,13 @@ struct Finding;
 // What the primitives of one call share, derivatives included. The forward and backward passes
 // both check the same indices, and one mistake in those is one error.
 struct Origin {
+  // A compiled function runs the same primitives many times. Two of their faults then count as one
+  // only if different primitives found them in the same data during the same evaluation.
+  bool is_reused = false;
   std::shared_ptr<Finding> latest;
-  std::weak_ptr<mx::array::Data> checked_data;  // in which `latest` was found
-  std::vector<const void*> finders;             // the primitives that have found it
+  uint64_t evaluation = 0;
+  std::weak_ptr<mx::array::Data> data;
+  std::vector<const void*> finders;
 };
 
 class Check {
@@ -29,10 +33,13 @@ class Check {
   struct Subject {
     std::shared_ptr<Origin> origin;
     const void* primitive = nullptr;
+    bool is_replay = false;  // the primitive is computing another array than it was made for
     std::weak_ptr<mx::array::Data> data;
   };
   Subject subject;
+  uint64_t evaluation = 0;  // numbers the call of MLX that runs the kernel
   bool has_started = false;
+  bool is_submitted = false;  // that call has returned
 
   // A CPU kernel gives its verdict itself.
   void finish(Fault fault) {

@@ -93,6 +93,11 @@ array pad_rank(const array& x, int rank, int where, const Call& call) {
   return axes.empty() ? x : mx::expand_dims(x, axes, call);
 }
 
+array shifted(const array& value, int axis, int steps, Mode past_the_end, const Call& call) {
+  return gather(value, {iota(value, DimSet(1) << axis, steps, call)},
+                {IndexMap::along(int(value.ndim()), axis), {past_the_end, false}}, call);
+}
+
 array widen(const array& x, const Call& call) {
   return x.dtype() == mx::float16 || x.dtype() == mx::bfloat16 ? mx::astype(x, mx::float32, call)
                                                                : x;

@@ -19,6 +19,9 @@ array zeros_like(const array& like, const Call& call);
 // Adds dimensions of size 1 at `where` until the rank is `rank`.
 array pad_rank(const array& x, int rank, int where, const Call& call);
 
+// Each entry along `axis` gets the one that lies `steps` further on.
+array shifted(const array& value, int axis, int steps, Mode past_the_end, const Call& call);
+
 // Half precision becomes float32, so that a rule rounds only once.
 array widen(const array& x, const Call& call);
 Maybe widen(const Maybe& x, const Call& call);

@@ -11,6 +11,8 @@ namespace {
 // other, freeing a long chain does not recurse.
 std::vector<Lineage::Ptr>& unresolved = *new std::vector<Lineage::Ptr>;
 
+uint64_t made = 0;
+
 template <typename Items, typename Item>
 bool contains(const Items& items, const Item& item) {
   return std::find(items.begin(), items.end(), item) != items.end();
@@ -18,10 +20,13 @@ bool contains(const Items& items, const Item& item) {
 
 }  // namespace
 
-void put_in_order(Findings& findings) {
-  std::sort(findings.begin(), findings.end(),
-            [](const auto& a, const auto& b) { return a->number < b->number; });
-  findings.erase(std::unique(findings.begin(), findings.end()), findings.end());
+void add_findings(Findings& findings, const Findings& more) {
+  if (more.empty()) return;
+  Findings all;
+  std::set_union(findings.begin(), findings.end(), more.begin(), more.end(),
+                 std::back_inserter(all),
+                 [](const auto& a, const auto& b) { return a->number < b->number; });
+  findings = std::move(all);
 }
 
 Lineage::Ptr Lineage::of(std::vector<Ptr> parents, std::shared_ptr<Check> check,
@@ -34,7 +39,6 @@ Lineage::Ptr Lineage::of(std::vector<Ptr> parents, std::shared_ptr<Check> check,
     parents.erase(parents.begin());
   if (!check && parents.size() <= 1) return parents.empty() ? nullptr : parents[0];
 
-  static uint64_t made = 0;
   Ptr lineage = unresolved.emplace_back(std::make_shared<Lineage>());
   lineage->parents_ = std::move(parents);
   lineage->check_ = std::move(check);
@@ -43,14 +47,16 @@ Lineage::Ptr Lineage::of(std::vector<Ptr> parents, std::shared_ptr<Check> check,
   return lineage;
 }
 
+uint64_t Lineage::latest_number() { return made; }
+
 void Lineage::resolve_finished() {
-  for (const Ptr& lineage : unresolved) {
+  for (Ptr& lineage : unresolved) {
     bool is_ready = (!lineage->check_ || lineage->check_->is_finished()) &&
                     std::all_of(lineage->parents_.begin(), lineage->parents_.end(),
                                 [](const Ptr& parent) { return parent->is_resolved_; });
-    if (is_ready) lineage->resolve();
+    if (is_ready) std::exchange(lineage, nullptr)->resolve();
   }
-  std::erase_if(unresolved, [](const Ptr& lineage) { return lineage->is_resolved_; });
+  std::erase(unresolved, nullptr);
 }
 
 std::vector<Lineage::Ptr> Lineage::unresolved_in(const std::shared_ptr<ThreadChecks>& thread) {
@@ -61,12 +67,8 @@ std::vector<Lineage::Ptr> Lineage::unresolved_in(const std::shared_ptr<ThreadChe
 }
 
 void Lineage::resolve() {
-  for (const Ptr& parent : parents_) {
-    const Findings& inherited = parent->findings();
-    findings_.insert(findings_.end(), inherited.begin(), inherited.end());
-  }
-  if (check_ && check_->fault()) findings_.push_back(own_finding());
-  put_in_order(findings_);
+  for (const Ptr& parent : parents_) add_findings(findings_, parent->findings());
+  if (check_ && check_->fault()) add_findings(findings_, {own_finding()});
   parents_.clear();
   check_.reset();
   is_resolved_ = true;
@@ -78,11 +80,12 @@ std::shared_ptr<Finding> Lineage::own_finding() const {
   if (!subject.origin) return finding;
 
   Origin& origin = *subject.origin;
-  bool is_same_data = !origin.checked_data.owner_before(subject.data) &&
-                      !subject.data.owner_before(origin.checked_data);
-  // A primitive that finds it a second time belongs to another run of a compiled function.
-  if (!origin.latest || !is_same_data || contains(origin.finders, subject.primitive))
-    origin = {finding, subject.data, {}};
+  origin.is_reused |= subject.is_replay;
+  bool is_same_run =
+      origin.evaluation == check_->evaluation && !origin.data.owner_before(subject.data) &&
+      !subject.data.owner_before(origin.data) && !contains(origin.finders, subject.primitive);
+  if (!origin.latest || (origin.is_reused && !is_same_run))
+    origin = {origin.is_reused, finding, check_->evaluation, subject.data, {}};
   origin.finders.push_back(subject.primitive);
   return origin.latest;
 }

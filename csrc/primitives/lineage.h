@@ -14,7 +14,6 @@ struct Finding {
   uint64_t number;  // the lower of two was started first
   std::weak_ptr<ThreadChecks> thread;
   bool is_raised = false;
-  bool is_shown = false;  // in an error that its reader may have swallowed
   // The faults that its error named in notes. They are dismissed in every value that had both.
   std::vector<std::weak_ptr<Finding>> noted;
 };
@@ -41,6 +40,10 @@ class Lineage {
 
   // The faults that have not been raised, in the order of their checks. It has none until resolved.
   const Findings& findings();
+  bool is_resolved() const { return is_resolved_; }
+  // Lineages are numbered as they are made.
+  uint64_t number() const { return number_; }
+  static uint64_t latest_number();
   bool is_clean() { return is_resolved_ && findings().empty(); }
 
  private:
@@ -55,7 +58,7 @@ class Lineage {
   bool is_resolved_ = false;
 };
 
-// Sorts findings by their number and drops repeats.
-void put_in_order(Findings& findings);
+// Both are in the order of their numbers, and so is their union.
+void add_findings(Findings& findings, const Findings& more);
 
 }  // namespace mi

@@ -95,12 +95,9 @@ mx::Shape checked_shape(const std::string& op, const Dims& shape, mx::Dtype dtyp
   return {shape.begin(), shape.end()};
 }
 
-Node::Node(const Call& call) : mx::Primitive(call.stream), call_(call) {
-  // An op that is made after an error, such as a new derivative of a compiled function, must not
-  // count that error as its own.
-  Origin& origin = *call.origin;
-  if (origin.latest && origin.latest->is_raised) origin = {};
-}
+Node::Node(const Call& call) : mx::Primitive(call.stream), call_(call) {}
+
+void Node::note_transform() { call_.origin->is_reused |= std::exchange(was_transformed_, true); }
 
 void Node::set_defers_check(bool defers) {
   deferring_nodes_ += int(defers) - int(std::exchange(defers_check_, defers));
@@ -136,6 +133,7 @@ Arrays Node::apply(const std::function<std::shared_ptr<Node>(const Call&)>& make
                    {call.op, mx::default_stream(mx::Device::cpu), call.origin});
     }
   }
+  node->first_output_id_ = outputs[0].id();
   node->set_defers_check(!node->suspects().empty());
   return outputs;
 }
@@ -176,7 +174,8 @@ void Node::evaluate(const Arrays& inputs, Arrays& outputs) {
   std::shared_ptr<Check> check;
   if (defers_check_) {
     check = Evaluation::start_check(outputs[0]);
-    check->subject = {call_.origin, this, inputs[input_index(suspects()[0])].data_shared_ptr()};
+    check->subject = {call_.origin, this, outputs[0].id() != first_output_id_,
+                      inputs[input_index(suspects()[0])].data_shared_ptr()};
   }
   try {
     backend_ ? run_on_backend(inputs, outputs, check) : run_on_cpu(inputs, outputs, check);
@@ -242,6 +241,7 @@ std::vector<mx::Shape> Node::output_shapes(const Arrays& inputs) {
 
 Arrays Node::vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
                  const Arrays& outputs) {
+  note_transform();
   Operands gradients;
   if (is_inexact(type_of(dtypes_.back())))
     gradients = pull_back(spread(primals), cotangents, outputs);
@@ -260,6 +260,7 @@ Arrays Node::vjp(const Arrays& primals, const Arrays& cotangents, const std::vec
 }
 
 Arrays Node::jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) {
+  note_transform();
   Operands moved(operands_), result;
   for (int i = 0; i < operands_; ++i) {
     auto found = std::find(argnums.begin(), argnums.end(), input_index(i));
@@ -280,6 +281,7 @@ Arrays Node::jvp(const Arrays& primals, const Arrays& tangents, const std::vecto
 }
 
 std::pair<Arrays, std::vector<int>> Node::vmap(const Arrays& inputs, const std::vector<int>& axes) {
+  note_transform();
   Operands operands = spread(inputs);
   Dims ranks;
   for (int i = 0; i < int(operands.size()); ++i) {

@@ -90,6 +90,7 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   int input_index(int i) const;
   bool has(int i) const { return present_ >> i & 1; }
 
+  bool runs_on_cpu() const { return !backend_; }
   void allocate_new(array& out) const;
   // Takes over the buffer of a row-major input of the same size that nobody else holds.
   bool take_over(const array& input, array& out) const;
@@ -107,13 +108,16 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   void run_on_cpu(const Arrays& inputs, const Arrays& outputs, std::shared_ptr<Check> check);
   void run_on_backend(const Arrays& inputs, const Arrays& outputs, std::shared_ptr<Check> check);
   void set_defers_check(bool defers);
+  // A second transform may be of another run of a compiled function.
+  void note_transform();
 
   static inline std::atomic<int64_t> deferring_nodes_ = 0;
 
   int operands_ = 0;
   uint32_t present_ = 0;  // bit i stands for operand i
   std::vector<mx::Dtype> dtypes_;
-  bool defers_check_ = false;
+  bool defers_check_ = false, was_transformed_ = false;
+  uintptr_t first_output_id_ = 0;
   std::shared_ptr<Backend> backend_;  // null for the CPU kernels
 };
 

@@ -29,6 +29,11 @@ struct IndexMap {
     return {rank, indexed, dims_below(rank) & ~indexed, dims_below(rank)};
   }
 
+  // For indices into the flattened array.
+  static IndexMap flat_for(int array_rank, int index_rank) {
+    return {index_rank, dims_below(array_rank), 0, dims_below(index_rank), false, true};
+  }
+
   IndexMap batched() const {
     return {rank + 1, indexed_axes << 1, array_dims << 1 | 1, index_dims << 1 | 1, packed,
             flat,     batch_dims + 1};
@@ -68,6 +73,15 @@ struct ScanParams {
 // The operands have one rank, and `initial` has size 1 along the axis.
 array scan(const array& x, const Maybe& coefficients, const Maybe& initial, const Maybe& resets,
            const ScanParams& params, const Call& call);
+
+struct PairedScanParams {
+  ScanParams inner, outer;
+  bool scales_terms = false;
+  bool operator==(const PairedScanParams&) const = default;
+};
+// Each scan has the four operands of `scan`, in float32 or wider.
+array paired_scan(Operands inner, const Operands& outer, const PairedScanParams& params,
+                  const Call& call);
 
 array arange(uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype, const Call& call);
 // Counts from `start` through the dimensions `dims` of `like`. The others have size 1.

@@ -55,7 +55,7 @@ class Sample : public NodeWith<SampleParams> {
 
   std::vector<int> suspects() const override {
     std::vector<int> operands;
-    for (int i = kLogits; i < kKey; ++i) {
+    for (int i = kLogits; i < SampleJob::kKey; ++i) {
       if (has(i)) operands.push_back(i);
     }
     return operands;
@@ -88,10 +88,18 @@ class Sample : public NodeWith<SampleParams> {
   Arrays batched(const Operands& in) const override { return sample(in, params_, call_); }
 
  private:
-  array logprobs(Operands in) const {
-    array tokens = mx::expand_dims(sample(in, params_, call_)[0], -1, call_);
-    in[kKey].reset();
-    array removed = sample(in, params_, call_)[0], scaled = widen(*in[kLogits], call_);
+  array logprobs(const Operands& in) const {
+    // Which tokens are kept and drawn has no derivative.
+    Operands fixed = in;
+    for (Maybe& operand : fixed) {
+      if (operand) operand = mx::stop_gradient(*operand, call_);
+    }
+    array tokens = mx::expand_dims(sample(fixed, params_, call_)[0], -1, call_);
+    fixed[kKey].reset();
+    array removed = sample(fixed, params_, call_)[0];
+    // Relative to the largest logit, nothing overflows at a low temperature.
+    array scaled =
+        mx::subtract(widen(*in[kLogits], call_), mx::max(*fixed[kLogits], -1, true, call_), call_);
     if (const Maybe& temperature = in[kTemperature]) {
       array divisor = select(*temperature, *temperature, array(1.0f), call_);
       // A removed logit may be -inf, which would spoil the temperature's derivative.

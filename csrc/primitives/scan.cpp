@@ -1,12 +1,20 @@
 // One rule differentiates every scan. For y[t] = f(y[t-1], x[t]), tangents follow the affine scan
-// with coefficients df/dy, and cotangents follow it backwards. Neither divides.
-#include "primitives/composition.h"
+// with coefficients df/dy, and cotangents follow it backwards.
+#include "primitives/scans.h"
 
 namespace mi {
 
-namespace {
+using namespace scan_operands;
 
-enum Operand { kX, kCoefficients, kInitial, kResets };
+ScanJob scan_job(const Tensor* in, const Tensor& out, const ScanParams& params) {
+  auto view = [&](const Tensor& tensor) {
+    return tensor.broadcast_to(out.shape).with_last(params.axis);
+  };
+  return {view(in[kX]), view(in[kCoefficients]), view(in[kInitial]), view(in[kResets]), view(out),
+          params.fold,  params.reverse,          params.inclusive};
+}
+
+namespace {
 
 class Scan : public NodeWith<ScanParams> {
  public:
@@ -17,60 +25,55 @@ class Scan : public NodeWith<ScanParams> {
   std::vector<Dims> shapes(const Tensors& in) const override { return {common_shape(in)}; }
 
   void allocate(const Arrays& inputs, Arrays& outputs) const override {
-    if (!take_over(inputs[kX], outputs[0])) allocate_like(inputs[kX], outputs[0]);
+    // Metal assumes that buffers do not overlap, so only a store that needs its own load is sure to
+    // come after it.
+    bool may_overwrite = params_.inclusive || runs_on_cpu();
+    if (!may_overwrite || !take_over(inputs[kX], outputs[0])) allocate_like(inputs[kX], outputs[0]);
   }
 
   Job job(const Tensors& in, const Tensors& out) const override {
-    auto view = [&](const Tensor& tensor) {
-      return tensor.broadcast_to(out[0].shape).with_last(params_.axis);
-    };
-    return ScanJob{
-        view(in[kX]), view(in[kCoefficients]), view(in[kInitial]), view(in[kResets]), view(out[0]),
-        params_.fold, params_.reverse,         params_.inclusive};
+    return scan_job(in.data(), out[0], params_);
   }
 
   Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
-    Slopes slopes = slopes_at(in);
-    bool has_slopes = slopes.carry || in[kInitial];
-    array cotangent = has_slopes ? widen(cotangents[0], call_) : cotangents[0];
-    array zero(0, cotangent.dtype());
-    auto unless_reset = [&](const array& value) {
-      return in[kResets] ? select(*in[kResets], zero, value, call_) : value;
-    };
-    array positions = iota(cotangent, DimSet(1) << params_.axis, params_.reverse ? -1 : 1, call_);
-    auto next = [&](const Maybe& value, Mode mode) {
-      return value ? Maybe(along_axis(*value, positions, {mode, false})) : value;
-    };
-    auto first = [&](const array& value) {
-      array index({params_.reverse ? -1 : 0}, mx::Shape(value.ndim(), 1));
-      return along_axis(value, index, {Mode::fill, true});
-    };
-
-    array direct = zero;
+    bool rounds_once = params_.fold == Fold::sum && !in[kInitial];
+    array cotangent = rounds_once ? cotangents[0] : widen(cotangents[0], call_);
+    // An exclusive scan is the inclusive one a step later, with `initial` in its first place.
+    array direct(0, cotangent.dtype());
     if (!params_.inclusive) {
-      cotangent = unless_reset(cotangent);
+      cotangent = unless(in[kResets], cotangent);
       direct = first(cotangent);
-      cotangent = *next(cotangent, Mode::fill);
+      cotangent = next(cotangent, Mode::fill);
     }
-    Maybe carry = conjugate(slopes.carry);
-    array adjoint = linear_scan(cotangent, next(carry, Mode::clip), {},
-                                next(in[kResets], Mode::clip), !params_.reverse, true);
-    return {times(adjoint, conjugate(slopes.input)),
-            in[kCoefficients] ? Maybe(unless_reset(times(adjoint, conjugate(slopes.coefficient))))
-                              : std::nullopt,
-            in[kInitial] ? Maybe(mx::add(direct, first(unless_reset(times(adjoint, carry))), call_))
-                         : std::nullopt};
+    Gradients gradients = inclusive_gradients(widened(in), cotangent);
+    if (!in[kInitial]) return {gradients.x, gradients.coefficients};
+    array through_first = first(unless(in[kResets], *gradients.previous));
+    return {gradients.x, gradients.coefficients, mx::add(direct, through_first, call_)};
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
-    Slopes slopes = slopes_at(in);
-    array terms = times(widen(*tangents[kX], call_), slopes.input);
-    if (in[kCoefficients]) {
-      terms =
-          mx::add(terms, times(widen(*tangents[kCoefficients], call_), slopes.coefficient), call_);
+  Operands push_forward(const Operands& primals, const Operands& given) const override {
+    Operands in = widened(primals), tangents = widened(given);
+    auto follow = [&](const array& terms, const Maybe& coefficients) {
+      return scan(terms, coefficients, tangents[kInitial], in[kResets],
+                  linear(coefficients, params_.reverse, params_.inclusive), call_);
+    };
+    if (params_.fold == Fold::sum) return {follow(*tangents[kX], {})};
+    if (params_.fold == Fold::prod || params_.fold == Fold::affine) {
+      int factor = params_.fold == Fold::prod ? kX : kCoefficients;
+      array terms = unless(params_.fold == Fold::affine ? in[kResets] : Maybe(), *tangents[factor]);
+      array of_factors = paired_scan(
+          in, {terms, in[factor], tangents[kInitial], in[kResets]},
+          {exclusive(), linear(in[factor], params_.reverse, params_.inclusive), true}, call_);
+      if (params_.fold == Fold::prod) return {of_factors};
+      tangents[kInitial].reset();
+      return {mx::add(of_factors, follow(*tangents[kX], in[factor]), call_)};
     }
-    return {linear_scan(terms, slopes.carry, widen(tangents[kInitial], call_), in[kResets],
-                        params_.reverse, params_.inclusive)};
+    array tangent = params_.fold == Fold::logaddexp ? logaddexp_tangent(in, tangents)
+                                                    : extreme_tangent(in, tangents);
+    if (params_.inclusive) return {tangent};
+    array start = tangents[kInitial].value_or(array(0, tangent.dtype()));
+    array has_previous = previous(spread_like(array(true), tangent, call_));
+    return {unless(in[kResets], select(has_previous, previous(tangent), start, call_))};
   }
 
   Arrays batched(const Operands& in) const override {
@@ -80,51 +83,156 @@ class Scan : public NodeWith<ScanParams> {
   }
 
  private:
-  // The derivatives of y[t] by y[t-1], by x[t] and by the coefficient. A missing one is 1.
-  struct Slopes {
-    Maybe carry, input, coefficient;
+  // `previous` is the gradient of the state before each step. Only its first entry is used.
+  struct Gradients {
+    Maybe x, coefficients, previous;
   };
 
-  Slopes slopes_at(const Operands& in) const {
-    if (params_.fold == Fold::sum) return {};
-    array x = widen(*in[kX], call_);
-    Maybe coefficients = widen(in[kCoefficients], call_);
-    auto forward = [&](bool inclusive) {
-      return scan(x, coefficients, widen(in[kInitial], call_), in[kResets],
-                  {params_.fold, params_.axis, params_.reverse, inclusive}, call_);
-    };
-    if (params_.fold == Fold::logaddexp) {
-      array y = forward(true), zero(0, x.dtype());
-      y = select(mx::equal(y, array(-INFINITY, x.dtype()), call_), zero, y, call_);
-      array share = exp_nonpositive(mx::subtract(x, y, call_), call_);
-      return {mx::subtract(array(1, x.dtype()), share, call_), share};
+  Gradients inclusive_gradients(const Operands& in, const array& cotangent) const {
+    if (params_.fold == Fold::prod || params_.fold == Fold::affine)
+      return product_gradients(in, cotangent);
+    if (params_.fold == Fold::logaddexp) return logaddexp_gradients(in, cotangent);
+    if (params_.fold == Fold::sum) {
+      array sums = adjoint(cotangent, {}, in[kResets]);
+      return {sums, {}, sums};
     }
-    array previous = forward(false);
-    if (params_.fold == Fold::affine) return {coefficients, {}, previous};
-    if (params_.fold == Fold::prod) return {x, previous};
-    array holds =
-        params_.fold == Fold::max ? mx::greater(previous, x, call_) : mx::less(previous, x, call_);
-    return {mx::astype(holds, x.dtype(), call_),
-            mx::astype(mx::logical_not(holds, call_), x.dtype(), call_)};
+    // Choosing, unlike multiplying by 0, keeps an infinite cotangent from the entries that lost.
+    array wins = takes_over(in);
+    array sums = adjoint(cotangent, {}, wins);
+    return {select(wins, sums, array(0, sums.dtype()), call_), {}, unless(wins, sums)};
   }
 
-  array linear_scan(const array& terms, const Maybe& coefficients, const Maybe& initial,
-                    const Maybe& resets, bool reverse, bool inclusive) const {
-    return scan(terms, coefficients, initial, resets,
-                {coefficients ? Fold::affine : Fold::sum, params_.axis, reverse, inclusive}, call_);
+  // A state and its adjoint may each be out of range where their product is not.
+  Gradients product_gradients(Operands in, const array& cotangent) const {
+    for (int i : {kX, kCoefficients, kInitial}) {
+      if (in[i]) in[i] = mx::conjugate(*in[i], call_);
+    }
+    const array& factors = *in[params_.fold == Fold::prod ? kX : kCoefficients];
+    Operands backwards = adjoint_operands(cotangent, factors, in[kResets]);
+    auto times_adjoint = [&](const Operands& inner, const ScanParams& params) {
+      return paired_scan(inner, backwards, {params, linear(factors, !params_.reverse, true)},
+                         call_);
+    };
+    array of_factors = times_adjoint(in, exclusive());
+    Maybe previous;
+    if (in[kInitial])
+      previous = times_adjoint({factors, {}, {}, {}}, {Fold::prod, params_.axis, params_.reverse});
+    if (params_.fold == Fold::prod) return {of_factors, {}, previous};
+    return {adjoint(cotangent, factors, in[kResets]), unless(in[kResets], of_factors), previous};
   }
 
-  array along_axis(const array& value, const array& positions, Bounds bounds) const {
-    return gather(value, {positions}, {IndexMap::along(int(value.ndim()), params_.axis), bounds},
-                  call_);
+  // Where an entry becomes the running minimum or maximum.
+  array takes_over(const Operands& in) const {
+    array before = scan(*in[kX], {}, in[kInitial], in[kResets], exclusive(), call_);
+    return mx::logical_not(params_.fold == Fold::max ? mx::greater(before, *in[kX], call_)
+                                                     : mx::less(before, *in[kX], call_),
+                           call_);
   }
 
-  array times(const array& value, const Maybe& slope) const {
-    return slope ? mx::multiply(value, *slope, call_) : value;
+  array extreme_tangent(const Operands& in, const Operands& tangents) const {
+    array wins = takes_over(in);
+    return scan(select(wins, *tangents[kX], array(0, tangents[kX]->dtype()), call_), {},
+                tangents[kInitial], wins, linear({}, params_.reverse, true), call_);
   }
 
-  Maybe conjugate(const Maybe& slope) const {
-    return slope ? Maybe(mx::conjugate(*slope, call_)) : slope;
+  // y = top + log(sum), where top is the running maximum and sum[t] = decay[t] * sum[t-1] +
+  // weight[t]. A large y itself has no bits left to tell the entries' shares.
+  struct Softmax {
+    array weights, decays, sums;
+    Maybe initial_weight;
+  };
+
+  Softmax running_softmax(const Operands& in) const {
+    auto finite = [&](const array& value) {
+      array largest(mx::finfo(value.dtype()).max, value.dtype());
+      return mx::clip(value, mx::negative(largest, call_), largest, call_);
+    };
+    auto top_of = [&](const array& value) {
+      return mx::stop_gradient(mx::real(value, call_), call_);
+    };
+    auto ratio = [&](const array& low, const array& high) {
+      return mx::astype(exp_nonpositive(mx::subtract(low, high, call_), call_), in[kX]->dtype(),
+                        call_);
+    };
+    array x = finite(*in[kX]);
+    Maybe initial_top, initial_weight;
+    if (in[kInitial]) {
+      array initial = finite(*in[kInitial]);
+      initial_top = top_of(initial);
+      initial_weight = ratio(initial, *initial_top);
+    }
+    auto tops = [&](bool inclusive) {
+      return scan(top_of(x), {}, initial_top, in[kResets],
+                  {Fold::max, params_.axis, params_.reverse, inclusive}, call_);
+    };
+    array top = tops(true), weights = ratio(x, top), decays = ratio(tops(false), top);
+    array sums = scan(weights, decays, initial_weight, in[kResets],
+                      linear(decays, params_.reverse, true), call_);
+    return {weights, decays, sums, initial_weight};
+  }
+
+  Gradients logaddexp_gradients(const Operands& in, const array& cotangent) const {
+    auto [weights, decays, sums, initial_weight] = running_softmax(in);
+    array of_sums =
+        adjoint(mx::divide(cotangent, mx::conjugate(sums, call_), call_), decays, in[kResets]);
+    auto times = [&](const array& slope) {
+      return mx::multiply(of_sums, mx::conjugate(slope, call_), call_);
+    };
+    if (!initial_weight) return {times(weights)};
+    return {times(weights), {}, times(mx::multiply(decays, *initial_weight, call_))};
+  }
+
+  array logaddexp_tangent(const Operands& in, const Operands& tangents) const {
+    auto [weights, decays, sums, initial] = running_softmax(in);
+    if (initial) initial = mx::multiply(*initial, *tangents[kInitial], call_);
+    array moved = scan(mx::multiply(weights, *tangents[kX], call_), decays, initial, in[kResets],
+                       linear(decays, params_.reverse, true), call_);
+    return mx::divide(moved, sums, call_);
+  }
+
+  // The scan that carries cotangents back through steps with these coefficients and resets.
+  Operands adjoint_operands(const array& cotangent, const Maybe& coefficients,
+                            const Maybe& resets) const {
+    auto of_next_step = [&](const Maybe& value) -> Maybe {
+      if (!value) return value;
+      // The last step has no next one, and an infinity in its place would give NaN. But a value
+      // that is broadcast along the axis must stay as it is.
+      bool may_broadcast = value->shape(params_.axis) == 1 || is_tracing_shapeless();
+      return next(*value, may_broadcast ? Mode::clip : Mode::fill);
+    };
+    return {cotangent, of_next_step(coefficients), {}, of_next_step(resets)};
+  }
+  array adjoint(const array& cotangent, const Maybe& coefficients, const Maybe& resets) const {
+    Operands in = adjoint_operands(cotangent, coefficients, resets);
+    return scan(cotangent, in[kCoefficients], {}, in[kResets],
+                linear(coefficients, !params_.reverse, true), call_);
+  }
+
+  ScanParams linear(const Maybe& coefficients, bool reverse, bool inclusive) const {
+    return {coefficients ? Fold::affine : Fold::sum, params_.axis, reverse, inclusive};
+  }
+  ScanParams exclusive() const { return {params_.fold, params_.axis, params_.reverse, false}; }
+
+  Operands widened(Operands operands) const {
+    for (int i : {kX, kCoefficients, kInitial}) operands[i] = widen(operands[i], call_);
+    return operands;
+  }
+
+  array unless(const Maybe& flags, const array& value) const {
+    return flags ? select(*flags, array(0, value.dtype()), value, call_) : value;
+  }
+
+  // These count steps in the direction of the scan.
+  array next(const array& value, Mode past_the_end) const {
+    return shifted(value, params_.axis, params_.reverse ? -1 : 1, past_the_end, call_);
+  }
+  array previous(const array& value) const {
+    return shifted(value, params_.axis, params_.reverse ? 1 : -1, Mode::fill, call_);
+  }
+  array first(const array& value) const {
+    array index({params_.reverse ? -1 : 0}, mx::Shape(value.ndim(), 1));
+    return gather(value, {index},
+                  {IndexMap::along(int(value.ndim()), params_.axis), {Mode::fill, true}}, call_);
   }
 };
 

@@ -117,7 +117,10 @@ class Scatter : public IndexingNode<ScatterParams> {
   }
 
   array times(const array& value, const array& slope) const {
-    return mx::multiply(widen(value, call_), slope, call_);
+    array product = mx::multiply(widen(value, call_), slope, call_);
+    if (params_.fold == Fold::prod) return product;
+    // What lost a minimum or maximum gets nothing, even of an infinite cotangent.
+    return select(slope, product, array(0, product.dtype()), call_);
   }
 
   // Flags the updates that no later one overwrites, by scattering their numbers. Dimensions that
@@ -139,44 +142,54 @@ class Scatter : public IndexingNode<ScatterParams> {
 
   // The derivative of each slot by its old value, and by each update that lands in it.
   std::pair<array, array> slopes(const Operands& in, const array& result) const {
-    array a = widen(*in[kArray], call_), updates = widen(*in[kUpdates], call_);
+    return params_.fold == Fold::prod ? product_slopes(in, result) : shares_of_ties(in, result);
+  }
+
+  std::pair<array, array> shares_of_ties(const Operands& in, const array& result) const {
+    array best = mx::stop_gradient(widen(result, call_), call_), one(1, best.dtype());
+    auto ties_with = [&](const array& value, const array& winner) {
+      return mx::astype(mx::equal(widen(value, call_), winner, call_), best.dtype(), call_);
+    };
+    array a_ties = ties_with(*in[kArray], best);
+    array update_ties = ties_with(*in[kUpdates], at_updates(best, in));
+    array ties = into(a_ties, update_ties, Fold::sum, params_.include_self, in);
+    array share = mx::divide(one, select(ties, ties, one, call_), call_);
+    return {mx::multiply(a_ties, share, call_),
+            mx::multiply(update_ties, at_updates(share, in), call_)};
+  }
+
+  // An update's slope is the product of the other factors in its slot. With the updates sorted by
+  // slot, that is the product of those before it times the product of those after it. Dividing the
+  // whole product instead would fail at zeros and infinities, and where it is out of range.
+  std::pair<array, array> product_slopes(const Operands& in, const array& result) const {
+    array a = spread_like(widen(*in[kArray], call_), result, call_);
     array zero(0, a.dtype()), one(1, a.dtype());
+    // Slots count from 1, so that dropped updates have 0. They may be NaN, which must go no
+    // further.
+    array slots = at_updates(iota(result, dims_below(int(result.ndim())), 1, call_), in);
+    array factors = select(slots, widen(*in[kUpdates], call_), one, call_);
+    array old_values = at_updates(params_.include_self ? a : spread_like(one, a, call_), in);
 
-    auto folded = [&](const array& base, const array& values, Fold fold) {
-      return into(base, values, fold, params_.include_self, in);
+    Arrays sorted = sort(mx::flatten(slots, call_), SortParams{}, call_);
+    const array &order = sorted[0], &is_first = sorted[1];
+    array is_last = shifted(is_first, 0, 1, Mode::wrap, call_);
+    IndexMap flat = IndexMap::flat_for(int(slots.ndim()), 1);
+    auto by_slot = [&](const array& values) {
+      return gather(values, {order}, {flat, kDrop}, call_);
     };
-    auto choose = [&](const array& flags, const array& x, const array& y) {
-      return select(flags, x, y, call_);
-    };
-    auto equal = [&](const array& x, const array& y) { return mx::equal(x, y, call_); };
-    auto count = [&](const array& flags) { return mx::astype(flags, a.dtype(), call_); };
+    array in_order = by_slot(factors);
+    array others =
+        paired_scan({in_order, {}, {}, is_first},
+                    {select(is_last, by_slot(old_values), zero, call_),
+                     shifted(in_order, 0, 1, Mode::clip, call_),
+                     {},
+                     is_last},
+                    {{Fold::prod, 0, false, false}, {Fold::affine, 0, true, true}}, call_);
 
-    if (params_.fold != Fold::prod) {
-      array best = mx::stop_gradient(widen(result, call_), call_);
-      array a_ties = count(equal(a, best)),
-            update_ties = count(equal(updates, at_updates(best, in)));
-      array ties = folded(a_ties, update_ties, Fold::sum);
-      array share = mx::divide(one, choose(ties, ties, one), call_);
-      return {times(a_ties, share), times(update_ties, at_updates(share, in))};
-    }
-
-    // A dropped update may be NaN, which must not reach its own slope.
-    updates = choose(at_updates(spread_like(array(true), a, call_), in), updates, one);
-    // The product of the other factors, with zeros kept out of the division. A lone zero among
-    // them enters as itself, not as a constant, so that second derivatives are right too.
-    array nonzero = folded(choose(a, a, one), choose(updates, updates, one), Fold::prod);
-    array zeros = folded(count(equal(a, zero)), count(equal(updates, zero)), Fold::sum);
-    array zero_sum = folded(choose(a, zero, a), choose(updates, zero, updates), Fold::sum);
-    auto others = [&](const array& own, const array& product, const array& number,
-                      const array& sum) {
-      array other_zeros = mx::subtract(number, count(equal(own, zero)), call_);
-      array lone_zero = mx::subtract(sum, choose(own, zero, own), call_);
-      array factor = choose(other_zeros, choose(equal(other_zeros, one), lone_zero, zero), one);
-      return times(mx::divide(product, choose(own, own, one), call_), factor);
-    };
-    return {
-        others(a, nonzero, zeros, zero_sum),
-        others(updates, at_updates(nonzero, in), at_updates(zeros, in), at_updates(zero_sum, in))};
+    ScatterParams unsort{flat, kDrop, Fold::assign, true, true};
+    array ones = spread_like(one, a, call_);
+    return {params_.include_self ? into(ones, factors, Fold::prod, true, in) : ones,
+            scatter(zeros_like(factors, call_), {order}, others, unsort, call_)};
   }
 };
 

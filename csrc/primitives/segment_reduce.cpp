@@ -177,10 +177,11 @@ class SegmentReduce : public NodeWith<SegmentParams> {
     if (!in[kRows]) {
       gradients[kData] = per_entry;
     } else if (params_.batch_dims > 0 || is_tracing_shapeless()) {
+      // A batch of weights or offsets may share both the table and the rows.
       gradients[kData] = scatter(
-          spread_like(array(0, per_entry.dtype()), data, call_), {aligned(*in[kRows], data)},
-          per_entry, {IndexMap::along(int(data.ndim()), params_.axis), params_.bounds, Fold::sum},
-          call_);
+          spread_like(array(0, per_entry.dtype()), data, call_),
+          {spread_like(aligned(*in[kRows], data), per_entry, call_)}, per_entry,
+          {IndexMap::along(int(data.ndim()), params_.axis), params_.bounds, Fold::sum}, call_);
     } else {
       // Grouping the entries by row makes this another fused reduction, with no gathered temporary.
       Arrays groups = sort(*in[kRows], {data.shape(params_.axis), params_.bounds}, call_);

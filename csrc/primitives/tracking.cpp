@@ -1,5 +1,9 @@
 #include "primitives/tracking.h"
 
+#include <pthread.h>
+
+#include <unordered_set>
+
 #include "primitives/node.h"
 
 namespace mi {
@@ -14,7 +18,6 @@ struct DescriptorAccess {
   friend const auto& descriptor_of(const array& a) { return a.*kMember; }
 };
 template struct DescriptorAccess<&array::array_desc_>;
-using Descriptor = std::decay_t<decltype(descriptor_of(std::declval<array>()))>::element_type;
 
 // The computed arrays that may depend on a fault, by id.
 auto& tracked = *new std::unordered_map<uintptr_t, TrackedArray>;
@@ -66,34 +69,35 @@ std::vector<Lineage::Ptr> finished_untracked(const std::shared_ptr<ThreadChecks>
 
 Findings findings_of(const std::vector<Lineage::Ptr>& lineages) {
   Findings all;
-  for (const Lineage::Ptr& lineage : lineages) {
-    const Findings& some = lineage->findings();
-    all.insert(all.end(), some.begin(), some.end());
-  }
-  put_in_order(all);
+  for (const Lineage::Ptr& lineage : lineages) add_findings(all, lineage->findings());
   return all;
 }
 
 // One error answers for all the faults of those `values` that have `first`. Otherwise a training
 // step with a bad token in both its inputs and its labels would fail the next step too.
-Faults take(std::shared_ptr<Finding> first, std::vector<Lineage::Ptr> values) {
+Findings with_companions(std::shared_ptr<Finding> first, std::vector<Lineage::Ptr> values) {
   std::erase_if(values, [&](const Lineage::Ptr& value) {
     return std::count(value->findings().begin(), value->findings().end(), first) == 0;
   });
-  Findings others = findings_of(values);
-  std::erase(others, first);
-  first->is_raised = true;
-  first->noted.assign(others.begin(), others.end());
-
-  // A fault that another value has by itself is still that value's to raise.
-  Findings elsewhere = others.empty() ? Findings{} : findings_of(held_lineages());
-  Faults faults = {first->fault};
-  for (const auto& other : others) {
-    faults.push_back(other->fault);
-    other->is_raised = std::count(elsewhere.begin(), elsewhere.end(), other) == 0;
-  }
+  Findings faults = findings_of(values);
+  std::erase(faults, first);
+  faults.insert(faults.begin(), first);
   return faults;
 }
+
+// A thread that never reads must not pile up the faults of results that it has discarded.
+void keep_first_faults(std::vector<Lineage::Ptr>& lineages) {
+  constexpr int kMostKept = 16;
+  int kept = 0;
+  std::erase_if(lineages, [&](const Lineage::Ptr& lineage) {
+    return lineage->is_clean() || (lineage->is_resolved() && ++kept > kMostKept);
+  });
+}
+
+// A forked child has none of the threads that would finish its parent's checks.
+uint64_t last_before_fork = 0;
+[[maybe_unused]] const int kWatchesForks =
+    pthread_atfork(nullptr, nullptr, [] { last_before_fork = Lineage::latest_number(); });
 
 }  // namespace
 
@@ -112,20 +116,22 @@ Evaluation::Evaluation(const Arrays& roots) : outer_(std::exchange(current_evalu
   auto is_lazy = [](const array& a) { return a.status() == array::Status::unscheduled; };
   if (std::none_of(roots.begin(), roots.end(), is_lazy)) return;
   forget_what_is_settled();
-  std::erase_if(ThreadChecks::current()->since_last_read, std::mem_fn(&Lineage::is_clean));
+  keep_first_faults(ThreadChecks::current()->since_last_read);
+  static uint64_t evaluations = 0;
+  number_ = ++evaluations;
   for (const array& root : roots) trace(root);
+  // Another thread may read one of these before the evaluation has ended.
+  for (const auto& [id, shared] : shared_) {
+    if (shared.lineage) tracked.insert_or_assign(id, shared);
+  }
 }
 
 Evaluation::~Evaluation() {
   current_evaluation = outer_;
-  // If the evaluation failed, some kernels never ran and some arrays are still lazy.
+  // If the evaluation failed, some kernels never ran. Their arrays will be traced again.
   for (auto& [id, check] : checks_) {
     if (!check->has_started) check->abandon();
-  }
-  for (auto& [id, shared] : shared_) {
-    if (!shared.lineage) continue;
-    auto held = std::static_pointer_cast<const Descriptor>(shared.array.lock());
-    if (held && held->status != array::Status::unscheduled) tracked.emplace(id, shared);
+    check->is_submitted = true;
   }
 }
 
@@ -169,6 +175,7 @@ Lineage::Ptr Evaluation::derive(const array& a, std::vector<Lineage::Ptr> parent
   if (node && node->defers_check()) {
     const array& first_output = a.sibling_position() == 0 ? a : a.siblings()[0];
     auto check = checks_[first_output.id()] = std::make_shared<Check>();
+    check->evaluation = number_;
     lineage = Lineage::of(std::move(parents), check, ThreadChecks::current());
     ThreadChecks::current()->since_last_read.push_back(lineage);
   } else {
@@ -201,16 +208,19 @@ bool is_ready(const array& a) {
   return lineage->is_clean();
 }
 
-Faults faults_of_read(const Arrays& arrays, bool keeps) {
+Findings faults_of_read(const Arrays& arrays) {
   const auto& thread = ThreadChecks::current();
   thread->since_last_read.clear();
   std::vector<Lineage::Ptr> values;
   for (const array& a : arrays) {
+    if (a.status() == array::Status::unscheduled) continue;
     if (Lineage::Ptr lineage = lineage_of(a)) values.push_back(lineage);
   }
   if (!values.empty()) {
     Lineage::resolve_finished();
-    if (auto checks = Lineage::unfinished_checks(values); !checks.empty()) {
+    auto checks = Lineage::unfinished_checks(values);
+    std::erase_if(checks, [](const auto& check) { return !check->is_submitted; });
+    if (!checks.empty()) {
       host().without_gil([&] {
         // The arrays are computed by now, and so are all that they depend on.
         for (array a : arrays) {
@@ -224,15 +234,12 @@ Faults faults_of_read(const Arrays& arrays, bool keeps) {
   for (const Lineage::Ptr& lineage : finished_untracked(thread)) values.push_back(lineage);
 
   for (const Lineage::Ptr& value : values) {
-    if (value->findings().empty()) continue;
-    std::shared_ptr<Finding> first = value->findings()[0];
-    first->is_shown = true;
-    return keeps ? Faults{first->fault} : take(first, values);
+    if (!value->findings().empty()) return with_companions(value->findings()[0], values);
   }
   return {};
 }
 
-Faults faults_of_thread(bool waits) {
+Findings faults_of_thread(bool waits) {
   const auto& thread = ThreadChecks::current();
   std::vector<Lineage::Ptr> values = finished_untracked(thread);
   if (waits) {
@@ -241,20 +248,32 @@ Faults faults_of_thread(bool waits) {
   }
   for (const Lineage::Ptr& lineage : held_lineages()) values.push_back(lineage);
   for (const auto& finding : findings_of(values)) {
-    if (finding->thread.lock() == thread) return take(finding, values);
+    if (finding->thread.lock() == thread) return with_companions(finding, values);
   }
   return {};
 }
 
-Faults unread_faults() {
-  std::vector<Lineage::Ptr> values = finished_untracked(ThreadChecks::current());
-  wait_for(held_lineages());
-  for (const Lineage::Ptr& lineage : held_lineages()) values.push_back(lineage);
-  Faults faults;
-  for (const auto& finding : findings_of(values)) {
-    if (!finding->is_shown) faults.push_back(finding->fault);
-  }
-  return faults;
+void mark_raised(const Findings& faults) {
+  faults[0]->is_raised = true;
+  faults[0]->noted.assign(faults.begin() + 1, faults.end());
+  if (faults.size() == 1) return;
+  // A fault that another value has by itself is still that value's to raise.
+  Findings held = findings_of(held_lineages());
+  std::unordered_set<std::shared_ptr<Finding>> elsewhere(held.begin(), held.end());
+  for (const auto& fault : faults) fault->is_raised |= !elsewhere.contains(fault);
+}
+
+Findings unread_faults() {
+  auto held_by_this_process = [] {
+    std::vector<Lineage::Ptr> held = held_lineages();
+    std::erase_if(held, [](const auto& lineage) { return lineage->number() <= last_before_fork; });
+    return held;
+  };
+  wait_for(held_by_this_process());
+  std::vector<Lineage::Ptr> values = held_by_this_process();
+  for (const Lineage::Ptr& lineage : finished_untracked(ThreadChecks::current()))
+    values.push_back(lineage);
+  return findings_of(values);
 }
 
 }  // namespace mi

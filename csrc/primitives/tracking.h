@@ -30,7 +30,7 @@ struct TrackedArray {
 };
 
 // Lives around one call that makes MLX evaluate `roots`. It reads the graph beforehand, and
-// afterwards leaves a lineage on each array that is still held and depends on a check.
+// leaves a lineage on each array that depends on a check and may outlive the call.
 class Evaluation {
  public:
   explicit Evaluation(const std::vector<mx::array>& roots);
@@ -45,6 +45,7 @@ class Evaluation {
   Lineage::Ptr derive(const mx::array& a, std::vector<Lineage::Ptr> parents);
 
   Evaluation* outer_;
+  uint64_t number_ = 0;
   // By array id. `shared_` has the arrays that more than their one consumer holds.
   std::unordered_map<uintptr_t, TrackedArray> shared_;
   std::unordered_map<uintptr_t, std::shared_ptr<Check>> checks_;
@@ -58,14 +59,15 @@ bool is_ready(const mx::array& a);
 
 // Each of these gives the fault to raise, followed by those that its error should mention. It
 // gives nothing if all is well.
-using Faults = std::vector<Fault>;
-// For arrays that have just been read. With `keeps`, the next read raises the same fault again.
-Faults faults_of_read(const std::vector<mx::array>& arrays, bool keeps);
+Findings faults_of_read(const std::vector<mx::array>& arrays);
 // For what this thread has computed and still holds. With `waits`, also for its work in flight
 // and for all that it has started since it last read a value.
-Faults faults_of_thread(bool waits);
+Findings faults_of_thread(bool waits);
 
-// The faults, of any thread, whose results are still held and were never read.
-Faults unread_faults();
+// Until this is called on them, the next read gives the same faults again.
+void mark_raised(const Findings& faults);
+
+// The faults of this process whose results are still held and were never read.
+Findings unread_faults();
 
 }  // namespace mi

@@ -38,7 +38,12 @@ MI_FUNC uint32_t shortlist_size(Filters filters, uint32_t vocabulary) {
 }
 
 // No state of a scan, with its flag, is larger.
-MI_CONSTANT uint32_t kLinkBytes = 20;
+MI_CONSTANT uint32_t kLinkBytes = 28;
+// A partial result of a pyramid is larger than its value by at most this: a count, and an exponent.
+MI_CONSTANT uint32_t kPartialExtraBytes = 8;
+// The spans of one scan are folded in blocks of this many.
+MI_CONSTANT uint32_t kSpanBlock = 32;
+MI_CONSTANT uint32_t kMostSpanBlocks = 64;
 
 // An iteration space, in row-major order.
 struct Walk {
@@ -98,12 +103,22 @@ struct ArangeArgs {
   int32_t unused;
 };
 
-enum ScanOperand { kScanOut, kScanX, kScanCoefficients, kScanInitial, kScanResets };
+enum ScanOperand {
+  kScanOut,
+  kScanX,
+  kScanCoefficients,
+  kScanInitial,
+  kScanResets,
+  kScanPaired,
+  kScanOperands
+};
 struct ScanArgs {
-  LineArgs<5> on;
+  LineArgs<kScanOperands> on;
   int64_t span;    // the pieces of a threadgroup, or the steps of a thread
   int64_t period;  // unless 0, a line joins several of this length
   int32_t has_totals, inclusive;
+  Pairing pairing;
+  int32_t unused;
 };
 
 // Partial results over `tile` entries, then over kFanIn times as many, and so on, for each line.

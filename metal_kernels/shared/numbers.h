@@ -62,6 +62,7 @@ struct Number {
   static MI_FUNC T lowest() { return Extremes<T>::lowest(); }
   static MI_FUNC T log_zero() { return lowest(); }
   static MI_FUNC T divide(T value, int64_t count) { return value / T(count); }
+  static MI_FUNC T scale(T value, float factor) { return value * T(factor); }
 };
 
 template <>
@@ -72,6 +73,9 @@ struct Number<Complex> {
   static MI_FUNC Complex log_zero() { return {-infinity(), 0.0f}; }
   static MI_FUNC Complex divide(Complex value, int64_t count) {
     return {value.re / float(count), value.im / float(count)};
+  }
+  static MI_FUNC Complex scale(Complex value, float factor) {
+    return {value.re * factor, value.im * factor};
   }
 };
 

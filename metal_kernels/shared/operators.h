@@ -107,12 +107,14 @@ MI_FUNC typename Op::State identity() {
   return Op::lift(Op::neutral(), Number<typename Op::Value>::of(1));
 }
 
-// Kahan summation: returns the new sum and the rounding error that it still owes.
+// Kahan summation: returns the new sum and the rounding error that it still owes. That error is
+// exact whichever is larger, so adding a zero next leaves the sum where it is.
 template <typename V>
 MI_FUNC Pair<V, V> add_compensated(V sum, V error, V term) {
   V corrected = term - error;
   V next = sum + corrected;
-  V lost = (next - sum) - corrected;
+  V added = next - sum;
+  V lost = ((next - added) - sum) + (added - corrected);
   V finite = lost - lost;
   return {next, finite == finite ? lost : V{}};
 }

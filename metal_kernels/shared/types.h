@@ -40,6 +40,10 @@ MI_FUNC Type accumulator_of(Fold fold, Type type) {
   return width_of(type) == 8 ? Type::u64 : Type::u32;
 }
 
+// What a scan does with its products, which it keeps in a wider range than their type has. See
+// PairedScanJob.
+enum class Pairing : int32_t { none, keeps_results, scales_results, scales_terms };
+
 // The bits that are all clear in a zero of either sign.
 MI_FUNC uint64_t magnitude_bits(Type type) {
   if (type == Type::c64) return 0x7fffffff7fffffffUL;

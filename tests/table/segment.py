@@ -51,7 +51,9 @@ def segment_softmax(data, offsets, *, axis=0, mode="raise"):
         return np.append(update(np.zeros(shape), slots, x, reduce, include_self=False), 0)[slots]
 
     powers = np.exp(widen(data) - over_segment(data, "max"))
-    return np.where(slots == SKIPPED, 0, powers / over_segment(powers, "sum")).astype(data.dtype)
+    powers = np.where(widen(data) == -np.inf, 0, powers)
+    sums = over_segment(powers, "sum")
+    return np.where((slots == SKIPPED) | (sums == 0), 0, powers / sums).astype(data.dtype)
 
 
 def build_segment_softmax(g, shape, axis):

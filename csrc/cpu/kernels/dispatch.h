@@ -79,10 +79,23 @@ MI_FUNC auto with_reduction(Fold fold, F f) {
   }
 }
 
-// accumulator_of, at compile time.
+// Whether Op multiplies floats. Such a product may leave the range of its type and come back, so it
+// is kept in double. Unless it is taken in order, it may leave even that.
+template <template <typename> class Op, typename S>
+inline constexpr bool kMultipliesFloats =
+    !std::is_integral_v<S> && (kIsOperator<Op, Prod> || kIsOperator<Op, Affine>);
+
+// Whether Op adds floats. Regrouping them can overflow where the running sum does not, so a result
+// that is not finite is computed again in order.
+template <template <typename> class Op, typename S>
+inline constexpr bool kAddsFloats = !std::is_integral_v<S> && kIsOperator<Op, Sum>;
+
+// accumulator_of at compile time, but for products of floats.
 template <template <typename> class Op, typename S>
 auto accumulator() {
-  if constexpr (!std::is_integral_v<S>) {
+  if constexpr (kMultipliesFloats<Op, S>) {
+    return std::conditional_t<kIsComplex<S>, WideComplex, double>();
+  } else if constexpr (!std::is_integral_v<S>) {
     return std::conditional_t<kIsHalf<S>, float, S>();
   } else if constexpr (kIsOperator<Op, Min> || kIsOperator<Op, Max>) {
     return std::conditional_t<(sizeof(S) < 4), int32_t, S>();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__x86_64__)
 #pragma GCC diagnostic push
@@ -37,6 +38,7 @@ using Pack = typename PackOf<T, kCount>::type;
 
 inline constexpr int kFloatLanes = kVectorBytes / 4;
 using Floats = Pack<float, kFloatLanes>;
+using Doubles = Pack<double, kFloatLanes / 2>;
 using Ints = Pack<int32_t, kFloatLanes>;
 using Words = Pack<uint32_t, kFloatLanes>;
 using Shorts = Pack<uint16_t, kFloatLanes>;
@@ -130,6 +132,17 @@ MI_FUNC bool any(Mask mask) {
 }
 MI_FUNC bool any(bool flag) { return flag; }
 
+// Whether a number, or any lane of a vector, is infinite or NaN.
+template <typename V>
+MI_FUNC bool any_non_finite(V values) {
+#if defined(__AVX512F__)
+  constexpr int kNanOrInfinite = 0x99;
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_fpclass_ps_mask(values, kNanOrInfinite);
+  if constexpr (std::is_same_v<V, Doubles>) return _mm512_fpclass_pd_mask(values, kNanOrInfinite);
+#endif
+  return any(values - values != V{});
+}
+
 // For each byte value, the places of its set bits.
 struct BitPlaces {
   int32_t of[256][8] = {};
@@ -198,6 +211,16 @@ MI_FUNC Words widen_shorts(Shorts shorts) {
   return Words(_mm256_cvtepu16_epi32(__m128i(shorts)));
 #else
   return __builtin_convertvector(shorts, Words);
+#endif
+}
+
+MI_FUNC Doubles widen_floats(Pack<float, kFloatLanes / 2> floats) {
+#if defined(__AVX512F__)
+  return _mm512_cvtps_pd(floats);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(floats);
+#else
+  return __builtin_convertvector(floats, Doubles);
 #endif
 }
 

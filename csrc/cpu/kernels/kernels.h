@@ -10,6 +10,7 @@ bool run(const GatherJob& job);
 bool run(const ScatterJob& job);
 bool run(const SelectJob& job);
 bool run(const ScanJob& job);
+bool run(const PairedScanJob& job);
 bool run(const ArangeJob& job);
 bool run(const SegmentJob& job);
 bool run(const SegmentIdsJob& job);

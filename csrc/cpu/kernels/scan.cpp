@@ -9,15 +9,19 @@ namespace {
 
 enum Operand { kOut, kX, kCoefficients, kInitial, kResets };
 
-template <template <typename> class Op, typename T>
+// Accumulators have type T, and blocks are staged as S.
+template <template <typename> class Op, typename T, typename S = T>
 class Scan {
-  using Loops = ScanLoops<Op, T>;
+  using Loops = ScanLoops<Op, T, S>;
   using V = Vector<T>;
   using Carry = typename Loops::Carry;
 
  public:
-  explicit Scan(const ScanJob& job)
+  // `paired` is laid out like the output, and holds the results of a PairedScanJob's inner scan.
+  explicit Scan(const ScanJob& job, Pairing pairing = Pairing::none, S* paired = nullptr)
       : job_(job),
+        pairing_(pairing),
+        paired_(paired),
         operands_{&job.out, &job.x, &job.coefficients, &job.initial, &job.resets},
         lines_(in_memory_order(space_of(operands_, 0, job.out.rank() - 1))),
         axis_(space_of(operands_, job.out.rank() - 1, job.out.rank())[0]),
@@ -30,8 +34,9 @@ class Scan {
     if (!strided && are_packed_short_lines()) return along_short_lines();
     if (strided && are_packed_short_steps()) return down();
     if (strided ? width >= 4 : axis_.size < 8 && width > axis_.size) return across();
-    bool regroups = !Loops::kAffine && (std::is_integral_v<T> || !kIsOperator<Op, Prod>);
-    if (regroups && !job_.resets && lines < 4 && axis_.size >= 4 * kChunk) return along_in_chunks();
+    if constexpr (!kMultipliesFloats<Op, T>) {
+      if (!job_.resets && lines < 4 && axis_.size >= kLongLine) return along_in_chunks();
+    }
     parallel_ranges(lines, bytes_, [&](int64_t begin, int64_t end) {
       Buffers buffers;
       // Reversed lines are taken last first, so that the walk through memory has one direction.
@@ -43,10 +48,11 @@ class Scan {
   }
 
  private:
-  static constexpr int64_t kChunk = 32 << 10;
+  static constexpr int64_t kChunk = kAddsFloats<Op, T> ? 16 << 10 : 32 << 10;
+  static constexpr int64_t kLongLine = 128 << 10;
 
   struct Buffers {
-    Buffer<T> x, coefficients, out;
+    Buffer<S> x, coefficients, out;
     Buffer<uint8_t> flags;
     Buffer<int32_t> resets;
   };
@@ -58,21 +64,59 @@ class Scan {
   }
 
   MI_FUNC Carry seed(const Steps& at) const {
-    return job_.initial ? Loops::start(splat(read_one<T>(line(kInitial, at, axis_))))
+    return job_.initial ? Loops::start(splat(T(read_one<S>(line(kInitial, at, axis_)))))
                         : Loops::start();
   }
 
   MI_FUNC typename Loops::Block stage(const Steps& at, const Dim& dim, int64_t first, int64_t count,
                                       Buffers& buffers) const {
-    const T* x = read<T>(line(kX, at, dim, first), count, buffers.x);
+    const S* x = read<S>(line(kX, at, dim, first), count, buffers.x);
+    if (pairing() == Pairing::scales_terms) {
+      for_paired(at, dim, first, count, [=, &buffers](int64_t i, S& factor) MI_INLINE {
+        buffers.x.items[i] = x[i] * factor;
+      });
+      x = buffers.x;
+    }
     return {x,
             Loops::kAffine
-                ? read<T>(line(kCoefficients, at, dim, first), count, buffers.coefficients)
+                ? read<S>(line(kCoefficients, at, dim, first), count, buffers.coefficients)
                 : x,
-            destination<T>(line(kOut, at, dim, first), buffers.out),
+            destination<S>(line(kOut, at, dim, first), buffers.out),
             count,
             job_.reverse,
             job_.inclusive};
+  }
+
+  // Hands on the results of a block that `stage` gave.
+  MI_FUNC void finish(const Steps& at, const Dim& dim, int64_t first,
+                      const typename Loops::Block& block) const {
+    S* results = block.out;
+    if (pairing() == Pairing::keeps_results) {
+      return for_paired(at, dim, first, block.size,
+                        [=](int64_t i, S& kept) MI_INLINE { kept = results[i]; });
+    }
+    if (pairing() == Pairing::scales_results) {
+      for_paired(at, dim, first, block.size,
+                 [=](int64_t i, S& factor) MI_INLINE { results[i] = results[i] * factor; });
+    }
+    write(line(kOut, at, dim, first), block.size, results);
+  }
+
+  // A constant for the scans that are never paired.
+  MI_FUNC Pairing pairing() const {
+    return kMultipliesFloats<Op, T> && std::is_same_v<S, T> ? pairing_ : Pairing::none;
+  }
+
+  template <typename F>
+  MI_FUNC void for_paired(const Steps& at, const Dim& dim, int64_t first, int64_t count,
+                          F body) const {
+    int64_t step = dim.step[kOut];
+    S* paired = paired_ + at[kOut] + first * step;
+    if (step == 1) {
+      for (int64_t i = 0; i < count; ++i) body(i, paired[i]);
+    } else {
+      for (int64_t i = 0; i < count; ++i) body(i, paired[i * step]);
+    }
   }
 
   // Calls body(first, count) on the blocks of steps [begin, end), counted in the scan's direction.
@@ -84,8 +128,8 @@ class Scan {
     }
   }
 
-  MI_FUNC void along(const Steps& at, int64_t begin, int64_t end, Carry carry,
-                     Buffers& buffers) const {
+  MI_FUNC Carry along(const Steps& at, int64_t begin, int64_t end, Carry carry,
+                      Buffers& buffers) const {
     for_blocks(begin, end, [&](int64_t first, int64_t count) MI_INLINE {
       auto block = stage(at, axis_, first, count, buffers);
       if (job_.resets) {
@@ -94,8 +138,9 @@ class Scan {
       } else {
         Loops::along(block, carry);
       }
-      write(line(kOut, at, axis_, first), count, block.out);
+      finish(at, axis_, first, block);
     });
+    return carry;
   }
 
   // Whether each entry of `outer` starts where `inner` ends, in every operand that is staged.
@@ -120,7 +165,7 @@ class Scan {
         auto block =
             stage({}, axis_, begin * length, std::min(most, end - begin) * length, buffers);
         Loops::along_each(block, length);
-        write(line(kOut, {}, axis_, begin * length), block.size, block.out);
+        finish({}, axis_, begin * length, block);
       }
     });
   }
@@ -139,15 +184,15 @@ class Scan {
       int64_t place = resets[block.reverse ? count - 1 - i : i];
       scan_until(block.reverse ? block.size - 1 - place : place);
       // The flagged element starts the fold, whatever its coefficient.
-      T x = block.x[place];
-      carry = Loops::start(splat(x));
-      block.out[place] = block.inclusive ? x : Op<T>::neutral();
+      S x = block.x[place];
+      carry = Loops::start(splat(T(x)));
+      block.out[place] = block.inclusive ? x : Op<S>::neutral();
       ++done;
     }
     scan_until(block.size);
   }
 
-  // A task folds its chunk, takes the carry from the task before, passes it on, and scans the
+  // A task folds its chunk, takes the carry from the task before, passes it on, and finishes the
   // chunk while it is still in cache. Tasks start in order, so the one waited for is running.
   void along_in_chunks() {
     int64_t chunks = ceil_div(axis_.size, kChunk);
@@ -156,21 +201,58 @@ class Scan {
     parallel_for(
         size_of(lines_) * chunks, bytes_,
         [&](int64_t task) {
-          Buffers buffers;
           Steps at = Cursor(lines_, task / chunks).offsets();
           int64_t begin = task % chunks * kChunk, end = std::min(begin + kChunk, axis_.size);
-          Carry total = Loops::start();
-          for_blocks(begin, end, [&](int64_t first, int64_t count) {
-            total =
-                Running<Op<V>>::push(total, Loops::total(stage(at, axis_, first, count, buffers)));
-          });
-          wait_until([&] { return turn.load(std::memory_order_acquire) == task; });
-          Carry carry = begin == 0 ? seed(at) : handed;
-          handed = Running<Op<V>>::push(carry, total.first);
-          turn.store(task + 1, std::memory_order_release);
-          along(at, begin, end, carry, buffers);
+          auto take_carry = [&] {
+            wait_until([&] { return turn.load(std::memory_order_acquire) == task; });
+            return begin == 0 ? seed(at) : handed;
+          };
+          auto pass_on = [&](Carry carry) {
+            handed = carry;
+            turn.store(task + 1, std::memory_order_release);
+          };
+          if constexpr (kAddsFloats<Op, T>) {
+            sum_chunk(at, begin, end, take_carry, pass_on);
+          } else {
+            fold_chunk(at, begin, end, take_carry, pass_on);
+          }
         },
         true);
+  }
+
+  void fold_chunk(const Steps& at, int64_t begin, int64_t end, auto take_carry,
+                  auto pass_on) const {
+    Buffers buffers;
+    Carry total = Loops::start();
+    for_blocks(begin, end, [&](int64_t first, int64_t count) {
+      total = Running<Op<V>>::push(total, Loops::total(stage(at, axis_, first, count, buffers)));
+    });
+    Carry carry = take_carry();
+    pass_on(Running<Op<V>>::push(carry, total.first));
+    along(at, begin, end, carry, buffers);
+  }
+
+  // The total that is passed on must be the chunk's own last sum, so the chunk is scanned first.
+  void sum_chunk(const Steps& at, int64_t begin, int64_t end, auto take_carry, auto pass_on) const {
+    Buffers buffers;
+    Buffer<T, kChunk> sums;
+    int64_t lowest = job_.reverse ? axis_.size - end : begin;
+    Carry total = Loops::start();
+    for_blocks(begin, end, [&](int64_t first, int64_t count) {
+      auto block = stage(at, axis_, first, count, buffers);
+      block.out = sums + (first - lowest);
+      Loops::along(block, total);
+    });
+    Carry carry = take_carry();
+    // Sums from zero may overflow where those from the carry do not.
+    if (any_non_finite(total.first)) return pass_on(along(at, begin, end, carry, buffers));
+    pass_on(Loops::push(carry, total.first));
+    for_blocks(begin, end, [&](int64_t first, int64_t count) {
+      T* out = destination<T>(line(kOut, at, axis_, first), buffers.out);
+      typename Loops::Block block{sums + (first - lowest), nullptr, out, count};
+      Loops::add_carry(block, carry);
+      finish(at, axis_, first, block);
+    });
   }
 
   bool are_packed_short_steps() const {
@@ -194,7 +276,7 @@ class Scan {
           int64_t first = (job_.reverse ? axis_.size - done - steps : done) * columns.size;
           auto block = stage(at.offsets(), columns, first, steps * columns.size, buffers);
           Loops::down(block, columns.size, carries);
-          write(line(kOut, at.offsets(), columns, first), block.size, block.out);
+          finish(at.offsets(), columns, first, block);
         }
       }
     });
@@ -202,8 +284,8 @@ class Scan {
 
   void seed_columns(const Steps& at, const Dim& columns, int64_t first, int64_t count,
                     Carry* carries, Buffers& buffers) const {
-    const T* seeds =
-        job_.initial ? read<T>(line(kInitial, at, columns, first), count, buffers.x) : nullptr;
+    const S* seeds =
+        job_.initial ? read<S>(line(kInitial, at, columns, first), count, buffers.x) : nullptr;
     for_vectors<T>(count, [&](int64_t i, int64_t n) {
       carries[i / kLanes<T>] = seeds ? Loops::start(load<T>(seeds + i, n)) : Loops::start();
     });
@@ -237,9 +319,10 @@ class Scan {
     // Several steps go together where they need no buffer.
     constexpr int kTogether = 4;
     auto is_direct = [&](Operand operand) {
-      return !*operands_[operand] || is_plain<T>(line(operand, at, columns));
+      return !*operands_[operand] || is_plain<S>(line(operand, at, columns));
     };
-    bool together = !job_.resets && is_direct(kOut) && is_direct(kX) && is_direct(kCoefficients);
+    bool together = !job_.resets && pairing() == Pairing::none && is_direct(kOut) &&
+                    is_direct(kX) && is_direct(kCoefficients);
     for (; together && t + kTogether <= axis_.size; t += kTogether) {
       typename Loops::Block blocks[kTogether];
       for (auto& block : blocks) {
@@ -252,7 +335,7 @@ class Scan {
       auto block = stage(at, columns, first, count, buffers);
       if (job_.resets) restart(line(kResets, at, columns, first), block, carries, buffers);
       Loops::template across<1>(&block, carries);
-      write(line(kOut, at, columns, first), count, block.out);
+      finish(at, columns, first, block);
     }
   }
 
@@ -272,26 +355,46 @@ class Scan {
     }
     if (!Loops::kAffine || count == 0) return;
     for (int64_t i = 0; i < block.size; ++i) {
-      T coefficient = block.coefficients[i];
-      buffers.coefficients.items[i] = flags[i] ? T{} : coefficient;
+      S coefficient = block.coefficients[i];
+      buffers.coefficients.items[i] = flags[i] ? S{} : coefficient;
     }
     block.coefficients = buffers.coefficients;
   }
 
   const ScanJob& job_;
+  const Pairing pairing_;
+  S* const paired_;
   const std::vector<const Tensor*> operands_;
   const Space lines_;
   const Dim axis_;
   const int64_t bytes_;
 };
 
+template <typename T>
+void run_paired(const PairedScanJob& job) {
+  Scratch<T> paired;
+  paired.reserve(job.outer.out.size());
+  job.inner.fold == Fold::prod ? Scan<Prod, T>(job.inner, Pairing::keeps_results, paired).run()
+                               : Scan<Affine, T>(job.inner, Pairing::keeps_results, paired).run();
+  Pairing pairing = job.scales_terms ? Pairing::scales_terms : Pairing::scales_results;
+  Scan<Affine, T>(job.outer, pairing, paired).run();
+}
+
 }  // namespace
+
+bool run(const PairedScanJob& job) {
+  if (job.outer.out.size() == 0) return false;
+  job.outer.out.type == Type::c64 ? run_paired<WideComplex>(job) : run_paired<double>(job);
+  return false;
+}
 
 bool run(const ScanJob& job) {
   if (job.out.size() == 0) return false;
   with_stored_type(job.out.type, [&]<typename S>(S) {
     auto scan = [&]<template <typename> class Op>(Operator<Op>) {
-      Scan<Op, Accumulator<Op, S>>(job).run();
+      using T = Accumulator<Op, S>;
+      constexpr bool kWidensInRegisters = std::is_same_v<T, double> && sizeof(S) < sizeof(T);
+      Scan<Op, T, std::conditional_t<kWidensInRegisters, float, T>>(job).run();
     };
     if constexpr (!std::is_integral_v<S>) {
       if (job.fold == Fold::logaddexp) return scan(Operator<LogAddExp>());

@@ -1,4 +1,8 @@
-// The innermost loops of Scan, on contiguous accumulators.
+// The innermost loops of Scan, on contiguous elements of type S, with accumulators of type T.
+//
+// A sum of non-negative floats never falls, and no sum moves at a zero. That holds because every
+// result is nested as a + (b + (c + x)), where each part is the very last result of the stretch
+// that it stands for, and rounded addition keeps order.
 #pragma once
 
 #include "cpu/kernels/prefetch.h"
@@ -7,20 +11,18 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-template <template <typename> class Op, typename T>
+template <template <typename> class Op, typename T, typename S = T>
 struct ScanLoops {
   using V = Vector<T>;
   using State = typename Op<V>::State;
   using Carry = typename Running<Op<V>>::Carry;
   static constexpr int kCount = kLanes<T>;
   static constexpr bool kAffine = kIsOperator<Op, Affine>;
-  // Regrouping a product of floats can overflow or underflow where the running product does not.
-  static constexpr bool kFragile =
-      std::is_floating_point_v<T> && (kAffine || kIsOperator<Op, Prod>);
+  static constexpr bool kIsSum = kIsOperator<Op, Sum>;
 
   struct Block {
-    const T *x, *coefficients;
-    T* out;
+    const S *x, *coefficients;
+    S* out;
     int64_t size;
     bool reverse, inclusive;
   };
@@ -49,60 +51,67 @@ struct ScanLoops {
       return state;
     } else {
       return prefixes<2 * kDistance>(
-          Op<V>::combine(shuffle<kCount - kDistance, 1>(nothing(), state), state));
+          Op<V>::combine(last_of_lower_half<kDistance>(nothing(), state), state));
     }
   }
 
+  // Whether regrouping may have overflowed or underflowed where a running fold would not. A vector
+  // of float32 factors cannot do that in double.
   static MI_FUNC bool is_risky(State local, V result) {
-    if constexpr (!kFragile) {
-      return false;
-    } else if constexpr (kAffine) {
-      return any(result - result != 0);
-    } else {
-      V magnitude = local < 0 ? -local : local;
-      return any((magnitude < std::numeric_limits<T>::min()) | (local - local != 0));
+    constexpr bool kIsRegroupedProduct = kMultipliesFloats<Op, T> && kCount > 1;
+    bool is_risky = false;
+    if constexpr (kAddsFloats<Op, T> || (kIsRegroupedProduct && kAffine))
+      is_risky = any_non_finite(result);
+    if constexpr (kIsRegroupedProduct && std::is_same_v<S, T>) {
+      V product = factors_of(local), magnitude = product < 0 ? -product : product;
+      is_risky |= any(magnitude < std::numeric_limits<T>::min()) || any_non_finite(product);
     }
+    return is_risky;
   }
+  static MI_FUNC V factors_of(V products) { return products; }
+  static MI_FUNC V factors_of(Pair<V, V> maps) { return maps.first; }
 
   // One element after another, from every lane of `before`.
   static __attribute__((noinline)) V in_sequence(State inputs, State before, int first, int last) {
-    V result = Op<V>::lower(before);
+    T results[kCount];
     auto state = lane(before, 0);
-    for (int i = first; i < kCount; ++i) {
-      if (i < last) state = Op<T>::combine(state, lane(inputs, i));
-      result[i] = Op<T>::lower(state);
+    for (int i = 0; i < kCount; ++i) {
+      if (i >= first && i < last) state = Op<T>::combine(state, lane(inputs, i));
+      results[i] = Op<T>::lower(state);
     }
-    return result;
+    return load<T>(results);
   }
 
   // Every lane of `carry` holds the fold so far. A reversed block is walked from its end.
   static MI_FUNC Carry continued(const Block block, Carry carry) {
     // Compensating a sum at every vector would make each wait for the last, so a block of them
     // is summed on its own and joins the carry at the end.
-    constexpr bool kDefers = kIsOperator<Op, Sum>;
-    State deferred = nothing();
+    V deferred = {};
+    if constexpr (kIsSum) deferred = deferred - std::exchange(carry.second, V{});
     auto flip = [&](auto v) MI_INLINE { return block.reverse ? shuffle<kCount - 1, -1>(v, v) : v; };
     for_vectors<T>(block.size, [&](int64_t done, int64_t count) MI_INLINE {
       int64_t i = block.reverse ? block.size - done - count : done;
       State before = carry.first, inputs = flip(lift(block, i, count));
       State local = prefixes(inputs), total = shuffle<kCount - 1, 0>(local, local);
-      if constexpr (kDefers) {
-        before = carry.first + (std::exchange(deferred, deferred + total) - carry.second);
+      V result;
+      if constexpr (kIsSum) {
+        before = carry.first + deferred;
+        result = carry.first + (std::exchange(deferred, deferred + total) + local);
       } else {
+        result = Op<V>::lower(Op<V>::combine(before, local));
         carry = push(carry, total);
       }
-      V result = Op<V>::lower(Op<V>::combine(before, local));
-      if constexpr (kFragile) {
-        if (is_risky(local, result)) [[unlikely]] {
-          int first = block.reverse ? kCount - int(count) : 0;
-          result = in_sequence(inputs, before, first, first + int(count));
-          carry = start(shuffle<kCount - 1, 0>(result, result));
-        }
+      if (is_risky(local, result)) [[unlikely]] {
+        int first = block.reverse ? kCount - int(count) : 0;
+        result = in_sequence(inputs, before, first, first + int(count));
+        carry = start(shuffle<kCount - 1, 0>(result, result));
+        deferred = V{};
       }
       if (!block.inclusive) result = shuffle<kCount - 1, 1>(Op<V>::lower(before), result);
       store<T>(block.out + i, flip(result), count);
     });
-    return kDefers ? Running<Op<V>>::push(carry, deferred) : carry;
+    if constexpr (kIsSum) carry = push(carry, deferred);
+    return carry;
   }
 
   static void along(const Block& block, Carry& carry) { carry = continued(block, carry); }
@@ -118,7 +127,7 @@ struct ScanLoops {
           for (int64_t i = first; i != first + step * length; i += step) {
             auto before = std::exchange(
                 state, Op<T>::combine(state, Op<T>::lift(block.x[i], block.coefficients[i])));
-            block.out[i] = Op<T>::lower(inclusive ? state : before);
+            block.out[i] = S(Op<T>::lower(inclusive ? state : before));
           }
         }
       };
@@ -136,21 +145,27 @@ struct ScanLoops {
   // once for them all.
   template <int kSteps, typename F>
   static MI_FUNC Carry advance(Carry carry, const State* inputs, bool inclusive, F put) {
-    State before = carry.first, total = nothing();
-#pragma GCC unroll 8
-    for (int t = 0; t < kSteps; ++t) {
-      State after;
-      if constexpr (kIsOperator<Op, Sum>) {
-        total = t == 0 ? inputs[t] : total + inputs[t];
-        after = carry.first + (total - carry.second);
-      } else {
-        carry = push(carry, inputs[t]);
-        after = carry.first;
-      }
+    State before = carry.first;
+    auto show = [&](int t, State after) MI_INLINE {
       put(t, Op<V>::lower(inclusive ? after : before));
       before = after;
+    };
+    if constexpr (kIsSum && kSteps > 1) {
+      V totals[kSteps] = {inputs[0]};
+#pragma GCC unroll 8
+      for (int t = 1; t < kSteps; ++t) totals[t] = totals[t - 1] + inputs[t];
+      if (!is_risky(totals[kSteps - 1], totals[kSteps - 1])) [[likely]] {
+#pragma GCC unroll 8
+        for (int t = 0; t < kSteps; ++t) show(t, carry.first + (totals[t] - carry.second));
+        return push(carry, totals[kSteps - 1]);
+      }
     }
-    return kIsOperator<Op, Sum> ? push(carry, total) : carry;
+#pragma GCC unroll 8
+    for (int t = 0; t < kSteps; ++t) {
+      carry = push(carry, inputs[t]);
+      show(t, carry.first);
+    }
+    return carry;
   }
 
   // Some steps of many scans side by side, a lane for each.
@@ -197,6 +212,13 @@ struct ScanLoops {
       for (int64_t t = 0; t < steps / kSteps; ++t) take(std::integral_constant<int, kSteps>());
       for (int64_t t = 0; t < steps % kSteps; ++t) take(std::integral_constant<int, 1>());
       carries[column / kCount] = carry;
+    });
+  }
+
+  // Puts the sum `carry` before the sums that a block holds in `x`.
+  static void add_carry(const Block block, const Carry carry) {
+    for_vectors<T>(block.size, [&](int64_t i, int64_t count) MI_INLINE {
+      store<T>(block.out + i, carry.first + (load<T>(block.x + i, count) - carry.second), count);
     });
   }
 

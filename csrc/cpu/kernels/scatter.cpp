@@ -10,6 +10,8 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
+constexpr int64_t kCachedElements = 256 << 10;
+
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
@@ -27,6 +29,12 @@ int64_t common_offset(const Offset* offsets, int64_t count) {
   return kNowhere;
 }
 
+bool holds_finite_floats(Line line, int64_t count) {
+  if (line.type == Type::f64) return are_finite(reinterpret_cast<const double*>(line.data), count);
+  return are_finite(reinterpret_cast<const float*>(line.data),
+                    count * width_of(line.type) / sizeof(float));
+}
+
 class Scatter {
  public:
   explicit Scatter(const ScatterJob& job)
@@ -37,26 +45,27 @@ class Scatter {
         updates_(job.at.dense.size()),
         entries_(updates_ / tiling_.row.size),
         bytes_(((job.base ? 2 * size_ : 0) + 2 * updates_) * job.out.width() + 8 * entries_),
-        widens_(job.fold != Fold::assign && is_inexact(job.out.type) && job.out.width() == 2) {}
+        multiplies_(job.fold == Fold::prod && is_inexact(job.out.type)),
+        widens_(multiplies_ ? job.out.type != Type::f64
+                            : job.fold != Fold::assign && is_inexact(job.out.type) &&
+                                  job.out.width() == 2) {}
 
   bool run() {
-    constexpr int64_t kCachedElements = 256 << 10;
     auto copies = int64_t(std::bit_floor<uint64_t>(
         std::min({updates_ / (3 * size_), size_of(tiling_.tiles), int64_t(8)})));
     // Sharing out the output makes every thread read every index, which narrow rows cannot afford.
     int64_t most = tiling_.row.size <= 4 ? 4 * kCachedElements : kCachedElements;
     // Tiles that each reach a small part of the output divide among its ranges at no cost.
     bool is_local = 16 * (tiling_.reach + tiling_.row.size) < size_;
-    if (job_.fold != Fold::assign && size_ <= most && copies > 1 && !is_local) {
-      through_private_copies(copies);
-    } else if (!widens_) {
+    bool may_regroup = job_.fold != Fold::assign && !multiplies_;
+    if (may_regroup && size_ <= most && copies > 1 && !is_local && through_private_copies(copies))
+      return faulted_;
+    if (!widens_) {
       for_ranges(threads_for(bytes_), &Scatter::in_place);
-    } else if (64 * entries_ + 4 * updates_ < size_) {
-      for_ranges(threads_for(bytes_), &Scatter::widening_touched_rows);
+    } else if (!multiplies_) {
+      widening<float>();
     } else {
-      // Each further range saves scratch memory and costs a pass over the indices.
-      int64_t ranges = std::min(size_ / kCachedElements, std::max<int64_t>(16, tiling_.row.size));
-      for_ranges(round_up(ranges + 1, threads_for(bytes_)), &Scatter::widening_all);
+      job_.out.type == Type::c64 ? widening<WideComplex>() : widening<double>();
     }
     return faulted_;
   }
@@ -154,19 +163,30 @@ class Scatter {
     copy_base(job_, {copied, owned.end});
   }
 
+  template <typename T>
+  void widening() {
+    if (64 * entries_ + 4 * updates_ < size_)
+      return for_ranges(threads_for(bytes_), &Scatter::widening_touched_rows<T>);
+    // Each further range saves scratch memory and costs a pass over the indices.
+    int64_t ranges = std::min(size_ / kCachedElements, std::max<int64_t>(16, tiling_.row.size));
+    for_ranges(round_up(ranges + 1, threads_for(bytes_)), &Scatter::widening_all<T>);
+  }
+
+  template <typename T>
   void widening_all(Range owned) {
-    Scratch<float> sums;
+    Scratch<T> sums;
     copy_base(job_, owned);
     convert_from(out_at(owned.begin), owned.size(), sums.reserve(owned.size()));
     for_batches(all_tiles(), owned, [&](int64_t base, int64_t, const UpdateBatch& batch) {
       loop_(reinterpret_cast<char*>(&sums[0]), base - owned.begin, batch);
     });
-    convert_to<float>(out_at(owned.begin), owned.size(), sums);
+    convert_to<T>(out_at(owned.begin), owned.size(), sums);
   }
 
+  template <typename T>
   void widening_touched_rows(Range owned) {
     std::unordered_map<int64_t, Range> touched;  // from the output's offsets to those of `sums`
-    std::vector<float> sums;
+    std::vector<T> sums;
     Buffer<int64_t, Tiling::kLongestLine> moved;
     copy_base(job_, owned);
     for_batches(all_tiles(), owned, [&](int64_t base, int64_t, UpdateBatch batch) {
@@ -188,44 +208,59 @@ class Scatter {
     for (auto [offset, row] : touched) convert_to(out_at(offset), row.size(), &sums[row.begin]);
   }
 
-  // For many updates to a small output: each task takes a share of the updates instead.
-  void through_private_copies(int64_t copies) {
+  // For many updates to a small output: each task takes a share of the updates instead. Returns
+  // false, with the base intact, if a sum of floats must be taken again in order.
+  bool through_private_copies(int64_t copies) {
     Type type = widens_ ? Type::f32 : job_.out.type;
     int64_t tiles = size_of(tiling_.tiles), stride = round_up(size_ * width_of(type), 128);
+    bool may_overflow = job_.fold == Fold::sum && is_inexact(type);
+    // The first copy starts from the base, and is the output itself where that does no harm.
+    bool uses_output = !widens_ && (job_.base || !may_overflow);
     Scratch<char> memory;
-    memory.reserve((copies - !widens_) * stride);
-    // The first copy starts from the base, and is the output itself where the type allows.
+    memory.reserve((copies - uses_output) * stride);
     auto copy_at = [&](int64_t i, int64_t offset) {
-      return (i == 0 && !widens_ ? job_.out.data : memory + (i - !widens_) * stride) +
+      return (i == 0 && uses_output ? job_.out.data : memory + (i - uses_output) * stride) +
              offset * width_of(type);
     };
     parallel_for(copies, bytes_, [&](int64_t i) {
       char* copy = copy_at(i, 0);
-      if (i == 0) {
-        copy_base(job_, {0, size_});
-        if (widens_) convert_from(out_at(0), size_, reinterpret_cast<float*>(copy));
-      } else {
+      if (i > 0) {
         fill_line(copy, width_of(type), identity_bits(job_.fold, type), size_);
+      } else {
+        copy_base(job_, {0, size_});
+        if (widens_) {
+          convert_from(out_at(0), size_, reinterpret_cast<float*>(copy));
+        } else if (!uses_output) {
+          copy_line(out_at(0), {copy, type, 1}, size_);
+        }
       }
       for_batches(
           {tiles * i / copies, tiles * (i + 1) / copies}, {0, size_},
           [&](int64_t base, int64_t, const UpdateBatch& batch) { loop_(copy, base, batch); });
     });
+    std::atomic<bool> overflowed = false;
     parallel_ranges(size_, copies * stride, [&](int64_t begin, int64_t end) {
       for (int64_t i = 1; i < copies; ++i) {
         scatter_loop(job_.fold, type)(copy_at(0, 0), 0,
                                       {copy_at(i, begin), 0, 1, end - begin, {&begin}, nullptr, 1});
       }
-      if (widens_)
-        convert_to(out_at(begin), end - begin, reinterpret_cast<float*>(copy_at(0, begin)));
+      if (may_overflow && !holds_finite_floats({copy_at(0, begin), type, 1}, end - begin))
+        overflowed = true;
     });
+    if (overflowed || uses_output) return !overflowed;
+    parallel_ranges(size_, 2 * stride, [&](int64_t begin, int64_t end) {
+      char* sums = copy_at(0, begin);
+      widens_ ? convert_to(out_at(begin), end - begin, reinterpret_cast<float*>(sums))
+              : copy_line({sums, type, 1}, out_at(begin), end - begin);
+    });
+    return true;
   }
 
   const ScatterJob& job_;
   const Tiling tiling_;
   const ScatterLoop loop_;
   const int64_t size_, updates_, entries_, bytes_;
-  const bool widens_;
+  const bool multiplies_, widens_;
 
   std::atomic<bool> faulted_ = false;
 };

@@ -89,6 +89,13 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
     apply(*slots[offset == hot], convert<A>(updates[e * step]));
   });
   for (int i = 1; i < kSpares; ++i) apply(spares[0], A(spares[i]));
+  if constexpr (kAddsFloats<Op, S>) {
+    if (any_non_finite(spares[0])) {
+      return for_entries(batch, [=](int64_t e, int64_t offset) {
+        if (offset == hot) apply(target[shift + hot], convert<A>(updates[e * step]));
+      });
+    }
+  }
   apply(target[shift + hot], A(spares[0]));
 }
 
@@ -104,8 +111,11 @@ void add_hot_rows(float* hot_row, UpdateBatch& batch, int32_t* others) {
     others[rest] = entry;
     hot += is_hot, rest += !is_hot;
   }
-  fold_rows<Sum, float, S>({batch.updates, sources, nullptr, hot, batch.columns, false, false},
-                           hot_row);
+  Buffer<float, Tiling::kLongestPiece> sums;
+  fold_rows<Sum, float, S>({batch.updates, sources, nullptr, hot, batch.columns, false, true},
+                           sums);
+  if (hot == 0 || !are_finite<float>(sums, batch.columns)) return;
+  for (int64_t c = 0; c < batch.columns; ++c) hot_row[c] += sums.items[c];
   batch.picks = others, batch.count = rest;
 }
 
@@ -161,6 +171,23 @@ void combine(char* bytes, int64_t shift, const UpdateBatch& given) {
   });
 }
 
+// Products of floats are taken in order, into a wide target.
+template <typename S>
+void multiply(char* bytes, int64_t shift, const UpdateBatch& batch) {
+  using T = Accumulator<Prod, S>;
+  T* target = reinterpret_cast<T*>(bytes);
+  if (batch.columns == 1) {
+    const S* updates = reinterpret_cast<const S*>(batch.updates);
+    return for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t offset) MI_INLINE {
+      target[shift + offset] = target[shift + offset] * convert<T>(updates[e * step]);
+    });
+  }
+  for_rows<T, S>(target, shift, batch,
+                 [columns = batch.columns, step = batch.column_step](T* to, const S* from) {
+                   for (int64_t c = 0; c < columns; ++c) to[c] = to[c] * convert<T>(from[c * step]);
+                 });
+}
+
 }  // namespace
 
 ScatterLoop scatter_loop(Fold fold, Type type) {
@@ -169,7 +196,9 @@ ScatterLoop scatter_loop(Fold fold, Type type) {
   }
   return with_reduction(fold, [=]<template <typename> class Op>(Operator<Op>) {
     return with_stored_type(type, []<typename S>(S) -> ScatterLoop {
-      if constexpr (std::is_unsigned_v<Accumulator<Op, S>>) {
+      if constexpr (kMultipliesFloats<Op, S>) {
+        return &multiply<S>;
+      } else if constexpr (std::is_unsigned_v<Accumulator<Op, S>>) {
         return &combine<Op, std::make_unsigned_t<S>>;
       } else {
         return &combine<Op, S>;

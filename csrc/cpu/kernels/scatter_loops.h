@@ -18,7 +18,7 @@ struct UpdateBatch {
 
 using ScatterLoop = void (*)(char* target, int64_t shift, const UpdateBatch& batch);
 
-// The loop adds `shift` to each offset. Half-precision updates are combined into floats.
+// The loop adds `shift` to each offset. The target of a fold of floats holds its Accumulator.
 ScatterLoop scatter_loop(Fold fold, Type type);
 
 uint64_t identity_bits(Fold fold, Type type);

@@ -47,15 +47,20 @@ class LineFolder {
  public:
   using RowLoop = void (*)(const RowBatch<T>&, T*);
 
-  LineFolder(Layout& layout, const Cursor& line, RowLoop row_loop)
+  struct RowLoops {
+    RowLoop regrouped = nullptr, in_order = nullptr;
+  };
+
+  LineFolder(Layout& layout, const Cursor& line, RowLoops row_loops)
       : columns(std::min(kBlock, layout.row.size - line[Layout::kColumn])),
         layout_(layout),
         job_(layout.job),
         line_(line),
-        row_loop_(row_loop) {}
+        row_loops_(row_loops) {}
 
   // Folds entries [begin, end) into `totals`, or with `fresh` in their place. Returns how many took
   // part.
+  template <bool kInOrder = false>
   MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals, bool fresh) {
     if (fresh && layout_.row.size == 1) {
       *totals = Op<T>::neutral();
@@ -69,9 +74,13 @@ class LineFolder {
       if (begin < first_ || begin >= last_) stage(begin / kBlock * kBlock);
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
-        row_loop_({rows_, offsets_.items + from, weights_ ? weights_ + from : nullptr, count,
-                   columns, bool(job_.rows), std::exchange(fresh, false)},
-                  totals);
+        (kInOrder ? row_loops_.in_order : row_loops_.regrouped)(
+            {rows_, offsets_.items + from, weights_ ? weights_ + from : nullptr, count, columns,
+             bool(job_.rows), std::exchange(fresh, false)},
+            totals);
+      } else if constexpr (kInOrder) {
+        *totals = std::accumulate(values_ + from, values_ + from + count, *totals,
+                                  [](T a, T b) { return Op<T>::combine(a, b); });
       } else {
         Vector<T> neutral = splat(Op<T>::neutral()), part = neutral;
         for_vectors<T>(count, [&, values = values_ + from](int64_t i, int64_t n) MI_INLINE {
@@ -155,7 +164,7 @@ class LineFolder {
   Layout& layout_;
   const SegmentJob& job_;
   const Cursor& line_;
-  RowLoop row_loop_;
+  RowLoops row_loops_;
   int64_t first_ = 0, last_ = 0;
   bool skips_ = false;
   char* rows_ = nullptr;
@@ -167,9 +176,10 @@ class LineFolder {
 };
 
 template <template <typename> class Op, typename T>
-void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loop) {
+void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoops row_loops) {
   const SegmentJob& job = layout.job;
-  int64_t segments = job.out.length(), stretch = layout.stretch, stretches = layout.stretches;
+  int64_t segments = job.out.length(), stretch = layout.stretch;
+  int64_t stretches = kMultipliesFloats<Op, T> ? 0 : layout.stretches;
   int64_t lines = size_of(layout.lines), pitch = round_up(layout.columns, kLanes<T>);
 
   Scratch<T> partials;
@@ -184,16 +194,33 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
       if (next == 0 || next > segments || read_one<int64_t>(offsets.from(next)) < begin + stretch) {
         continue;
       }
-      partial_counts[task] = LineFolder<Op, T>(layout, line, row_loop)
+      partial_counts[task] = LineFolder<Op, T>(layout, line, row_loops)
                                  .fold(begin, begin + stretch, partials + task * pitch, true);
     }
   });
 
   auto reduce = [&](const Cursor& line, int64_t from, int64_t to) {
-    LineFolder<Op, T> folder(layout, line, row_loop);
+    LineFolder<Op, T> folder(layout, line, row_loops);
     int64_t columns = folder.columns;
     Buffer<int64_t> bound_buffer;
-    Buffer<T> results, seeds;
+    Buffer<T> results, seed_buffer;
+    // A long segment takes the stretches inside it ready-made.
+    auto fold_regrouped = [&](int64_t begin, int64_t end, T* totals) MI_INLINE {
+      int64_t used = 0;
+      bool is_long = stretches > 0 && end - begin >= stretch;
+      if (is_long) {
+        int64_t first = ceil_div(begin, stretch), last = end / stretch;
+        used = folder.fold(begin, first * stretch, totals, true);
+        for (int64_t i = first; i < last; ++i) {
+          int64_t partial = line[Layout::kLine] * stretches + i;
+          for (int64_t c = 0; c < columns; ++c)
+            totals[c] = Op<T>::combine(totals[c], partials[partial * pitch + c]);
+          used += partial_counts[partial];
+        }
+        begin = last * stretch;
+      }
+      return used + folder.fold(begin, end, totals, !is_long);
+    };
     // Single columns are written a block of segments at a time, and rows one by one.
     bool by_rows = layout.row.size > 1;
     auto part_of = [&](const Tensor& tensor, int operand, int64_t segment) {
@@ -210,26 +237,29 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoop row_loo
       for (int64_t s = 0; s < count; ++s) {
         Line out{first_out.data + s * out_pitch, first_out.type, first_out.step};
         T* totals = by_rows ? destination<T>(out, results) : results.items + s;
-        int64_t begin = bounds[s], end = bounds[s + 1], used = 0;
-        bool is_long = stretches > 0 && end - begin >= stretch;
-        if (is_long) {
-          int64_t first = ceil_div(begin, stretch), last = end / stretch;
-          used = folder.fold(begin, first * stretch, totals, true);
-          for (int64_t i = first; i < last; ++i) {
-            int64_t partial = line[Layout::kLine] * stretches + i;
-            for (int64_t c = 0; c < columns; ++c) {
-              totals[c] = Op<T>::combine(totals[c], partials[partial * pitch + c]);
+        auto seeds = [&] {
+          return read<T>(part_of(job.initial, kInitial, from + s), columns, seed_buffer);
+        };
+        if constexpr (kMultipliesFloats<Op, T>) {
+          job.initial ? std::copy_n(seeds(), columns, totals)
+                      : std::fill_n(totals, columns, Op<T>::neutral());
+          folder.template fold<true>(bounds[s], bounds[s + 1], totals, false);
+        } else {
+          int64_t used = fold_regrouped(bounds[s], bounds[s + 1], totals);
+          bool is_seeded = job.initial && !(job.mean && used > 0);
+          if constexpr (kAddsFloats<Op, T>) {
+            if (by_rows ? !are_finite(totals, columns) : any_non_finite(*totals)) [[unlikely]] {
+              std::exchange(is_seeded, false) ? std::copy_n(seeds(), columns, totals)
+                                              : std::fill_n(totals, columns, T{});
+              folder.template fold<true>(bounds[s], bounds[s + 1], totals, false);
             }
-            used += partial_counts[partial];
           }
-          begin = last * stretch;
-        }
-        used += folder.fold(begin, end, totals, !is_long);
-        if (job.mean && used > 0) {
-          for (int64_t c = 0; c < columns; ++c) totals[c] = Number<T>::divide(totals[c], used);
-        } else if (job.initial) {
-          const T* seed = read<T>(part_of(job.initial, kInitial, from + s), columns, seeds);
-          for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(seed[c], totals[c]);
+          if (is_seeded) {
+            const T* seed = seeds();
+            for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(seed[c], totals[c]);
+          } else if (job.mean && used > 0) {
+            for (int64_t c = 0; c < columns; ++c) totals[c] = Number<T>::divide(totals[c], used);
+          }
         }
         if (by_rows) write<T>(out, columns, totals);
       }
@@ -262,7 +292,11 @@ bool run(const SegmentJob& job) {
   with_reduction(job.fold, [&]<template <typename> class Op>(Operator<Op>) {
     with_stored_type(job.data.type, [&]<typename S>(S) {
       using T = Accumulator<Op, S>;
-      reduce_segments<Op, T>(layout, fold_rows<Op, T, S>);
+      typename LineFolder<Op, T>::RowLoops loops;
+      if constexpr (!kMultipliesFloats<Op, S>) loops.regrouped = fold_rows<Op, T, S>;
+      if constexpr (kMultipliesFloats<Op, S> || kAddsFloats<Op, S>)
+        loops.in_order = fold_rows_in_order<Op, T, S>;
+      reduce_segments<Op, T>(layout, loops);
     });
   });
   return layout.faulted || (job.rows && leaves_out_entries(job));

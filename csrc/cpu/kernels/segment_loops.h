@@ -62,6 +62,19 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   for (int v = 0; v < kVectors; ++v) store<T>(totals + first + column(v), parts[v], count);
 }
 
+// Folds one row after another onto the totals.
+template <template <typename> class Op, typename T, typename S>
+void fold_rows_in_order(const RowBatch<T>& rows, T* totals) {
+  for (int64_t i = 0; i < rows.count; ++i) {
+    if (rows.offsets[i] == kNowhere) continue;
+    const S* row = reinterpret_cast<const S*>(rows.data) + rows.offsets[i];
+    for (int64_t c = 0; c < rows.columns; ++c) {
+      T value = convert<T>(row[c]);
+      totals[c] = Op<T>::combine(totals[c], rows.weights ? value * rows.weights[i] : value);
+    }
+  }
+}
+
 // A few vectors of columns at a time stay in registers while a few rows stream past.
 template <template <typename> class Op, typename T, typename S>
 void fold_rows(const RowBatch<T>& all, T* totals) {

@@ -95,6 +95,14 @@ class Softmax {
     return splat(fold_lanes<Op, T>(total));
   }
 
+  // Entries that are all -inf have no weight. With a finite top and a divisor that is not 0, they
+  // give 0 and not NaN.
+  static MI_FUNC V top_of(const T* block, int64_t entries, int64_t width) {
+    return Max<V>::combine(fold<Max>(block, entries, width),
+                           splat(std::numeric_limits<T>::lowest()));
+  }
+  static MI_FUNC V divisor(V sum) { return sum == 0 ? splat(T(1)) : sum; }
+
   // Writes a fold beside each entry. Whole vectors overshoot into places that are written later.
   static MI_FUNC void spread(V folded, int64_t entries, int64_t width, T* to) {
     int64_t step = width > 1 ? width : kLanes<T>;
@@ -143,16 +151,17 @@ class Softmax {
     int64_t width = columns(line), size = (bounds[count] - bounds[0]) * width;
     transfer<kData>(line, bounds[0], bounds[count], block.items);
     store<T>(block + size, V{});
-    auto fold_each = [&]<template <typename> class Op>(Operator<Op>) MI_INLINE {
+    auto fold_each = [&](auto fold_one) MI_INLINE {
       for (int64_t s = 0; s < count; ++s) {
         int64_t place = (bounds[s] - bounds[0]) * width, entries = bounds[s + 1] - bounds[s];
-        spread(fold<Op>(block + place, entries, width), entries, width, beside + place);
+        spread(fold_one(block + place, entries), entries, width, beside + place);
       }
       store<T>(beside + size, splat(T(1)));
     };
-    fold_each(Operator<Max>());
+    fold_each([=](const T* first, int64_t entries) { return top_of(first, entries, width); });
     weigh(block, beside, size);
-    fold_each(Operator<Sum>());
+    fold_each(
+        [=](const T* first, int64_t entries) { return divisor(fold<Sum>(first, entries, width)); });
     normalize(block, beside, size);
     transfer<kOut>(line, bounds[0], bounds[count], block.items);
   }
@@ -179,9 +188,7 @@ class Softmax {
     };
     std::vector<T> tops(blocks * kLanes<T>), sums(tops.size());
     for_blocks([&](int64_t i, int64_t, int64_t entries, T* block, T* beside) {
-      // A block of nothing but -inf has no weight, and must not give NaN.
-      V top = Max<V>::combine(fold<Max>(block, entries, width),
-                              splat(std::numeric_limits<T>::lowest()));
+      V top = top_of(block, entries, width);
       weigh_against(top, entries, block, beside);
       store<T>(&tops[i * kLanes<T>], top);
       store<T>(&sums[i * kLanes<T>], fold<Sum>(block, entries, width));
@@ -193,7 +200,7 @@ class Softmax {
     }
     for_blocks([&](int64_t, int64_t first, int64_t entries, T* block, T* beside) {
       weigh_against(top, entries, block, beside);
-      spread(sum.first, entries, width, beside);
+      spread(divisor(sum.first), entries, width, beside);
       normalize(block, beside, entries * width);
       transfer<kOut>(line, first, first + entries, block);
     });

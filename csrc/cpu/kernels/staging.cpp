@@ -82,6 +82,12 @@ inline constexpr bool kWidens =
     (std::is_same_v<T, float> && kIsHalf<S>) ||
     (std::is_integral_v<T> && std::is_integral_v<S> && sizeof(S) < sizeof(T));
 
+// For the accumulators of products, the type that a narrower element passes through.
+template <typename T>
+inline constexpr bool kIsWide = std::is_same_v<T, double> || std::is_same_v<T, WideComplex>;
+template <typename T>
+using Narrow = std::conditional_t<kIsComplex<T>, Complex, float>;
+
 template <typename T>
 Line line_over(const T* items, Type type) {
   return {reinterpret_cast<char*>(const_cast<T*>(items)), type, 1};
@@ -106,6 +112,14 @@ void fill_line(char* to, int width, uint64_t bits, int64_t count) {
 template <typename T>
 void convert_from(Line from, int64_t count, T* to) {
   if (width_of(from.type) == sizeof(T)) return copy_line(from, line_over(to, from.type), count);
+  if constexpr (kIsWide<T>) {
+    Buffer<Narrow<T>> staged;
+    for (int64_t first = 0; first < count; first += kBlock) {
+      int64_t size = std::min(kBlock, count - first);
+      std::copy_n(read<Narrow<T>>(from.from(first), size, staged), size, to + first);
+    }
+    return;
+  }
   with_stored_type(from.type, [=]<typename S>(S) MI_INLINE {
     if constexpr (kWidens<T, S>) {
       const S* items = reinterpret_cast<const S*>(from.data);
@@ -125,6 +139,16 @@ void convert_from(Line from, int64_t count, T* to) {
 template <typename T>
 void convert_to(Line to, int64_t count, const T* from) {
   if (width_of(to.type) == sizeof(T)) return copy_line(line_over(from, to.type), to, count);
+  if constexpr (kIsWide<T>) {
+    Buffer<Narrow<T>> staged;
+    for (int64_t first = 0; first < count; first += kBlock) {
+      int64_t size = std::min(kBlock, count - first);
+      Narrow<T>* narrow = destination<Narrow<T>>(to.from(first), staged);
+      for (int64_t i = 0; i < size; ++i) narrow[i] = Narrow<T>(from[first + i]);
+      write(to.from(first), size, narrow);
+    }
+    return;
+  }
   with_stored_type(to.type, [&]<typename S>(S) {
     if constexpr (kWidens<T, S>) {
       auto narrow_block = [type = to.type](const T* values, S* items, int64_t size) {
@@ -162,6 +186,7 @@ MI_STAGE(int64_t)
 MI_STAGE(float)
 MI_STAGE(double)
 MI_STAGE(Complex)
+MI_STAGE(WideComplex)
 
 void convert_to_flags(Line line, int64_t count, uint8_t* flags) {
   with_width(width_of(line.type), [=]<typename Bits>(Bits) MI_INLINE {

@@ -9,6 +9,27 @@
 #include "cpu/kernels/intrinsics.h"
 #include "shared/operators.h"
 
+namespace mi {
+
+// Complex products are taken in this, as real ones are in double.
+struct WideComplex {
+  double re, im;
+  WideComplex() = default;
+  WideComplex(double re, double im) : re(re), im(im) {}
+  WideComplex(Complex value) : re(value.re), im(value.im) {}
+  explicit operator Complex() const { return {float(re), float(im)}; }
+};
+MI_FUNC WideComplex operator+(WideComplex a, WideComplex b) { return {a.re + b.re, a.im + b.im}; }
+MI_FUNC WideComplex operator*(WideComplex a, WideComplex b) {
+  return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
+template <>
+struct Number<WideComplex> {
+  static MI_FUNC WideComplex of(int value) { return {double(value), 0}; }
+};
+
+}  // namespace mi
+
 #if defined(__x86_64__)
 namespace mi {
 template <>
@@ -36,14 +57,17 @@ struct BFloat {
 template <typename T>
 inline constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
 
+template <typename T>
+inline constexpr bool kIsComplex = std::is_same_v<T, Complex> || std::is_same_v<T, WideComplex>;
+
 // Complex numbers go through the same kernels as vectors of one lane.
 template <typename T>
-inline constexpr int kLanes = std::is_same_v<T, Complex> ? 1 : kVectorBytes / sizeof(T);
+inline constexpr int kLanes = kIsComplex<T> ? 1 : kVectorBytes / sizeof(T);
 
-template <typename T>
+template <typename T, bool = kIsComplex<T>>
 struct VectorOf : PackOf<T, kLanes<T>> {};
-template <>
-struct VectorOf<Complex> : std::type_identity<Complex> {};
+template <typename T>
+struct VectorOf<T, true> : std::type_identity<T> {};
 template <typename T>
 using Vector = typename VectorOf<T>::type;
 
@@ -63,9 +87,12 @@ MI_FUNC auto splat(Pair<A, B> pair) {
 
 template <typename V>
 MI_FUNC auto lane(V vector, int index) {
-  return vector[index];
+  if constexpr (kIsComplex<V>) {
+    return vector;
+  } else {
+    return vector[index];
+  }
 }
-MI_FUNC Complex lane(Complex value, int) { return value; }
 template <typename V>
 MI_FUNC auto lane(Pair<V, V> pair, int index) {
   using T = decltype(lane(pair.first, 0));
@@ -84,7 +111,7 @@ MI_FUNC V rearrange(V low, V high) {
 // Lane i of the result is lane kFirst + kStep * i of `low` followed by `high`.
 template <int kFirst, int kStep, typename V>
 MI_FUNC V shuffle(V low, V high) {
-  if constexpr (std::is_same_v<V, Complex>) {
+  if constexpr (kIsComplex<V>) {
     return kFirst == 0 ? low : high;
   } else {
     return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
@@ -96,6 +123,22 @@ template <int kFirst, int kStep, typename V>
 MI_FUNC Pair<V, V> shuffle(Pair<V, V> low, Pair<V, V> high) {
   return {shuffle<kFirst, kStep>(low.first, high.first),
           shuffle<kFirst, kStep>(low.second, high.second)};
+}
+
+// The lanes in the upper half of each group of 2 * kHalf get the last lane of its lower half. The
+// others get their lane of `padding`.
+template <int kHalf, typename V>
+MI_FUNC V last_of_lower_half(V padding, V values) {
+  constexpr int kCount = sizeof(V) / sizeof(values[0]);
+  return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    return rearrange<(kIndex & kHalf ? kCount + (kIndex & -kHalf) - 1 : kIndex)...>(padding,
+                                                                                    values);
+  }(std::make_integer_sequence<int, kCount>());
+}
+template <int kHalf, typename V>
+MI_FUNC Pair<V, V> last_of_lower_half(Pair<V, V> padding, Pair<V, V> values) {
+  return {last_of_lower_half<kHalf>(padding.first, values.first),
+          last_of_lower_half<kHalf>(padding.second, values.second)};
 }
 
 // Folds the lanes of a commutative operator's State into one.
@@ -126,6 +169,8 @@ MI_FUNC Vector<T> widen(Stored<T, S> stored) {
     return floats_from_halves(stored);
   } else if constexpr (std::is_same_v<S, BFloat>) {
     return Floats(widen_shorts(stored) << 16);
+  } else if constexpr (std::is_same_v<S, float> && std::is_same_v<T, double>) {
+    return widen_floats(stored);
   } else {
     return __builtin_convertvector(stored, Vector<T>);
   }
@@ -218,6 +263,16 @@ MI_FUNC void for_vectors(int64_t size, F body) {
   int64_t i = 0;
   for (; i + kLanes<T> <= size; i += kLanes<T>) body(i, kLanes<T>);
   if (kLanes<T> > 1 && i < size) body(i, size - i);
+}
+
+template <typename T>
+MI_FUNC bool are_finite(const T* values, int64_t count) {
+  Vector<T> zeros = {};
+  for_vectors<T>(count, [&](int64_t i, int64_t n) MI_INLINE {
+    Vector<T> some = load<T>(values + i, n);
+    zeros = zeros + (some - some);
+  });
+  return !any_non_finite(zeros);
 }
 
 }  // namespace mi::cpu::MI_LEVEL

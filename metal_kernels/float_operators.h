@@ -1,0 +1,73 @@
+// The forms that sums and products of floats take on a GPU, where they are always regrouped.
+#pragma once
+
+#include "scaled.h"
+
+namespace mi {
+
+// A part of a sum may be larger than any running sum: by a factor of 2 for each stretch of
+// neighbours that it is made of. So sums are taken this much smaller.
+MI_CONSTANT int kHeadroom = 32;
+
+template <typename V>
+struct SumWithHeadroom {
+  using Value = V;
+  using State = V;
+  static inline V neutral() { return Number<V>::of(0); }
+  static inline V lift(V x, V) { return Number<V>::scale(x, 1.0f / kHeadroom); }
+  static inline V lower(V state) { return Number<V>::scale(state, float(kHeadroom)); }
+  static inline V combine(V a, V b) { return a + b; }
+};
+
+template <typename V>
+struct Running<SumWithHeadroom<V>> {
+  using Carry = Pair<V, V>;
+  static inline Carry push(Carry carry, V next) { return Running<Sum<V>>::push(carry, next); }
+};
+
+template <typename V>
+struct ScaledProd {
+  using Value = V;
+  using State = Scaled<V>;
+  static inline V neutral() { return Number<V>::of(1); }
+  static inline State lift(V x, V) { return scaled<V>(x, 0); }
+  static inline V lower(State state) { return unscaled(state); }
+  static inline State combine(State a, State b) { return times(a, b); }
+};
+
+template <typename V>
+struct ScaledAffine {
+  using Value = V;
+  using State = Pair<Scaled<V>, Scaled<V>>;
+  static inline V neutral() { return Number<V>::of(0); }
+  static inline State lift(V x, V coefficient) {
+    return {scaled<V>(coefficient, 0), scaled<V>(x, 0)};
+  }
+  static inline V lower(State state) { return unscaled(state.second); }
+  static inline State combine(State a, State b) {
+    return {times(a.first, b.first), plus(times(b.first, a.second), b.second)};
+  }
+};
+
+template <typename V, typename ForIntegers, typename ForFloats>
+using ByKind = conditional_t<is_same_v<V, uint> || is_same_v<V, ulong>, ForIntegers, ForFloats>;
+
+// The operator that kernels use in place of one from the shared table.
+template <typename Op>
+struct OnGpu {
+  using Operator = Op;
+};
+template <typename V>
+struct OnGpu<Sum<V>> {
+  using Operator = ByKind<V, Sum<V>, SumWithHeadroom<V>>;
+};
+template <typename V>
+struct OnGpu<Prod<V>> {
+  using Operator = ByKind<V, Prod<V>, ScaledProd<V>>;
+};
+template <typename V>
+struct OnGpu<Affine<V>> {
+  using Operator = ScaledAffine<V>;
+};
+
+}  // namespace mi
