@@ -151,7 +151,6 @@ void define_ops(nb::module_& m) {
       +[](const Call& call, const Operands& operands, int min_tokens, int order, int known_top_k) {
         Arrays result = sample(operands, {min_tokens, FilterOrder(order), known_top_k}, call);
         Node::check_now(result[0]);
-        result[0] = constant(result[0], call);
         return result;
       });
   define_op(

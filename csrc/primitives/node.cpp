@@ -359,7 +359,8 @@ void Node::allocate_like(const array& model, array& out) const {
 }
 
 bool Node::is_same_call(const Node& other) const {
-  return call_.op == other.call_.op && call_.stream == other.call_.stream &&
+  // mx.compile may merge twins with several outputs into the later one, after their first use.
+  return dtypes_.size() == 1 && call_.op == other.call_.op && call_.stream == other.call_.stream &&
          present_ == other.present_ && dtypes_ == other.dtypes_;
 }
 
