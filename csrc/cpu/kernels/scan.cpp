@@ -18,7 +18,7 @@ class Scan {
 
  public:
   // `paired` is laid out like the output, and holds the results of a PairedScanJob's inner scan.
-  explicit Scan(const ScanJob& job, Pairing pairing = Pairing::none, S* paired = nullptr)
+  explicit Scan(const ScanJob& job, Pairing pairing = Pairing::none, T* paired = nullptr)
       : job_(job),
         pairing_(pairing),
         paired_(paired),
@@ -48,11 +48,12 @@ class Scan {
   }
 
  private:
-  static constexpr int64_t kChunk = kAddsFloats<Op, T> ? 16 << 10 : 32 << 10;
+  static constexpr int64_t kChunk = (128 << 10) / sizeof(T);
   static constexpr int64_t kLongLine = 128 << 10;
 
   struct Buffers {
     Buffer<S> x, coefficients, out;
+    Buffer<T, kMultipliesFloats<Op, T> ? kBlock : 0> paired;
     Buffer<uint8_t> flags;
     Buffer<int32_t> resets;
   };
@@ -71,51 +72,33 @@ class Scan {
   MI_FUNC typename Loops::Block stage(const Steps& at, const Dim& dim, int64_t first, int64_t count,
                                       Buffers& buffers) const {
     const S* x = read<S>(line(kX, at, dim, first), count, buffers.x);
-    if (pairing() == Pairing::scales_terms) {
-      for_paired(at, dim, first, count, [=, &buffers](int64_t i, S& factor) MI_INLINE {
-        buffers.x.items[i] = x[i] * factor;
-      });
-      x = buffers.x;
+    typename Loops::Block block{
+        x,
+        Loops::kAffine ? read<S>(line(kCoefficients, at, dim, first), count, buffers.coefficients)
+                       : x,
+        destination<S>(line(kOut, at, dim, first), buffers.out),
+        count,
+        job_.reverse,
+        job_.inclusive,
+        pairing_};
+    if (block.is(Pairing::none)) return block;
+    int64_t step = dim.step[kOut];
+    T* paired = paired_ + at[kOut] + first * step;
+    block.paired = step == 1 ? paired : buffers.paired;
+    if (step != 1 && !block.is(Pairing::keeps_results)) {
+      for (int64_t i = 0; i < count; ++i) block.paired[i] = paired[i * step];
     }
-    return {x,
-            Loops::kAffine
-                ? read<S>(line(kCoefficients, at, dim, first), count, buffers.coefficients)
-                : x,
-            destination<S>(line(kOut, at, dim, first), buffers.out),
-            count,
-            job_.reverse,
-            job_.inclusive};
+    return block;
   }
 
   // Hands on the results of a block that `stage` gave.
   MI_FUNC void finish(const Steps& at, const Dim& dim, int64_t first,
                       const typename Loops::Block& block) const {
-    S* results = block.out;
-    if (pairing() == Pairing::keeps_results) {
-      return for_paired(at, dim, first, block.size,
-                        [=](int64_t i, S& kept) MI_INLINE { kept = results[i]; });
-    }
-    if (pairing() == Pairing::scales_results) {
-      for_paired(at, dim, first, block.size,
-                 [=](int64_t i, S& factor) MI_INLINE { results[i] = results[i] * factor; });
-    }
-    write(line(kOut, at, dim, first), block.size, results);
-  }
-
-  // A constant for the scans that are never paired.
-  MI_FUNC Pairing pairing() const {
-    return kMultipliesFloats<Op, T> && std::is_same_v<S, T> ? pairing_ : Pairing::none;
-  }
-
-  template <typename F>
-  MI_FUNC void for_paired(const Steps& at, const Dim& dim, int64_t first, int64_t count,
-                          F body) const {
-    int64_t step = dim.step[kOut];
-    S* paired = paired_ + at[kOut] + first * step;
-    if (step == 1) {
-      for (int64_t i = 0; i < count; ++i) body(i, paired[i]);
-    } else {
-      for (int64_t i = 0; i < count; ++i) body(i, paired[i * step]);
+    if (!block.is(Pairing::keeps_results))
+      return write(line(kOut, at, dim, first), block.size, block.out);
+    if (int64_t step = dim.step[kOut]; step != 1) {
+      T* paired = paired_ + at[kOut] + first * step;
+      for (int64_t i = 0; i < block.size; ++i) paired[i * step] = block.paired[i];
     }
   }
 
@@ -175,18 +158,16 @@ class Scan {
     int64_t done = 0;
     auto scan_until = [&](int64_t end) {
       int64_t first = block.reverse ? block.size - end : done;
-      Loops::along({block.x + first, block.coefficients + first, block.out + first, end - done,
-                    block.reverse, block.inclusive},
-                   carry);
+      Loops::along(block.part(first, end - done), carry);
       done = end;
     };
     for (int64_t i = 0; i < count; ++i) {
       int64_t place = resets[block.reverse ? count - 1 - i : i];
       scan_until(block.reverse ? block.size - 1 - place : place);
       // The flagged element starts the fold, whatever its coefficient.
-      S x = block.x[place];
-      carry = Loops::start(splat(T(x)));
-      block.out[place] = block.inclusive ? x : Op<S>::neutral();
+      T x = block.term(place);
+      carry = Loops::start(splat(x));
+      block.set(place, block.inclusive ? x : Op<T>::neutral());
       ++done;
     }
     scan_until(block.size);
@@ -235,8 +216,11 @@ class Scan {
   // The total that is passed on must be the chunk's own last sum, so the chunk is scanned first.
   void sum_chunk(const Steps& at, int64_t begin, int64_t end, auto take_carry, auto pass_on) const {
     Buffers buffers;
-    Buffer<T, kChunk> sums;
+    Buffer<T, kChunk> staged;
     int64_t lowest = job_.reverse ? axis_.size - end : begin;
+    // The input must stay as it is until the sums have proved finite.
+    T* sums = job_.out.data == job_.x.data ? staged.items
+                                           : destination<T>(line(kOut, at, axis_, lowest), staged);
     Carry total = Loops::start();
     for_blocks(begin, end, [&](int64_t first, int64_t count) {
       auto block = stage(at, axis_, first, count, buffers);
@@ -321,8 +305,7 @@ class Scan {
     auto is_direct = [&](Operand operand) {
       return !*operands_[operand] || is_plain<S>(line(operand, at, columns));
     };
-    bool together = !job_.resets && pairing() == Pairing::none && is_direct(kOut) &&
-                    is_direct(kX) && is_direct(kCoefficients);
+    bool together = !job_.resets && is_direct(kOut) && is_direct(kX) && is_direct(kCoefficients);
     for (; together && t + kTogether <= axis_.size; t += kTogether) {
       typename Loops::Block blocks[kTogether];
       for (auto& block : blocks) {
@@ -363,39 +346,43 @@ class Scan {
 
   const ScanJob& job_;
   const Pairing pairing_;
-  S* const paired_;
+  T* const paired_;
   const std::vector<const Tensor*> operands_;
   const Space lines_;
   const Dim axis_;
   const int64_t bytes_;
 };
 
-template <typename T>
+// The scan for elements that are stored as Stored. Floats become doubles only in registers.
+template <template <typename> class Op, typename Stored, typename T = Accumulator<Op, Stored>>
+using ScanOf =
+    Scan<Op, T,
+         std::conditional_t<std::is_same_v<T, double> && sizeof(Stored) < sizeof(T), float, T>>;
+
+template <typename S>
 void run_paired(const PairedScanJob& job) {
-  Scratch<T> paired;
+  Scratch<Accumulator<Affine, S>> paired;
   paired.reserve(job.outer.out.size());
-  job.inner.fold == Fold::prod ? Scan<Prod, T>(job.inner, Pairing::keeps_results, paired).run()
-                               : Scan<Affine, T>(job.inner, Pairing::keeps_results, paired).run();
+  job.inner.fold == Fold::prod ? ScanOf<Prod, S>(job.inner, Pairing::keeps_results, paired).run()
+                               : ScanOf<Affine, S>(job.inner, Pairing::keeps_results, paired).run();
   Pairing pairing = job.scales_terms ? Pairing::scales_terms : Pairing::scales_results;
-  Scan<Affine, T>(job.outer, pairing, paired).run();
+  ScanOf<Affine, S>(job.outer, pairing, paired).run();
 }
 
 }  // namespace
 
 bool run(const PairedScanJob& job) {
   if (job.outer.out.size() == 0) return false;
-  job.outer.out.type == Type::c64 ? run_paired<WideComplex>(job) : run_paired<double>(job);
+  with_stored_type(job.outer.out.type, [&]<typename S>(S) {
+    if constexpr (!std::is_integral_v<S>) run_paired<S>(job);
+  });
   return false;
 }
 
 bool run(const ScanJob& job) {
   if (job.out.size() == 0) return false;
   with_stored_type(job.out.type, [&]<typename S>(S) {
-    auto scan = [&]<template <typename> class Op>(Operator<Op>) {
-      using T = Accumulator<Op, S>;
-      constexpr bool kWidensInRegisters = std::is_same_v<T, double> && sizeof(S) < sizeof(T);
-      Scan<Op, T, std::conditional_t<kWidensInRegisters, float, T>>(job).run();
-    };
+    auto scan = [&]<template <typename> class Op>(Operator<Op>) { ScanOf<Op, S>(job).run(); };
     if constexpr (!std::is_integral_v<S>) {
       if (job.fold == Fold::logaddexp) return scan(Operator<LogAddExp>());
       if (job.fold == Fold::affine) return scan(Operator<Affine>());

@@ -18,6 +18,7 @@ struct ScanLoops {
   using Carry = typename Running<Op<V>>::Carry;
   static constexpr int kCount = kLanes<T>;
   static constexpr bool kAffine = kIsOperator<Op, Affine>;
+  static constexpr size_t kCacheLine = 64;
   static constexpr bool kIsSum = kIsOperator<Op, Sum>;
 
   struct Block {
@@ -25,6 +26,26 @@ struct ScanLoops {
     S* out;
     int64_t size;
     bool reverse, inclusive;
+    // The results of a PairedScanJob's inner scan, side by side with `out`.
+    Pairing pairing = Pairing::none;
+    T* paired = nullptr;
+
+    MI_FUNC Block part(int64_t first, int64_t count) const {
+      T* from = is(Pairing::none) ? nullptr : paired + first;
+      return {x + first, coefficients + first, out + first, count, reverse, inclusive, pairing,
+              from};
+    }
+    // A constant for the scans that are never paired.
+    MI_FUNC bool is(Pairing which) const {
+      return which == (kMultipliesFloats<Op, T> ? pairing : Pairing::none);
+    }
+
+    // These two are for single elements. `lift` and `put` are for vectors.
+    MI_FUNC T term(int64_t i) const { return is(Pairing::scales_terms) ? x[i] * paired[i] : x[i]; }
+    MI_FUNC void set(int64_t i, T result) const {
+      if (is(Pairing::keeps_results)) return void(paired[i] = result);
+      out[i] = S(is(Pairing::scales_results) ? result * paired[i] : result);
+    }
   };
 
   static MI_FUNC State nothing() { return splat(identity<Op<T>>()); }
@@ -41,8 +62,15 @@ struct ScanLoops {
 
   static MI_FUNC State lift(const Block& block, int64_t i, int64_t count) {
     V one = splat(Number<T>::of(1));
-    return Op<V>::lift(load<T>(block.x + i, count, splat(Op<T>::neutral())),
-                       kAffine ? load<T>(block.coefficients + i, count, one) : one);
+    V terms = load<T>(block.x + i, count, splat(Op<T>::neutral()));
+    if (block.is(Pairing::scales_terms)) terms = terms * load<T>(block.paired + i, count);
+    return Op<V>::lift(terms, kAffine ? load<T>(block.coefficients + i, count, one) : one);
+  }
+
+  static MI_FUNC void put(const Block& block, int64_t i, V results, int64_t count) {
+    if (block.is(Pairing::keeps_results)) return store<T>(block.paired + i, results, count);
+    if (block.is(Pairing::scales_results)) results = results * load<T>(block.paired + i, count);
+    store<T>(block.out + i, results, count);
   }
 
   template <int kDistance = 1>
@@ -108,7 +136,7 @@ struct ScanLoops {
         deferred = V{};
       }
       if (!block.inclusive) result = shuffle<kCount - 1, 1>(Op<V>::lower(before), result);
-      store<T>(block.out + i, flip(result), count);
+      put(block, i, flip(result), count);
     });
     if constexpr (kIsSum) carry = push(carry, deferred);
     return carry;
@@ -126,28 +154,24 @@ struct ScanLoops {
 #pragma GCC unroll 4
           for (int64_t i = first; i != first + step * length; i += step) {
             auto before = std::exchange(
-                state, Op<T>::combine(state, Op<T>::lift(block.x[i], block.coefficients[i])));
-            block.out[i] = S(Op<T>::lower(inclusive ? state : before));
+                state, Op<T>::combine(state, Op<T>::lift(block.term(i), block.coefficients[i])));
+            block.set(i, Op<T>::lower(inclusive ? state : before));
           }
         }
       };
       return block.inclusive && !block.reverse ? scan(1, true)
                                                : scan(block.reverse ? -1 : 1, block.inclusive);
     }
-    for (int64_t i = 0; i < block.size; i += length) {
-      continued({block.x + i, block.coefficients + i, block.out + i, length, block.reverse,
-                 block.inclusive},
-                start());
-    }
+    for (int64_t i = 0; i < block.size; i += length) continued(block.part(i, length), start());
   }
 
-  // Takes a vector of scans through some steps, and gives put(t, result) each. A sum is compensated
-  // once for them all.
+  // Takes a vector of scans through some steps, and gives emit(t, result) each. A sum is
+  // compensated once for them all.
   template <int kSteps, typename F>
-  static MI_FUNC Carry advance(Carry carry, const State* inputs, bool inclusive, F put) {
+  static MI_FUNC Carry advance(Carry carry, const State* inputs, bool inclusive, F emit) {
     State before = carry.first;
     auto show = [&](int t, State after) MI_INLINE {
-      put(t, Op<V>::lower(inclusive ? after : before));
+      emit(t, Op<V>::lower(inclusive ? after : before));
       before = after;
     };
     if constexpr (kIsSum && kSteps > 1) {
@@ -182,15 +206,22 @@ struct ScanLoops {
     for_vectors<T>(blocks[0].size, [&](int64_t i, int64_t count) MI_INLINE {
       State inputs[kSteps];
       for (int t = 0; t < kSteps; ++t) inputs[t] = lift(blocks[t], i, count);
-      carries[i / kCount] = advance<kSteps>(carries[i / kCount], inputs, blocks[0].inclusive,
-                                            [&](int t, V result) MI_INLINE {
-                                              if constexpr (kSteps > 1) {
-                                                fetch(&Block::x, t, i);
-                                                fetch(&Block::out, t, i);
-                                                if (kAffine) fetch(&Block::coefficients, t, i);
-                                              }
-                                              store<T>(blocks[t].out + i, result, count);
-                                            });
+      auto emit = [&](int t, V result) MI_INLINE {
+        if (kSteps > 1 && i * sizeof(S) % kCacheLine == 0) {
+          fetch(&Block::x, t, i);
+          fetch(&Block::out, t, i);
+          if (kAffine) fetch(&Block::coefficients, t, i);
+        }
+        put(blocks[t], i, result, count);
+      };
+      Carry& carry = carries[i / kCount];
+      if constexpr (kAffine) {
+        // The rest of an affine carry is constant, and need not pass through memory.
+        V& state = carry.first.second;
+        state = advance<kSteps>(start(state), inputs, blocks[0].inclusive, emit).first.second;
+      } else {
+        carry = advance<kSteps>(carry, inputs, blocks[0].inclusive, emit);
+      }
     });
   }
 
@@ -205,7 +236,7 @@ struct ScanLoops {
         State inputs[kNow];
         for (int t = 0; t < kNow; ++t) inputs[t] = lift(block, at + t * pitch, count);
         carry = advance<kNow>(carry, inputs, block.inclusive, [&](int t, V result) MI_INLINE {
-          store<T>(block.out + at + t * pitch, result, count);
+          put(block, at + t * pitch, result, count);
         });
         at += kNow * pitch;
       };
