@@ -47,7 +47,7 @@ def direction(x):
 
 
 def smooth(outputs):
-    """Bounded, so that infinite identities drop out, and curved, so that second derivatives don't."""
+    """Bounded, so that infinite identities drop out, and curved for second derivatives."""
     return [mx.tanh(mx.clip(x, -9, 9)) for x in outputs if is_float(x)]
 
 
