@@ -74,6 +74,8 @@ def argpartition(
 ) -> mx.array:
     """uint32 indices that put entry `kth` in its sorted place, after the smaller entries.
 
+    Equal entries fall on the sides where a stable sort puts them, as in MLX.
+
     >>> mi.argpartition(mx.array([30, 10, 20]), 1).tolist()
     [1, 2, 0]
     """

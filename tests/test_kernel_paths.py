@@ -91,15 +91,15 @@ def test_top_k_of_short_rows_with_ties_and_extremes(backend, rng, dtype):
         same(mi.top_k(choices[ranks], k, largest=largest)[1], best_first(ranks, largest)[:, :k])
 
 
-@pytest.mark.parametrize("length", [1, 9, 100, 3000])
-def test_argpartition_is_a_permutation_around_every_kind_of_kth(backend, rng, length):
-    values = rng.integers(0, length, (19, length)).astype(np.float32)
+@pytest.mark.parametrize(("rows", "length"), [(19, 1), (19, 9), (19, 100), (3, 3000), (2, 17_001)])
+def test_argpartition_splits_as_a_stable_sort_at_every_kind_of_kth(backend, rng, rows, length):
+    # The rows range from nearly all ties to few.
+    values = rng.integers(0, np.geomspace(2, length + 1, rows)[:, None], (rows, length))
+    stable = np.argsort(values, kind="stable")
     for kth in {0, 3 % length, 70 % length, length // 2, -4 % length, -70 % length, length - 1}:
-        order = np.array(mi.argpartition(values, kth)).astype(np.int64)
-        same(np.sort(order), np.broadcast_to(np.arange(length), values.shape))
-        parted = np.take_along_axis(values, order, -1)
-        pivot = np.sort(values)[:, kth, None]
-        assert (parted[:, : kth + 1] <= pivot).all() and (parted[:, kth:] >= pivot).all()
+        order = np.array(mi.argpartition(values.astype(np.float32), kth)).astype(np.int64)
+        for side in (np.s_[:, :kth], np.s_[:, kth : kth + 1], np.s_[:, kth + 1 :]):
+            same(np.sort(order[side]), np.sort(stable[side]))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int16, np.uint16, np.int32])

@@ -90,7 +90,7 @@ def build_topk(g, shape, axis, many):
 
 
 def argpartition(a, kth, axis=-1):
-    return np.argsort(widen(a), axis).astype(np.uint32)
+    return np.argsort(_ranks(a), axis, kind="stable").astype(np.uint32)
 
 
 def build_argpartition(g, shape, axis):
@@ -102,12 +102,11 @@ def build_argpartition(g, shape, axis):
 
 
 def sorted_partitions(call, indices):
-    """The indices in order, and the ranks that they put before, at and after `kth`."""
-    (a, kth), axis = call.args, call.kwargs["axis"]
-    ranks, axis = (_ranks(a).ravel(), 0) if axis is None else (_ranks(a), axis)
-    kth %= ranks.shape[axis]
-    parts = np.split(np.take_along_axis(ranks, indices, axis), [kth, kth + 1], axis)
-    return np.concatenate([np.sort(part, axis) for part in (indices, *parts)], axis)
+    """The indices before, at and after `kth`, each in order."""
+    axis = call.kwargs.get("axis", -1) or 0
+    kth = call.args[1] % indices.shape[axis]
+    parts = np.split(indices, [kth, kth + 1], axis)
+    return np.concatenate([np.sort(part, axis) for part in parts], axis)
 
 
 def searchsorted(sorted_sequence, values, side="left"):

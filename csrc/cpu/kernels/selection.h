@@ -44,9 +44,10 @@ class Candidates {
   // A list this long takes no more than a byte for each entry of the row.
   static int64_t list_limit(int64_t length) { return std::max(kBlock, length / 16); }
 
-  void reset(Line row, int64_t length, Key flip) {
-    row_ = row, size_ = length_ = length, flip_ = flip, listed_ = false;
-    if (length <= kBlock) read_keys<Key>(row, length, flip, block_);
+  // With `from_end`, positions count from the row's last entry, which therefore wins its ties.
+  void reset(Line row, int64_t length, Key flip, bool from_end = false) {
+    row_ = row, size_ = length_ = length, flip_ = flip, from_end_ = from_end, listed_ = false;
+    if (length <= kBlock) read_block(0, length);
   }
 
   int64_t size() const { return size_; }
@@ -96,7 +97,7 @@ class Candidates {
       bool condenses = !listed_ && size_ >= 2 * vectors * kBlock && row_.step == 1 && flip_ == 0 &&
                        width_of(row_.type) > 1;
       for (; condenses && first + kBlock <= size_; first += kBlock) {
-        V best = block_maxima(row_.from(first));
+        V best = block_maxima(entries(first, kBlock));
         Key* group = maxima + (first / kBlock & (vectors - 1)) * kLanes<Key>;
         store<Key>(group, Max<V>::combine(load<Key>(group), best));
         top = std::max(top, *block_tops++ = fold_lanes<Max, Key>(best));
@@ -244,15 +245,25 @@ class Candidates {
   MI_FUNC Block block_at(int64_t first) {
     int64_t count = std::min(kBlock, size_ - first);
     if (listed_) return {list_.keys + first, list_.positions + first, first, count};
-    if (length_ > kBlock) read_keys<Key>(row_.from(first), count, flip_, block_);
+    if (length_ > kBlock) read_block(first, count);
     return {block_, nullptr, first, count};
   }
 
  private:
+  // Where the entries at `count` positions from `first` lie in the row.
+  MI_FUNC Line entries(int64_t first, int64_t count) const {
+    return row_.from(from_end_ ? length_ - first - count : first);
+  }
+
+  MI_FUNC void read_block(int64_t first, int64_t count) {
+    read_keys<Key>(entries(first, count), count, flip_, block_);
+    if (from_end_) std::reverse(block_.items, block_.items + count);
+  }
+
   Line row_;
   int64_t length_, size_;
   Key flip_;
-  bool listed_;
+  bool from_end_, listed_;
   Buffer<Key> block_;
   Tagged<Key> list_;
   Scratch<Key> maxima_, block_tops_, boundary_;

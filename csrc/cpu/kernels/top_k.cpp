@@ -6,16 +6,20 @@ namespace mi::cpu::MI_LEVEL {
 namespace {
 
 // The positions of the best kBest keys in each of kSide rows, a lane for each row. The rows lie one
-// after another, and a square's worth of keys may be read past the last.
+// after another, and a square's worth of keys may be read past the last. Ties go to the lower
+// position, or with `from_end` to the higher.
 template <typename Key, int kBest>
-void best_of_rows(const Key* keys, int64_t length, Key* positions) {
+void best_of_rows(const Key* keys, int64_t length, bool from_end, Key* positions) {
   using V = typename Square<Key>::Row;
   constexpr int kRows = kSide<Key>;
   V best[kBest] = {}, places[kBest] = {};
-  // Columns come last first and go ahead of their equals, so ties go to the lower position.
-  for (int64_t first = (length - 1) / kRows * kRows; first >= 0; first -= kRows) {
+  // A column goes ahead of its equals, so the columns that win ties come last.
+  int64_t step = from_end ? 1 : -1;
+  for (int64_t first = from_end ? 0 : (length - 1) / kRows * kRows; 0 <= first && first < length;
+       first += step * kRows) {
     Square<Key> columns(keys + first, length);
-    for (int64_t c = std::min<int64_t>(kRows, length - first); c-- > 0;) {
+    int64_t left = std::min<int64_t>(kRows, length - first);
+    for (int64_t c = from_end ? 0 : left - 1; left-- > 0; c += step) {
       V key = columns.rows[c], place = V{} + Key(first + c);
 #pragma GCC unroll 8
       for (int r = 0; r < kBest; ++r) {
@@ -34,7 +38,8 @@ void best_of_rows(const Key* keys, int64_t length, Key* positions) {
 template <typename Key>
 class TopK {
  public:
-  // A partition is the same from either end, so it looks for the fewer entries.
+  // A partition looks for the side with the fewer entries. Its ties fall as in a stable sort, so
+  // on the far side they go to the higher position.
   explicit TopK(const TopKJob& job)
       : job_(job),
         length_(job.x.length()),
@@ -49,7 +54,10 @@ class TopK {
     if (side_by_side()) return select_side_by_side(begin, end, out);
     for (Cursor row(rows, begin); begin < end; ++begin, row.next(), out += job_.out.length()) {
       find_best(line_at(job_.x, row[0]));
-      finish(&best_.positions[0], 1, out);
+      uint32_t* positions = best_.positions;
+      for (int64_t r = 0, k = k_; mirrored_ && r < k; ++r)
+        positions[r] = uint32_t(length_ - 1) - positions[r];
+      finish(positions, 1, out);
     }
   }
 
@@ -77,7 +85,7 @@ class TopK {
                     : k_ == 2 ? best_of_rows<Key, 2>
                     : k_ <= 4 ? best_of_rows<Key, 4>
                               : best_of_rows<Key, 8>;
-        find(keys + first * length_, length_, positions);
+        find(keys + first * length_, length_, mirrored_, positions);
         for (int64_t row = 0; row < std::min<int64_t>(kRows, count - first); ++row) {
           finish(positions + row, kRows, out);
           out += job_.out.length();
@@ -86,9 +94,10 @@ class TopK {
     }
   }
 
-  // Leaves the positions in `best_`: in order or, for a partition, with the k-th best last.
+  // Leaves the positions in `best_`: in order or, for a partition, with the k-th best last. If
+  // mirrored, they count from the row's end.
   void find_best(Line row) {
-    candidates_.reset(row, length_, flip_);
+    candidates_.reset(row, length_, flip_, mirrored_);
     if (length_ <= std::min(2 * kLanes<Key>, kMostRanked)) return rank_all();
     auto survey = candidates_.survey(k_);
     if (survey.floor > 0) candidates_.narrow(survey.floor);
