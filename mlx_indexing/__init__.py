@@ -21,7 +21,7 @@ from mlx_indexing.masks import (
     nonzero,
     where,
 )
-from mlx_indexing.ordering import argpartition, searchsorted, top_k, topk, unique
+from mlx_indexing.ordering import argpartition, top_k, topk, unique
 from mlx_indexing.patching import patch, unpatch
 from mlx_indexing.ranges import arange, repeat
 from mlx_indexing.runtime import check, eval, get_num_threads, set_num_threads
@@ -36,6 +36,7 @@ from mlx_indexing.scatter import (
     scatter_nd,
     scatter_reduce,
 )
+from mlx_indexing.search import searchsorted
 from mlx_indexing.segments import embedding_bag, group_by, segment_reduce, segment_softmax
 from mlx_indexing.slices import slice_assign
 

@@ -1,9 +1,6 @@
-"""Turns arguments, as users write them, into what the primitives take."""
+"""Checks options, axes and shapes, and turns them into what the primitives take."""
 
-import contextlib
-import math
 import operator
-import reprlib
 from collections.abc import Sequence
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
@@ -27,11 +24,11 @@ DROP: Bounds = (FILL, False)
 
 _MODES = {"raise": RAISE, "fill": FILL, "drop": FILL, "clip": CLIP, "wrap": WRAP}
 _FOLDS = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "mean": SUM}
-_INTEGERS = frozenset(
+INTEGERS = frozenset(
     (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
 )
-_FLOATS = frozenset((mx.float16, mx.bfloat16, mx.float32, mx.float64))
-INEXACT = _FLOATS | {mx.complex64}
+FLOATS = frozenset((mx.float16, mx.bfloat16, mx.float32, mx.float64))
+INEXACT = FLOATS | {mx.complex64}
 MAX_SIZE = 2**31 - 1
 
 
@@ -73,99 +70,6 @@ def axis_of(op: str, axis: int, a: mx.array) -> int:
     if not -rank <= axis < rank:
         raise AxisError(f"[{op}] axis {axis} is out of bounds for an array of shape {a.shape}")
     return axis % rank
-
-
-def as_array(op: str, value: Any, dtype: mx.Dtype | None = None) -> mx.array:
-    """`value` as an array. `dtype` applies only to what is not an MLX array yet."""
-    if isinstance(value, mx.array):
-        return value
-    if hasattr(value, "__mlx_array__"):
-        return as_array(op, value.__mlx_array__())
-    try:
-        if isinstance(value, bool | int | float | complex):
-            return _scalar(value, dtype)
-        if isinstance(value, list | tuple):
-            # MLX keeps the lazy arrays in a list lazy, but refuses one that holds NumPy's.
-            with contextlib.suppress(ValueError, RuntimeError):
-                return mx.array(value, dtype)
-        array = np.asarray(value)
-        if array.dtype.kind in "OSUMm":
-            raise TypeError(f"{reprlib.repr(value)} is not made of numbers that fit in 64 bits")
-        # MLX takes neither negative strides nor a foreign byte order.
-        return mx.array(array.astype(array.dtype.newbyteorder("="), order="C", copy=False), dtype)
-    except (ValueError, OverflowError, RuntimeError, TypeError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"[{op}] cannot make an array of this {type(value).__name__}: {error}") from None
-
-
-def _scalar(value: Scalar, dtype: mx.Dtype | None) -> mx.array:
-    if dtype in _INTEGERS:
-        limits = mx.iinfo(dtype)
-        if not (math.isfinite(value.real) and limits.min <= int(value.real) <= limits.max):
-            raise ValueError(f"{value} does not fit in {dtype}")
-        whole = int(value.real)
-        return mx.array(np.array(whole, np.uint64) if dtype == mx.uint64 else whole, dtype)
-    return mx.array(value, dtype)
-
-
-def cast(op: str, value: ArrayLike, dtype: mx.Dtype, stream: Stream) -> mx.array:
-    array = as_array(op, value, dtype)
-    return array if array.dtype == dtype else array.astype(dtype, stream=stream)
-
-
-def as_pair(op: str, x: Any, y: Any) -> tuple[mx.array, mx.array]:
-    """Two operands under MLX's rule: what is not an array adopts the other's dtype if it can."""
-    if isinstance(x, mx.array):
-        return x, y if isinstance(y, mx.array) else _beside(op, y, x.dtype)
-    if isinstance(y, mx.array):
-        return _beside(op, x, y.dtype), y
-    return as_array(op, x), as_array(op, y)
-
-
-def _beside(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
-    if isinstance(value, list | tuple) or hasattr(value, "__mlx_array__"):
-        return as_array(op, value)
-    kinds = "buif" if dtype in _FLOATS else "bui" if dtype in _INTEGERS else "b"
-    kind = (
-        "f" if type(value) is float else "i" if type(value) is int else np.asarray(value).dtype.kind
-    )
-    return as_array(op, value, dtype if kind in kinds else None)
-
-
-def as_indices(op: str, value: Any, name: str = "indices") -> mx.array:
-    if not isinstance(value, mx.array):
-        if isinstance(value, int) and abs(value) < 2**63:
-            return mx.array(int(value))
-        if isinstance(value, int | list | tuple | range):
-            value = _integer_array(op, value)
-        value = as_array(op, value)
-    if value.dtype not in _INTEGERS:
-        raise TypeError(f"[{op}] {name} must be integers, but have dtype {value.dtype}")
-    indices: mx.array = value
-    return indices
-
-
-def _integer_array(op: str, value: int | Sequence[Any]) -> np.ndarray[Any, Any]:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"[{op}] cannot make an array of these indices: {error}") from None
-    if array.size == 0:
-        return array.astype(np.int32)
-    if array.dtype.kind in "Of":
-        items = np.asarray(value, object).ravel()
-        if all(isinstance(item, int) for item in items):
-            raise IndexError(
-                f"[{op}] index {max(items, key=abs)} is out of bounds of 64-bit integers"
-            )
-    return array
-
-
-def as_vector(op: str, name: str, value: ArrayLike) -> mx.array:
-    indices = as_indices(op, value, name)
-    if indices.ndim != 1:
-        raise ValueError(f"[{op}] {name} must be 1-D, but have shape {indices.shape}")
-    return indices
 
 
 def check_broadcasts(op: str, name: str, shape: Sequence[int], target: Sequence[int]) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import IndexMap, as_indices, as_int, axis_of
+from mlx_indexing._arguments import IndexMap, as_int, axis_of
+from mlx_indexing._conversion import as_indices
 
 MAX_INDEXED_AXES = 8
 MAX_RANK = 48

@@ -8,12 +8,16 @@ from typing import Any, TypeGuard
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import INEXACT, IndexMap, as_array
+from mlx_indexing._arguments import INEXACT, IndexMap
+from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._index_maps import check_indexed_axes, dims
 from mlx_indexing._native import ext
 
 Entry = int | slice | EllipsisType | mx.array | None
 WHOLE = slice(None)
+_ARRAY_ENTRIES = (mx.array, list, tuple, range, bool)
+# A tensor of one integer has __index__ too, but its axes count.
+_ARRAY_PROTOCOLS = ("__array__", "__mlx_array__")
 
 
 def is_mask(entry: Entry) -> TypeGuard[mx.array]:
@@ -23,17 +27,19 @@ def is_mask(entry: Entry) -> TypeGuard[mx.array]:
 def _entry(op: str, item: Any) -> Entry:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
-    if isinstance(item, list | tuple | range):
-        array = as_array(op, list(item))
-        array = array if array.size else array.astype(mx.int32)
-    elif isinstance(item, mx.array | np.ndarray | bool | np.bool_):
-        array = as_array(op, item)
-    elif hasattr(item, "__index__"):
-        return operator.index(item)
-    else:
+    if isinstance(item, np.integer):
+        return int(item)
+    if not isinstance(item, _ARRAY_ENTRIES) and not any(hasattr(item, x) for x in _ARRAY_PROTOCOLS):
+        if hasattr(item, "__index__"):
+            return operator.index(item)
         raise TypeError(f"[{op}] cannot index with {item!r} of type {type(item).__name__}")
+    array = as_array(op, item)
     if array.dtype in INEXACT:
-        raise TypeError(f"[{op}] indices must be integers or booleans, not {array.dtype}")
+        if array.size or isinstance(item, mx.array):
+            raise TypeError(f"[{op}] indices must be integers or booleans, not {array.dtype}")
+        return as_indices(op, item)
+    if array.ndim == 0 and array.dtype != mx.bool_ and not isinstance(item, mx.array):
+        return operator.index(item) if hasattr(item, "__index__") else array
     return array
 
 

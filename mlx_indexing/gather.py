@@ -13,16 +13,13 @@ from mlx_indexing._arguments import (
     IndexMap,
     Mode,
     Stream,
-    as_array,
-    as_indices,
     as_int,
     as_size,
-    as_vector,
     bounds_of,
-    cast,
     check_broadcasts,
     spread,
 )
+from mlx_indexing._conversion import as_array, as_indices, as_vector, cast
 from mlx_indexing._index_maps import (
     check_indexed_axes,
     coordinates_map,
@@ -107,7 +104,7 @@ def take_along_axis(
     [[2], [3]]
     """
     op = "take_along_axis"
-    a, indices = as_array(op, a), as_indices(op, indices)
+    a, indices = as_array(op, a), as_indices(op, indices, any_empty=True)
     bounds = bounds_of(op, mode, wrap_negative)
     return gather(op, a, [indices], elements_map(op, a, indices, axis), bounds, fill_value, stream)
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import RAISE, ArrayLike, as_array, as_indices
+from mlx_indexing._arguments import RAISE, ArrayLike, as_int
+from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._index_maps import slices_map
 from mlx_indexing._native import ext
 from mlx_indexing.masks import masked_fill
@@ -106,12 +107,10 @@ def _add_bias(ids: mx.array, biases: mx.array, _: ArrayLike, logits: mx.array) -
 
 
 def _penalize(
-    kind: str, penalty: float, context: int | None, tokens: ArrayLike, logits: mx.array
+    kind: str, penalty: float, context: int, tokens: ArrayLike, logits: mx.array
 ) -> mx.array:
-    # An empty history may be mx.array([]), which is float32.
-    is_empty = isinstance(tokens, mx.array) and tokens.size == 0
-    history = as_indices("apply_penalties", [] if is_empty else tokens, "tokens")
-    if context and history.shape[-1] > context:
+    history = as_indices("apply_penalties", tokens, "tokens", any_empty=True)
+    if history.ndim and 0 < context < history.shape[-1]:
         history = history[..., -context:]
     return apply_penalties(logits, history, stream=None, **{kind: penalty})
 
@@ -126,6 +125,8 @@ def make_logits_processors(
     frequency_context_size: int | None = 20,
 ) -> list[Callable[[mx.array, mx.array], mx.array]]:
     """`logits_processors=` for `mlx_lm.generate`. Each returns new float32 logits.
+
+    A context size of None, 0 or -1 stands for the whole history.
 
     >>> (bias,) = mi.make_logits_processors(logit_bias={2: 5.0})
     >>> bias(mx.array([0]), mx.zeros((1, 3))).tolist()
@@ -147,6 +148,11 @@ def make_logits_processors(
         ("presence", presence_penalty, presence_context_size),
         ("frequency", frequency_penalty, frequency_context_size),
     ):
-        if penalty:
-            processors.append(functools.partial(_penalize, kind, penalty, context))
+        if not penalty:
+            continue
+        name = f"{kind}_context_size"
+        size = 0 if context is None else as_int(op, name, context)
+        if size < -1:
+            raise ValueError(f"[{op}] {name} must be -1 or more, but is {size}")
+        processors.append(functools.partial(_penalize, kind, penalty, size))
     return processors

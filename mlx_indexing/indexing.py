@@ -12,14 +12,12 @@ from mlx_indexing._arguments import (
     Bounds,
     Mode,
     Stream,
-    as_array,
-    as_indices,
     bounds_of,
-    cast,
     check_broadcasts,
     evaluated,
     with_rank,
 )
+from mlx_indexing._conversion import as_array, as_indices, cast
 from mlx_indexing._index_maps import slices_map
 from mlx_indexing._keys import WHOLE, Entry, is_mask, read_key, select, with_trailing_axes, within
 from mlx_indexing._native import ext

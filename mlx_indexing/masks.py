@@ -14,15 +14,13 @@ from mlx_indexing._arguments import (
     ArrayLike,
     Mode,
     Stream,
-    as_array,
-    as_pair,
     as_size,
     axis_of,
     bounds_of,
-    cast,
     check_broadcasts,
     concrete,
 )
+from mlx_indexing._conversion import as_array, as_pair, cast
 from mlx_indexing._index_maps import slices_map
 from mlx_indexing._native import ext
 from mlx_indexing.gather import take_slices

@@ -5,7 +5,8 @@ import math
 import mlx.core as mx
 import mlx.nn
 
-from mlx_indexing._arguments import Mode, Reduce
+from mlx_indexing._arguments import ArrayLike, Mode, Reduce
+from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing.gather import embedding
 from mlx_indexing.ranges import arange
 from mlx_indexing.segments import embedding_bag
@@ -72,13 +73,18 @@ class EmbeddingBag(mlx.nn.Module):
         return f"{self.weight.shape[0]}, {self.weight.shape[1]}, reduce={self.reduce}"
 
     def __call__(
-        self, ids: mx.array, offsets: mx.array | None = None, weights: mx.array | None = None
+        self, ids: ArrayLike, offsets: ArrayLike | None = None, weights: ArrayLike | None = None
     ) -> mx.array:
         if offsets is None:
+            op = "EmbeddingBag"
+            ids = as_indices(op, ids, "ids")
             if ids.ndim != 2:
                 raise ValueError(
-                    f"[EmbeddingBag] ids without offsets must be 2-D, not of shape {ids.shape}"
+                    f"[{op}] ids without offsets must be 2-D, not of shape {ids.shape}"
                 )
             offsets = arange(ids.shape[0] + 1) * ids.shape[1]
-            ids, weights = ids.flatten(), None if weights is None else weights.flatten()
+            ids, weights = (
+                ids.flatten(),
+                None if weights is None else as_array(op, weights).flatten(),
+            )
         return embedding_bag(self["weight"], ids, offsets, self.reduce, weights, mode=self.mode)

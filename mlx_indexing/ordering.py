@@ -1,7 +1,5 @@
 """Finding entries by their order. NaN is larger than every number."""
 
-from typing import Literal
-
 import mlx.core as mx
 
 from mlx_indexing._arguments import (
@@ -10,13 +8,12 @@ from mlx_indexing._arguments import (
     SUM,
     ArrayLike,
     Stream,
-    as_array,
     as_int,
     as_size,
     axis_of,
     spread,
-    with_rank,
 )
+from mlx_indexing._conversion import as_array
 from mlx_indexing._index_maps import elements_map, slices_map
 from mlx_indexing._native import ext
 from mlx_indexing.gather import take_slices
@@ -84,32 +81,6 @@ def argpartition(
     if not -a.shape[axis] <= kth < a.shape[axis]:
         raise ValueError(f"[{op}] kth={kth} does not fit axis {axis} of shape {a.shape}")
     return _positions(op, a, axis, kth + (kth >= 0), False, True, stream)
-
-
-def searchsorted(
-    sorted_sequence: ArrayLike,
-    values: ArrayLike,
-    side: Literal["left", "right"] = "left",
-    *,
-    stream: Stream = None,
-) -> mx.array:
-    """For each value, the uint32 place where inserting it keeps the sequence sorted.
-
-    Several sequences lie along the last axis. Their leading axes broadcast with those of `values`.
-
-    >>> mi.searchsorted(mx.array([1, 2, 2, 4]), [2, 3], side="right").tolist()
-    [3, 3]
-    """
-    op = "searchsorted"
-    if side not in ("left", "right"):
-        raise ValueError(f"[{op}] side must be 'left' or 'right', but is {side!r}")
-    sequence, values = as_array(op, sorted_sequence), as_array(op, values)
-    if sequence.ndim == 0:
-        raise ValueError(f"[{op}] the sequence needs at least one dimension, but has shape ()")
-    if sequence.ndim > 1:
-        sequence = with_rank(sequence, values.ndim, stream)
-        values = with_rank(values, sequence.ndim, stream)
-    return ext.search(op, sequence, values, side == "right", stream)
 
 
 def _ranks(op: str, firsts: mx.array, stream: Stream) -> mx.array:

@@ -15,12 +15,11 @@ from mlx_indexing._arguments import (
     SUM,
     ArrayLike,
     Stream,
-    as_array,
-    as_indices,
     as_size,
     axis_of,
     concrete,
 )
+from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._index_maps import slices_map
 from mlx_indexing._native import ext
 from mlx_indexing.gather import gather, take_slices

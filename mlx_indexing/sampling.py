@@ -17,12 +17,10 @@ from mlx_indexing._arguments import (
     SUM,
     ArrayLike,
     Stream,
-    as_array,
-    as_indices,
     as_int,
-    cast,
     check_broadcasts,
 )
+from mlx_indexing._conversion import as_array, as_indices, cast
 from mlx_indexing._index_maps import elements_map
 from mlx_indexing._native import ext
 

@@ -18,13 +18,11 @@ from mlx_indexing._arguments import (
     ArrayLike,
     Stream,
     along,
-    as_array,
-    as_pair,
     axis_of,
-    cast,
     check_broadcasts,
     with_rank,
 )
+from mlx_indexing._conversion import as_array, as_pair, cast, check_whole
 from mlx_indexing._native import ext
 
 
@@ -58,6 +56,7 @@ def _scan(
         check_broadcasts(op, "resets", flags.shape, x.shape)
     seed = None
     if initial is not None:
+        check_whole(op, "initial", initial, x.dtype)
         seed = cast(
             op, initial, mx.int32 if (x.dtype, fold) == (mx.bool_, SUM) else x.dtype, stream
         )

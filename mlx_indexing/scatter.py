@@ -16,18 +16,15 @@ from mlx_indexing._arguments import (
     Mode,
     Reduce,
     Stream,
-    as_array,
-    as_indices,
     as_size,
-    as_vector,
     bounds_of,
-    cast,
     concrete,
     fold_of,
     mean_of,
     spread,
     widened,
 )
+from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, check_whole
 from mlx_indexing._index_maps import coordinates_map, elements_map, slices_map
 from mlx_indexing._native import ext
 
@@ -46,10 +43,13 @@ def scatter(
     unique: bool = False,
 ) -> mx.array:
     """With `broadcasts`, the values may enlarge the indices, and either of them the array."""
-    updates, rank = (
-        values if isinstance(values, mx.array) else as_array(op, values, a.dtype),
-        index_map[0],
-    )
+    if isinstance(values, mx.array):
+        updates = values
+    else:
+        updates = as_array(op, values, a.dtype)
+        if reduce is not None:
+            check_whole(op, "values", values, a.dtype)
+    rank = index_map[0]
     if updates.ndim > rank and math.prod(updates.shape[: updates.ndim - rank]) == 1:
         updates = mx.squeeze(updates, list(range(updates.ndim - rank)), stream=stream)
     fold = ASSIGN if reduce is None else fold_of(op, reduce)
@@ -87,7 +87,7 @@ def put_along_axis(
     [[1, 0], [0, 4]]
     """
     op = "put_along_axis"
-    a, indices = as_array(op, a), as_indices(op, indices)
+    a, indices = as_array(op, a), as_indices(op, indices, any_empty=True)
     index_map, bounds = elements_map(op, a, indices, axis), bounds_of(op, mode, wrap_negative)
     return scatter(op, a, [indices], values, index_map, bounds, stream, None, True, True)
 

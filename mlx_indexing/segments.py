@@ -18,13 +18,9 @@ from mlx_indexing._arguments import (
     Mode,
     Reduce,
     Stream,
-    as_array,
-    as_indices,
     as_size,
-    as_vector,
     axis_of,
     bounds_of,
-    cast,
     check_broadcasts,
     fold_of,
     mean_of,
@@ -32,6 +28,7 @@ from mlx_indexing._arguments import (
     widened,
     with_rank,
 )
+from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, check_whole, kind_of
 from mlx_indexing._index_maps import slices_map
 from mlx_indexing._native import ext
 from mlx_indexing.gather import gather
@@ -70,6 +67,7 @@ def _reduce(
     dtype = mx.int32 if (data.dtype, reduce) == (mx.bool_, "sum") else data.dtype
     seed = None if initial is None else cast(op, initial, dtype, stream)
     if seed is not None:
+        check_whole(op, "initial", initial, dtype)
         shape = (*data.shape[:axis], offsets.size - 1, *data.shape[axis + 1 :])
         check_broadcasts(op, "initial", seed.shape, shape)
     if not mean or dtype in INEXACT:
@@ -140,6 +138,7 @@ def embedding_bag(
 
     Negative ids are out of bounds. `mode="drop"` skips such an id, which then does not count in a
     mean. Given a `fill_value`, it stands for a row of that value instead, and the rows are stored.
+    Float weights on an integer table give floats.
 
     >>> mi.embedding_bag(mx.array([[1, 2], [3, 4]]), [0, 1, 1], [0, 2, 3]).tolist()
     [[4, 6], [3, 4]]
@@ -147,11 +146,16 @@ def embedding_bag(
     op = "embedding_bag"
     table, ids = as_array(op, table), as_vector(op, "ids", ids)
     axis, bounds = axis_of(op, 0, table), bounds_of(op, mode, wrap_negative)
-    factors = None if weights is None else cast(op, weights, table.dtype, stream)
-    if factors is not None and factors.shape != ids.shape:
-        raise ValueError(
-            f"[{op}] weights of shape {factors.shape} do not match ids of shape {ids.shape}"
-        )
+    factors = None
+    if weights is not None:
+        factors = as_array(op, weights)
+        if factors.shape != ids.shape:
+            raise ValueError(
+                f"[{op}] weights of shape {factors.shape} do not match ids of shape {ids.shape}"
+            )
+        if kind_of(factors.dtype) > kind_of(table.dtype):
+            table = cast(op, table, mx.result_type(table, factors), stream)
+        factors = cast(op, weights, table.dtype, stream)
     offsets = _offsets(op, offsets, ids, 0, mode, stream)
     if bounds[0] == FILL and fill_value is not None:
         rows = gather(op, table, [ids], slices_map(op, table, ids, 0), bounds, fill_value, stream)

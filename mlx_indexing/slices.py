@@ -13,13 +13,12 @@ from mlx_indexing._arguments import (
     ArrayLike,
     Mode,
     Stream,
-    as_array,
-    as_indices,
     as_int,
     axis_of,
     bounds_of,
     widened,
 )
+from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._index_maps import dims
 from mlx_indexing._native import ext
 from mlx_indexing.scatter import scatter

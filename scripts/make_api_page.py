@@ -41,7 +41,7 @@ out      [ 2  .  4  . ]""",
     ),
     (
         "Select",
-        ("masks", "ordering", "ranges"),
+        ("masks", "ordering", "search", "ranges"),
         """\
 a        [ A  B  C  D ]
 mask     [ 1  0  0  1 ]         where: [ A  y  y  D ]    nonzero: [ 0  3 ]

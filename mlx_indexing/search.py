@@ -1,0 +1,97 @@
+"""Searching sorted sequences, without rounding either side to the other's dtype."""
+
+import contextlib
+from typing import Literal
+
+import mlx.core as mx
+
+from mlx_indexing._arguments import FLOATS, INTEGERS, ArrayLike, Stream, widened, with_rank
+from mlx_indexing._conversion import as_array, as_unrounded
+from mlx_indexing._native import ext
+
+_SIGNIFICAND_BITS = {mx.bfloat16: 8, mx.float16: 11, mx.float32: 24, mx.float64: 53}
+
+
+def _operands(op: str, given_sequence: ArrayLike, given: ArrayLike) -> tuple[mx.array, mx.array]:
+    """Typed floats keep their 64 bits, except beside narrower floats, which were rounded alike."""
+    if isinstance(given, mx.array):
+        convert = as_unrounded if given.dtype == mx.float64 else as_array
+        return convert(op, given_sequence), given
+    sequence = as_array(op, given_sequence)
+    is_wide = sequence.dtype in INTEGERS or sequence.dtype == mx.float64
+    values = as_unrounded(op, given) if is_wide else as_array(op, given)
+    if _promotion_rounds(sequence, values) and isinstance(given, int | float | list):
+        # Most typed numbers exist in the sequence's dtype, and then need only one search.
+        with contextlib.suppress(ValueError):
+            adopted = as_array(op, given, sequence.dtype)
+            if ext.is_ready(adopted) and adopted.tolist() == values.tolist():
+                return sequence, adopted
+    return sequence, values
+
+
+def _promotion_rounds(x: mx.array, y: mx.array) -> bool:
+    """Whether MLX would compare an integer as a float that cannot hold it."""
+    if x.dtype == y.dtype:
+        return False
+    common = mx.result_type(x, y)
+    if common == mx.float64 and x.dtype in INTEGERS:
+        # The sequence would leave the GPU.
+        return True
+    bits = max(8 * a.itemsize * (a.dtype in INTEGERS) for a in (x, y))
+    return common in FLOATS and bits > _SIGNIFICAND_BITS[common]
+
+
+def _neighbours(op: str, x: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array, mx.array]:
+    """`(n, x < n, x > n)`, where `n` has `dtype`, and no value of that lies between it and `x`."""
+    if dtype in FLOATS:
+        near = x.astype(dtype)
+        whole, near_is_less, near_is_more = _neighbours(op, near, x.dtype)
+        is_same = x == whole
+        return near, (x < whole) | (is_same & near_is_more), (x > whole) | (is_same & near_is_less)
+    lowest, highest = mx.iinfo(dtype).min, mx.iinfo(dtype).max
+    if x.dtype in INTEGERS:
+        inside = mx.clip(x, max(lowest, mx.iinfo(x.dtype).min), min(highest, mx.iinfo(x.dtype).max))
+        return inside.astype(dtype), x < inside, x > inside
+    x = x.astype(widened(x.dtype))
+    # Both limits are powers of two or 0, which floats hold exactly. NaN is past the end.
+    is_before_end = x < float(highest + 1)
+    truncated = mx.maximum(x, float(lowest)).astype(dtype)
+    near = ext.select(op, is_before_end, truncated, as_array(op, highest, dtype), None)
+    back = near.astype(x.dtype)
+    return near, x < back, (x > back) | ~is_before_end
+
+
+def searchsorted(
+    sorted_sequence: ArrayLike,
+    values: ArrayLike,
+    side: Literal["left", "right"] = "left",
+    *,
+    stream: Stream = None,
+) -> mx.array:
+    """For each value, the uint32 place where inserting it keeps the sequence sorted.
+
+    Several sequences lie along the last axis. Their leading axes broadcast with those of `values`.
+    The two may differ in dtype, and are compared exactly.
+
+    >>> mi.searchsorted(mx.array([1, 2, 2, 4]), [2, 3], side="right").tolist()
+    [3, 3]
+    """
+    op = "searchsorted"
+    if side not in ("left", "right"):
+        raise ValueError(f"[{op}] side must be 'left' or 'right', but is {side!r}")
+    sequence, values = _operands(op, sorted_sequence, values)
+    if sequence.ndim == 0:
+        raise ValueError(f"[{op}] the sequence needs at least one dimension, but has shape ()")
+    # A GPU has no float64.
+    values_stream = mx.cpu if values.dtype == mx.float64 else stream
+    if sequence.ndim > 1:
+        sequence = with_rank(sequence, values.ndim, stream)
+        values = with_rank(values, sequence.ndim, values_stream)
+    if not _promotion_rounds(sequence, values):
+        return ext.search(op, sequence, values, side == "right", stream)
+
+    with mx.stream(values_stream or mx.default_device()):
+        near, is_less, is_more = _neighbours(op, mx.stop_gradient(values), sequence.dtype)
+        is_after = ~is_less if side == "right" else is_more
+    after, before = (ext.search(op, sequence, near, right, stream) for right in (True, False))
+    return ext.select(op, is_after, after, before, stream)
