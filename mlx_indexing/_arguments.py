@@ -78,6 +78,16 @@ def check_broadcasts(op: str, name: str, shape: Sequence[int], target: Sequence[
         raise ValueError(f"[{op}] {name} of shape {shape} does not broadcast to {tuple(target)}")
 
 
+def broadcast_with(op: str, a: mx.array, other: mx.array, stream: Stream) -> mx.array:
+    """`a` in the shape that it and `other` broadcast to."""
+    try:
+        return mx.broadcast_arrays(a, other, stream=stream)[0]
+    except ValueError:
+        raise ValueError(
+            f"[{op}] the shapes {other.shape}, {a.shape} do not broadcast together"
+        ) from None
+
+
 def with_rank(a: mx.array, rank: int, stream: Stream) -> mx.array:
     """`a` with leading axes of size 1 added."""
     return a if a.ndim >= rank else mx.expand_dims(a, list(range(rank - a.ndim)), stream=stream)

@@ -17,6 +17,7 @@ from mlx_indexing._arguments import (
     as_size,
     axis_of,
     bounds_of,
+    broadcast_with,
     check_broadcasts,
     concrete,
 )
@@ -113,7 +114,9 @@ def where(
 def masked_fill(
     a: ArrayLike, mask: ArrayLike, value: ArrayLike, *, stream: Stream = None
 ) -> mx.array:
-    """`a` with `value` where `mask` is true. It keeps the dtype and shape of `a`.
+    """`a` with `value` where `mask` is true. It keeps the dtype of `a`.
+
+    `a` and `mask` broadcast together.
 
     >>> mi.masked_fill(mx.array([1.0, 2.0]), [False, True], float("-inf")).tolist()
     [1.0, -inf]
@@ -123,8 +126,7 @@ def masked_fill(
     value = cast(op, value, a.dtype, stream)
     result = ext.select(op, mask, value, a, stream)
     if result.shape != a.shape:
-        check_broadcasts(op, "mask", mask.shape, a.shape)
-        check_broadcasts(op, "value", value.shape, a.shape)
+        check_broadcasts(op, "value", value.shape, mx.broadcast_shapes(a.shape, mask.shape))
     return result
 
 
@@ -171,13 +173,7 @@ def masked_select(
     """
     op = "masked_select"
     a, mask = as_array(op, a), as_array(op, mask)
-    try:
-        mask = mx.broadcast_arrays(mask, a, stream=stream)[0]
-    except ValueError:
-        raise ValueError(
-            f"[{op}] the shapes {a.shape}, {mask.shape} do not broadcast together"
-        ) from None
-    return compacted(op, mask, a, size, fill_value, stream)
+    return compacted(op, broadcast_with(op, mask, a, stream), a, size, fill_value, stream)
 
 
 def masked_scatter(
@@ -185,17 +181,18 @@ def masked_scatter(
 ) -> mx.array:
     """`a` with its true places filled, in row-major order, from the flattened `source`.
 
-    Reading past the end of `source` is out of bounds.
+    `a` and `mask` broadcast together. Reading past the end of `source` is out of bounds.
 
     >>> mi.masked_scatter(mx.array([1, 2, 3]), [True, False, True], [8, 9]).tolist()
     [8, 2, 9]
     """
     op = "masked_scatter"
     a, mask, bounds = as_array(op, a), as_array(op, mask), bounds_of(op, mode, False)
-    check_broadcasts(op, "mask", mask.shape, a.shape)
     source = mx.flatten(cast(op, source, a.dtype, stream), stream=stream)
     if bounds[0] in (CLIP, WRAP):
-        places = ext.iota(op, mx.flatten(a, stream=stream), 1, stream)
+        places = ext.iota(
+            op, mx.flatten(broadcast_with(op, mask, a, stream), stream=stream), 1, stream
+        )
         source = ext.gather(
             op, source, [places], slices_map(op, source, places, 0), bounds, None, stream
         )

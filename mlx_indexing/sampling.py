@@ -19,6 +19,7 @@ from mlx_indexing._arguments import (
     Stream,
     as_int,
     check_broadcasts,
+    with_rank,
 )
 from mlx_indexing._conversion import as_array, as_indices, cast
 from mlx_indexing._index_maps import elements_map
@@ -30,6 +31,10 @@ _ORDERS = ("mlx_lm", "transformers")
 _KERNEL_DTYPES = (mx.float32, mx.bfloat16, mx.float16)
 _SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+# Rows that share a key add multiples of these to its two words. They are large and odd, so that no
+# row's key is another's, or that of a nearby seed.
+_ROW_STRIDES = (0x9E3779B1, 0x85EBCA77)
 
 
 def _logits(op: str, logits: ArrayLike, stream: Stream) -> mx.array:
@@ -120,6 +125,25 @@ def _keys(op: str, key: ArrayLike | None, logits: mx.array, stream: Stream) -> m
     return key
 
 
+def _for_each_row(op: str, key: mx.array, logits: mx.array, stream: Stream) -> mx.array:
+    """`key`, made different for each of the rows that share it. The first of them keeps it."""
+    may_change = ext.is_tracer(logits) and ext.is_tracing_shapeless()
+    if key.size == 2 * math.prod(logits.shape[:-1]) and not may_change:
+        return key
+    with mx.stream(stream or mx.default_device()):
+        key = with_rank(key, logits.ndim, None)
+        for axis in range(logits.ndim - 1):
+            if key.shape[axis] == logits.shape[axis] and not may_change:
+                continue
+            places = ext.iota(op, logits, 1 << axis, None)
+            if may_change:
+                # A later call may bring a key for each row, whose places then cancel.
+                places = places - ext.iota(op, key, 1 << axis, None)
+            strides = [pow(stride, logits.ndim - 1 - axis, 2**32) for stride in _ROW_STRIDES]
+            key = key + places.astype(mx.uint32) * mx.array(strides, mx.uint32)
+    return key
+
+
 @overload
 def sample(
     logits: ArrayLike,
@@ -163,8 +187,8 @@ def sample(
 ) -> mx.array | tuple[mx.array, mx.array]:
     """A uint32 token for each row of `logits`, and on request its log-probability after filtering.
 
-    A row's token depends only on that row's logits, settings and key. So rows that share one key
-    draw alike: pass `mx.random.split(key, rows)`, or no key, for independent draws.
+    Rows draw independently, also from one `key`. With a key for each row, a row's token depends
+    only on its own logits, settings and key.
 
     >>> logits = mx.array([[0.0, 9.0, 1.0], [5.0, 0.0, 1.0]])
     >>> mi.sample(logits, temperature=[0.0, 0.8], top_p=0.9).tolist()
@@ -175,7 +199,11 @@ def sample(
     if key is None:
         logits = ext.fix_shape(op, logits, stream)
     filters = temperature, top_k, top_p, min_p, min_tokens_to_keep, order
-    tokens, logprobs = _run(op, logits, *filters, _keys(op, key, logits, stream), stream)
+    keys = _keys(op, key, logits, stream)
+    is_greedy = isinstance(temperature, int | float) and temperature == 0
+    if key is not None and not is_greedy:
+        keys = _for_each_row(op, keys, logits, stream)
+    tokens, logprobs = _run(op, logits, *filters, keys, stream)
     return (tokens, logprobs) if return_logprobs else tokens
 
 

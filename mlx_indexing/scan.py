@@ -19,6 +19,7 @@ from mlx_indexing._arguments import (
     Stream,
     along,
     axis_of,
+    broadcast_with,
     check_broadcasts,
     with_rank,
 )
@@ -184,12 +185,7 @@ def linear_scan(
     a, b = as_pair(op, a, b)
     dtype = mx.result_type(a, b)
     dtype = dtype if dtype in INEXACT else mx.float32
-    try:
-        terms = mx.broadcast_arrays(cast(op, b, dtype, stream), a, stream=stream)[0]
-    except ValueError:
-        raise ValueError(
-            f"[{op}] the shapes {a.shape}, {b.shape} do not broadcast together"
-        ) from None
+    terms = broadcast_with(op, cast(op, b, dtype, stream), a, stream)
     gates = with_rank(cast(op, a, dtype, stream), terms.ndim, stream)
     axis = axis_of(op, axis, terms)
     return _scan(op, AFFINE, terms, axis, reverse, True, initial, resets, stream, None, gates)

@@ -28,6 +28,12 @@ from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, chec
 from mlx_indexing._index_maps import coordinates_map, elements_map, slices_map
 from mlx_indexing._native import ext
 
+# What mx.sum gives, where it widens.
+_SUM_DTYPES = {
+    **dict.fromkeys((mx.bool_, mx.int8, mx.int16), mx.int32),
+    **dict.fromkeys((mx.uint8, mx.uint16), mx.uint32),
+}
+
 
 def scatter(
     op: str,
@@ -229,7 +235,7 @@ def bincount(
     """How often each value occurs in the 1-D `a` (int32), or the sum of its `weights`.
 
     Negative values are out of bounds. `length` fixes the number of bins, which keeps the op lazy;
-    larger values are then left out.
+    larger values are then left out. Integer weights are summed in at least 32 bits, as by `mx.sum`.
 
     >>> mi.bincount([0, 2, 2]).tolist()
     [1, 0, 2]
@@ -245,7 +251,7 @@ def bincount(
     if length is None:
         largest = concrete(op, "length", mx.max(a, stream=stream)) if a.size else -1
         length = as_size(op, "the largest value plus one", max(largest + 1, minlength))
-    dtype = mx.int32 if updates.dtype == mx.bool_ else updates.dtype
+    dtype = _SUM_DTYPES.get(updates.dtype, updates.dtype)
     bins = mx.broadcast_to(mx.array(0, dtype), (as_size(op, "length", length),), stream=stream)
     bounds = TRUNCATE if how == RAISE else how, wraps
     return ext.scatter(

@@ -138,7 +138,7 @@ def embedding_bag(
 
     Negative ids are out of bounds. `mode="drop"` skips such an id, which then does not count in a
     mean. Given a `fill_value`, it stands for a row of that value instead, and the rows are stored.
-    Float weights on an integer table give floats.
+    An empty bag gives 0, or 1 for "prod". Float weights on an integer table give floats.
 
     >>> mi.embedding_bag(mx.array([[1, 2], [3, 4]]), [0, 1, 1], [0, 2, 3]).tolist()
     [[4, 6], [3, 4]]
@@ -157,12 +157,20 @@ def embedding_bag(
             table = cast(op, table, mx.result_type(table, factors), stream)
         factors = cast(op, weights, table.dtype, stream)
     offsets = _offsets(op, offsets, ids, 0, mode, stream)
+    rows: mx.array | None = ids
     if bounds[0] == FILL and fill_value is not None:
-        rows = gather(op, table, [ids], slices_map(op, table, ids, 0), bounds, fill_value, stream)
-        return _reduce(op, rows, offsets, reduce, axis, stream, weights=factors)
-    return _reduce(
-        op, table, offsets, reduce, axis, stream, rows=ids, bounds=bounds, weights=factors
+        table = gather(op, table, [ids], slices_map(op, table, ids, 0), bounds, fill_value, stream)
+        rows = None
+    bags = _reduce(
+        op, table, offsets, reduce, axis, stream, rows=rows, bounds=bounds, weights=factors
     )
+    if reduce not in ("min", "max"):
+        return bags
+    # The fold's identity is infinite, and would spoil every layer after this one.
+    ones = spread(1, mx.int32, ext.iota(op, table, 1, stream), stream)
+    skipping = (FILL, bounds[1]) if bounds[0] == RAISE else bounds
+    sizes = _reduce(op, ones, offsets, "sum", axis, stream, rows=rows, bounds=skipping)
+    return ext.select(op, sizes, bags, mx.array(0, bags.dtype), stream)
 
 
 def segment_softmax(

@@ -134,11 +134,46 @@ def test_a_row_draws_the_same_token_alone_and_anywhere_in_any_batch(backend):
             np.testing.assert_array_equal(run(rows), alone[rows])
 
 
-def test_a_shared_key_is_used_as_it_is_by_every_row(backend):
+@pytest.mark.parametrize("shape", [(2,), (1, 1, 2), (3, 1, 2), (1, 2, 2)])
+def test_rows_that_share_a_key_draw_independently(backend, shape):
+    key = keys(np.prod(shape[:-1], dtype=int)).reshape(shape)
+    tokens = np.array(mi.sample(mx.zeros((3, 2, 9999)), key=key))
+    assert len(np.unique(tokens)) == tokens.size
+    assert tokens[0, 0] == mi.sample(mx.zeros(9999), key=key.reshape(-1, 2)[0]).item()
+
+
+def test_draws_from_one_key_are_uniform_and_unrelated():
+    """Neighbours on either axis are unrelated, and so are the rows of neighbouring seeds."""
+    logits = mx.zeros((100, 100, 4))
+    first, second = (np.array(mi.sample(logits, key=mx.random.key(seed))) for seed in (0, 1))
+    for x, y in (
+        (first[::2], first[1::2]),
+        (first[:, ::2], first[:, 1::2]),
+        (first[:50, 50:], first[50:, :50].T),
+        (first, second),
+        (first[:, 1:], second[:, :-1]),
+    ):
+        assert_follows((4 * x + y).ravel(), np.full(16, 1 / 16), np.arange(16))
+
+
+def test_a_shared_key_under_transforms(backend):
+    def step(logits, key):
+        return mi.sample(logits, key=key)
+
+    logits, key = mx.zeros((2, 3, 999)), mx.random.key(3)
+    for mapped, row_keys in ((None, key), (0, keys(2))):
+        wanted = [step(logits[0], key if mapped is None else k).tolist() for k in keys(2)]
+        assert mx.vmap(step, (0, mapped))(logits, row_keys).tolist() == wanted
+    for compiled in (mx.compile(step), mx.compile(step, shapeless=True)):
+        for rows, count in ((1, 1), (3, 1), (3, 3), (5, 1)):
+            arguments = mx.zeros((rows, 999)), keys(count)
+            assert compiled(*arguments).tolist() == step(*arguments).tolist()
+
+
+def test_a_key_for_each_row_is_used_as_it_is(backend):
     key = mx.random.key(3)
-    assert (
-        mi.sample(mx.zeros((3, 999)), key=key).tolist() == [mi.sample(mx.zeros(999), key=key)] * 3
-    )
+    tokens = mi.sample(mx.zeros((3, 999)), key=mx.broadcast_to(key, (3, 2)))
+    assert tokens.tolist() == [mi.sample(mx.zeros(999), key=key).item()] * 3
 
 
 def test_without_a_key_it_follows_the_global_seed(backend):

@@ -125,7 +125,9 @@ def bincount(a, weights=None, minlength=0, *, length=None):
     slots = resolve(a, length, "drop")
     if weights is None:
         return np.bincount(slots[slots != SKIPPED], minlength=length).astype(np.int32)
-    return update(np.zeros(length, weights.dtype), slots, weights, "sum")
+    is_narrow = weights.dtype.kind in "iu" and weights.itemsize < 4
+    dtype = f"{weights.dtype.kind}4" if is_narrow else weights.dtype
+    return update(np.zeros(length, dtype), slots, weights, "sum")
 
 
 def build_bincount(g, shape, axis, weighted):

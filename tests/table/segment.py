@@ -67,6 +67,8 @@ def embedding_bag(
     if weights is not None:
         rows = widen(rows) * widen(weights)[:, None]
     out = segment_reduce(rows, offsets, reduce, mask=positions != SKIPPED, mode=mode)
+    if reduce in ("min", "max"):
+        out[segment_reduce(positions != SKIPPED, offsets, mode=mode) == 0] = 0
     return out.astype(table.dtype)
 
 

@@ -46,7 +46,7 @@ def masked_fill(a, mask, value):
 
 def build_masked_fill(g, shape, axis):
     value = g.payload(()) if g.one_in(2) else g.scalar()
-    return Call(g.payload(shape), g.mask(g.broadcastable(shape)), value)
+    return Call(g.payload(g.broadcastable(shape)), g.mask(g.broadcastable(shape)), value)
 
 
 def masked_count(mask, axis=None):
@@ -68,7 +68,7 @@ def build_masked_select(g, shape, axis):
 
 
 def masked_scatter(a, mask, source):
-    mask = np.broadcast_to(mask, a.shape)
+    a, mask = np.broadcast_arrays(a, mask)
     if mask.sum() > source.size:
         raise OutOfBounds
     out = a.copy()
@@ -79,7 +79,8 @@ def masked_scatter(a, mask, source):
 def build_masked_scatter(g, shape, axis):
     size = math.prod(shape)
     source_shape = (size // 2,) if g.mode else g.choose(shape, (size + 2,))
-    return Call(g.payload(shape), g.mask(g.broadcastable(shape)), g.payload(source_shape))
+    a, mask = g.payload(g.broadcastable(shape)), g.mask(g.broadcastable(shape))
+    return Call(a, mask, g.payload(source_shape))
 
 
 def argwhere(a, *, size=None, fill_value=0):
@@ -159,7 +160,10 @@ OPS = (
     Op(
         masked_fill,
         build_masked_fill,
-        errors=((ValueError, Call(floats(3), bools(2), 0.0)),),
+        errors=(
+            (ValueError, Call(floats(3), bools(2), 0.0)),
+            (ValueError, Call(floats(3), bools(3), floats(2, 3))),
+        ),
         shapeless=True,
         **_MASKING,
     ),
