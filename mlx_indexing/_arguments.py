@@ -120,6 +120,11 @@ def mean_of(total: mx.array, count: mx.array, dtype: mx.Dtype, stream: Stream) -
     return mx.floor_divide(exact, count, stream=stream).astype(dtype, stream=stream)
 
 
+def may_change_shape(a: mx.array) -> bool:
+    """Whether a shapeless compilation may replay the ops on `a` with another shape."""
+    return ext.is_tracer(a) and ext.is_tracing_shapeless()
+
+
 def evaluated(scalar: mx.array, refusal: str) -> int:
     """Evaluates an integer, or raises `refusal` where compile or vmap is tracing it."""
     try:

@@ -111,6 +111,8 @@ def _scalar(value: Scalar, dtype: mx.Dtype | None) -> mx.array:
         value = int(value.real)
     elif value.imag:
         _check_fits(value, dtype)
+        # MLX would look only at the real part.
+        value = value if dtype is None or dtype in INEXACT else True
     # MLX reads a Python int as an int64.
     is_unsigned = type(value) is int and value >= _INT64_END
     return mx.array(np.array(value, np.uint64) if is_unsigned else value, dtype)

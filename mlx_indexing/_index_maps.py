@@ -15,13 +15,17 @@ MAX_INDEXED_AXES = 8
 MAX_RANK = 48
 
 
+class TooManyAxesError(ValueError):
+    """A valid call that is beyond one of the limits above."""
+
+
 def dims(first: int, last: int) -> int:
     return (1 << last) - (1 << first)
 
 
 def _checked(op: str, rank: int) -> int:
     if rank > MAX_RANK:
-        raise ValueError(f"[{op}] {rank} dimensions are more than the limit of {MAX_RANK}")
+        raise TooManyAxesError(f"[{op}] {rank} dimensions are more than the limit of {MAX_RANK}")
     return rank
 
 
@@ -81,4 +85,6 @@ def coordinates_map(
 
 def check_indexed_axes(op: str, count: int) -> None:
     if count > MAX_INDEXED_AXES:
-        raise ValueError(f"[{op}] at most {MAX_INDEXED_AXES} axes can be indexed, not {count}")
+        raise TooManyAxesError(
+            f"[{op}] at most {MAX_INDEXED_AXES} axes can be indexed, not {count}"
+        )

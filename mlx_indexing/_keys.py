@@ -20,6 +20,10 @@ _ARRAY_ENTRIES = (mx.array, list, tuple, range, bool)
 _ARRAY_PROTOCOLS = ("__array__", "__mlx_array__")
 
 
+class MalformedKeyError(IndexError, ValueError):
+    """NumPy raises the first of these for a key of the wrong form, and MLX the second."""
+
+
 def is_mask(entry: Entry) -> TypeGuard[mx.array]:
     return isinstance(entry, mx.array) and entry.dtype == mx.bool_
 
@@ -72,10 +76,12 @@ def read_key(op: str, shape: tuple[int, ...], key: Any) -> list[tuple[int, Entry
     entries = [_entry(op, item) for item in (key if isinstance(key, tuple) else (key,))]
     spare = len(shape) - sum(map(axes_taken, entries))
     if spare < 0:
-        raise IndexError(f"[{op}] the key indexes {len(shape) - spare} axes of shape {shape}")
+        raise MalformedKeyError(
+            f"[{op}] the key indexes {len(shape) - spare} axes of shape {shape}"
+        )
     ellipses = [i for i, entry in enumerate(entries) if entry is Ellipsis]
     if len(ellipses) > 1:
-        raise IndexError(f"[{op}] a key can hold one Ellipsis, not {len(ellipses)}")
+        raise MalformedKeyError(f"[{op}] a key can hold one Ellipsis, not {len(ellipses)}")
     gap = ellipses[0] if ellipses else len(entries)
     entries[gap:gap] = [WHOLE] * spare
 
@@ -85,7 +91,7 @@ def read_key(op: str, shape: tuple[int, ...], key: Any) -> list[tuple[int, Entry
         if isinstance(entry, slice):
             entry = within(op, entry, shape[axis])
         elif is_mask(entry) and entry.shape != shape[axis : axis + entry.ndim]:
-            raise IndexError(
+            raise MalformedKeyError(
                 f"[{op}] a mask of shape {entry.shape} does not match shape {shape} "
                 f"from axis {axis}"
             )
@@ -177,7 +183,9 @@ def select(op: str, entries: list[Entry], mlx_rules: bool) -> Selection:
     try:
         block = shapes[0] if len(shapes) == 1 else mx.broadcast_shapes(*shapes)
     except ValueError:
-        raise IndexError(f"[{op}] index arrays of shapes {shapes} do not broadcast") from None
+        raise MalformedKeyError(
+            f"[{op}] index arrays of shapes {shapes} do not broadcast"
+        ) from None
     place = places[0][0] if len(set(places)) == 1 else 0
     new_axes = [i + len(block) * (i >= place) for i, entry in enumerate(kept) if entry is None]
     return Selection(axes, block, sum(entry is not None for entry in kept[:place]), new_axes)

@@ -3,28 +3,17 @@
 import functools
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-import mlx_indexing as mi
+from mlx_indexing import _like_mlx
 from mlx_indexing._arguments import Mode, bounds_of
-from mlx_indexing._native import ext
-from mlx_indexing.indexing import read, write
+from mlx_indexing._like_mlx import Function, stock_getitem, stock_setitem
 
-Function = Callable[..., Any]
-
-_INDEXED = ("take", "take_along_axis", "put_along_axis")
-_SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
-_OTHERS = ("unique", "repeat", "topk", "argpartition", "searchsorted", "arange")
-_ALIASES = {"cumulative_sum": "cumsum", "cumulative_prod": "cumprod"}
 _ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
 
-_stock_getitem = mx.array.__getitem__
-_stock_setitem = mx.array.__setitem__
-_stock_where = mx.where
 _stock_export_function: Function = mx.export_function
 
 # The patches in force, outermost first, and what the outermost one replaced.
@@ -47,13 +36,6 @@ def _has_arrays(key: Any) -> bool:
         if isinstance(entry, _ARRAY_KEYS):
             return True
     return False
-
-
-def _where(*args: Any, **kwargs: Any) -> Any:
-    # mx.compile fuses the stock op with its neighbours, and no extension's.
-    if len(args) == 3 and any(isinstance(x, mx.array) and ext.is_tracer(x) for x in args):
-        return _stock_where(*args, **kwargs)
-    return mi.where(*args, **kwargs)
 
 
 def _exporting(export: Function) -> Function:
@@ -82,36 +64,35 @@ def _export_function(file_or_callback: Any, fun: Function, *args: Any, **kwargs:
         _stock_export_function(file_or_callback, fun, *args, **kwargs)
 
 
-def _routed(owner: object, name: str, ours: Function) -> Function:
+def _routed(owner: object, name: str, ours: Function, is_indexed: bool = False) -> Function:
     stock = _replaced.get((owner, name)) or getattr(owner, name)
 
     @functools.wraps(stock)
     def route(*args: Any, **kwargs: Any) -> Any:
-        return (stock if _thread.exporting else ours)(*args, **kwargs)
+        if _thread.exporting:
+            return stock(*args, **kwargs)
+        try:
+            return ours(*args, **kwargs)
+        except _like_mlx.REFUSALS as error:
+            return _like_mlx.after_refusal(error, lambda: stock(*args, **kwargs), is_indexed)
 
     return route
 
 
 def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
-    bounds = bounds_of("patch", mode, True)
+    read, write = _like_mlx.subscripts(mode)
 
-    def getitem(a: mx.array, key: Any) -> mx.array:
-        if _has_arrays(key) and not _thread.exporting:
-            return read(a, key, bounds, like_mlx=True)
-        return _stock_getitem(a, key)
+    def getitem(a: mx.array, key: Any) -> Any:
+        return (read if _has_arrays(key) and not _thread.exporting else stock_getitem)(a, key)
 
     def setitem(a: mx.array, key: Any, values: Any) -> None:
-        if _has_arrays(key) and not _thread.exporting:
-            # Assigning to the Ellipsis makes `a` the new array, with no copy.
-            key, values = ..., write(a, key, values, mode, wrap_negative=True, like_mlx=True)
-        _stock_setitem(a, key, values)
+        (write if _has_arrays(key) and not _thread.exporting else stock_setitem)(a, key, values)
 
-    ops: dict[str, Function] = {name: getattr(mi, name) for name in _SCANS + _OTHERS}
-    ops |= {name: functools.partial(getattr(mi, name), mode=mode) for name in _INDEXED}
-    ops |= {alias: ops[name] for alias, name in _ALIASES.items()} | {"where": _where}
+    indexed, others = _like_mlx.indexed_ops(mode), _like_mlx.other_ops()
     return {
-        **{(mx, name): _routed(mx, name, op) for name, op in ops.items()},
-        **{(mx.array, name): _routed(mx.array, name, ops[name]) for name in _SCANS},
+        **{(mx, name): _routed(mx, name, op, is_indexed=True) for name, op in indexed.items()},
+        **{(mx, name): _routed(mx, name, op) for name, op in others.items()},
+        **{(mx.array, name): _routed(mx.array, name, others[name]) for name in _like_mlx.SCANS},
         (mx.array, "__getitem__"): getitem,
         (mx.array, "__setitem__"): setitem,
         (mx, "export_function"): _exporting(_export_function),

@@ -3,7 +3,7 @@
 import math
 import numbers
 import struct
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +18,7 @@ from mlx_indexing._arguments import (
     as_size,
     axis_of,
     concrete,
+    may_change_shape,
 )
 from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._index_maps import slices_map
@@ -103,6 +104,25 @@ def arange(
     return ext.arange("arange", words[0], words[1], length, dtype, stream)
 
 
+def _stretched(a: mx.array, axis: int, times: int, stream: Stream) -> mx.array:
+    """A repetition that needs no copy, because `times` or the axis is 1."""
+    shape = (*a.shape[:axis], times * a.shape[axis], *a.shape[axis + 1 :])
+
+    def stretch(x: mx.array) -> mx.array:
+        return mx.broadcast_to(x, shape, stream=stream)
+
+    def pull_back(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
+        wide = cotangent.astype(mx.float32, stream=stream)
+        return mx.sum(wide, axis, keepdims=True, stream=stream).astype(a.dtype, stream=stream)
+
+    if times == 1 or a.dtype not in (mx.float16, mx.bfloat16) or not ext.is_tracer(a):
+        return stretch(a)
+    # On a GPU, the derivative of MLX's broadcast would sum in half precision.
+    function = mx.custom_function(stretch)
+    function.vjp(pull_back)
+    return cast(mx.array, function(a))
+
+
 def repeat(
     a: ArrayLike,
     repeats: ArrayLike,
@@ -115,6 +135,7 @@ def repeat(
     """Each slice along `axis`, or each element, `repeats` times: one count, or one for each.
 
     `size` fixes the length, by truncating or by padding with `fill_value`, and keeps the op lazy.
+    One count along an axis of size 1 gives a view.
 
     >>> mi.repeat(mx.array([1, 2, 3]), [2, 0, 1]).tolist()
     [1, 1, 3]
@@ -125,6 +146,8 @@ def repeat(
     if isinstance(repeats, int | np.integer) and size is None:
         times = as_size(op, "repeats", repeats)
         as_size(op, "the result's size", times * a.shape[axis])
+        if (times == 1 or a.shape[axis] == 1) and not may_change_shape(a):
+            return _stretched(a, axis, times, stream)
         # A short list is quicker to make than a broadcast is to evaluate.
         zeros = (
             mx.array([0] * times)

@@ -19,6 +19,7 @@ from mlx_indexing._arguments import (
     Stream,
     as_int,
     check_broadcasts,
+    may_change_shape,
     with_rank,
 )
 from mlx_indexing._conversion import as_array, as_indices, cast
@@ -127,7 +128,7 @@ def _keys(op: str, key: ArrayLike | None, logits: mx.array, stream: Stream) -> m
 
 def _for_each_row(op: str, key: mx.array, logits: mx.array, stream: Stream) -> mx.array:
     """`key`, made different for each of the rows that share it. The first of them keeps it."""
-    may_change = ext.is_tracer(logits) and ext.is_tracing_shapeless()
+    may_change = may_change_shape(logits)
     if key.size == 2 * math.prod(logits.shape[:-1]) and not may_change:
         return key
     with mx.stream(stream or mx.default_device()):

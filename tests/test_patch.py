@@ -1,9 +1,11 @@
 """patch() and unpatch()."""
 
 import io
+import pickle
 from contextlib import suppress
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from hypothesis import given
@@ -147,6 +149,101 @@ def test_patched_results_are_more_right():
             assigned(X, (0, [4]), 1)
         with pytest.raises(IndexError, match=r"^\[take\] index 8"):
             mx.eval(mx.take(X, IDS * 4))
+
+
+@pytest.mark.parametrize("experts", [64, 256, 1000])
+def test_a_router_picks_the_experts_that_mlx_picks(backend, experts):
+    gates = mx.sigmoid(mx.random.normal((40, experts), key=mx.random.key(0))).astype(mx.bfloat16)
+
+    def chosen():
+        last, first = mx.argpartition(gates, -8)[:, -8:], mx.argpartition(-gates, 7)[:, :8]
+        gradient = mx.grad(lambda x: mx.topk(x, 8).sum())(gates)
+        return [x.tolist() for x in (mx.sort(last), mx.sort(first), gradient)]
+
+    expected = chosen()
+    with mi.patch():
+        assert chosen() == expected
+
+
+def test_topk_starts_with_the_threshold_as_in_mlx(backend):
+    with mi.patch():
+        assert mx.topk(X, 3).tolist() == [[1.5, 3, 4], [2, 6, 9]]
+        compiled = mx.compile(lambda x: mx.topk(x, 2), shapeless=True)
+        assert compiled(mx.array([2, 1])).tolist() == [1, 2]
+        assert compiled(mx.array([2, 1, 5, 0])).tolist() == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("call", "errors"),
+    [
+        ("assigned(X, mx.array([True] * 3), 0)", (ValueError, IndexError)),
+        ("mx.take(mx.zeros((0, 2)), IDS, 0)", (ValueError, IndexError)),
+        ("mx.take(mx.zeros((0, 2)), IDS + 1, 0)", (ValueError, IndexError)),
+        ("mx.zeros((0, 2))[IDS + 1]", (ValueError, IndexError)),
+        ("mx.take(X, X)", (ValueError, TypeError)),
+        ("X[[0], ::0]", (ValueError,)),
+        ("mx.arange(start=1, step=2)", (TypeError,)),
+    ],
+)
+def test_errors_are_of_our_type_and_of_mlxs(call, errors):
+    with mi.patch(), pytest.raises(errors[0], match=r"^\[\w+\] ") as caught:
+        eval(call)
+    assert all(isinstance(caught.value, error) for error in errors)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), errors[0])
+
+
+def test_a_value_that_mlx_wraps_does_not_lift_the_bounds_check():
+    with mi.patch():
+        assert assigned(mx.zeros(1, mx.uint64), [0], -1).tolist() == [2**64 - 1]
+        with pytest.raises(IndexError, match=r"^\[setitem\] index 5") as caught:
+            assigned(mx.zeros(1, mx.uint64), [5], -1)
+    assert type(caught.value) is IndexError
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: mx.repeat(x, 64, 1),
+        lambda x: mx.repeat(x, 1, 0),
+        lambda x: mx.take(x, -1, 0),
+        lambda x: mx.topk(x, 1, 1),
+        lambda x: mx.compile(lambda y: mx.repeat(y, 64, 1))(x),
+    ],
+)
+def test_views_in_mlx_stay_views(function):
+    x = mx.contiguous(mx.ones((2, 1, 2**18), mx.bfloat16))
+    expected = function(x)
+    mx.eval(expected)
+    before = mx.get_active_memory()
+    with mi.patch():
+        view = function(x)
+        mx.eval(view)
+    assert mx.get_active_memory() - before < x.nbytes // 4
+    assert view is not x and mx.array_equal(view, expected)
+
+
+def test_the_gradient_of_a_repeated_view_is_summed_in_float32():
+    def total(x):
+        return mi.repeat(x, 3000, 0).astype(mx.float32).sum()
+
+    ones = mx.ones((2, 1), mx.float16)
+    assert mx.vmap(mx.grad(total))(ones).tolist() == [[3000]] * 2
+
+
+def test_labels_that_are_masked_after_the_gather():
+    logits, labels = X, mx.array([2, -100])
+
+    def loss(logits, targets):
+        return (nn.losses.cross_entropy(logits, targets) * (labels != -100)).sum()
+
+    expected = mx.value_and_grad(loss)(logits, mx.maximum(labels, 0))
+    with mi.patch():
+        with pytest.raises(IndexError, match="index -100 "):
+            loss(logits, labels).item()
+        replaced = mx.value_and_grad(loss)(logits, mx.maximum(labels, 0))
+    with mi.patch(mode="fill"):
+        filled = mx.value_and_grad(loss)(logits, labels)
+    assert all(map(mx.allclose, (*replaced, *filled), expected * 2))
 
 
 def test_assignment_changes_the_array_object_and_no_copy_of_it():
