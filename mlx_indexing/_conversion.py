@@ -14,6 +14,8 @@ from mlx_indexing._native import ext
 
 _LIMITS = {dtype: (mx.iinfo(dtype).min, mx.iinfo(dtype).max) for dtype in INTEGERS}
 _INT64_END = 2**63
+_WHOLE_TYPES = frozenset((bool, int))
+_REAL_TYPES = _WHOLE_TYPES | {float}
 # Promotion would take these through float32, the dtype of a list's floats and of uint64 with int32.
 _ADOPTED_BY_LISTS = (mx.float64, mx.uint64)
 _CONVERSION_ERRORS = (ValueError, OverflowError, RuntimeError, TypeError)
@@ -33,17 +35,21 @@ def as_array(op: str, value: Any, dtype: mx.Dtype | None = None) -> mx.array:
 
 
 def _converted(value: Any, dtype: mx.Dtype | None) -> mx.array:
-    if isinstance(value, bool | int | float | complex):
+    if isinstance(value, Scalar):
         return _scalar(value, dtype)
     if isinstance(value, mx.array):
         return value if dtype is None else value.astype(dtype)
     if isinstance(value, list | tuple):
-        if _holds_lazy_arrays(value):
+        is_plain = set(map(type, value)) <= (_WHOLE_TYPES if dtype in INTEGERS else _REAL_TYPES)
+        if not is_plain and _holds_lazy_arrays(value):
             return mx.stack([_converted(item, dtype) for item in value])
-        if dtype is None:
-            # MLX is the quicker, but refuses a list that holds NumPy's values.
+        if is_plain and value and dtype in INTEGERS:
+            _check_fits(min(value), dtype)
+            _check_fits(max(value), dtype)
+        if is_plain or dtype is None:
+            # MLX is the quicker, but refuses NumPy's values in a list, and integers past int64.
             with contextlib.suppress(ValueError, RuntimeError):
-                return mx.array(value)
+                return mx.array(value, dtype)
     numbers = _numbers(value)
     if isinstance(numbers, mx.array):
         if dtype not in INTEGERS:
@@ -60,7 +66,7 @@ def _converted(value: Any, dtype: mx.Dtype | None) -> mx.array:
 
 def _holds_lazy_arrays(items: Sequence[Any]) -> bool:
     """Whether nested lists hold an MLX array that is traced or not computed yet."""
-    if set(map(type, items)) <= {bool, int, float}:
+    if set(map(type, items)) <= _REAL_TYPES:
         return False
     return any(
         ext.is_tracer(item) or not ext.is_ready(item)
@@ -131,7 +137,7 @@ def as_unrounded(op: str, value: Any) -> mx.array:
 
 def check_whole(op: str, name: str, value: Any, dtype: mx.Dtype) -> None:
     """Refuses a typed fraction as a term of an integer fold. MLX's arrays are cast unread."""
-    if isinstance(value, mx.array | int) or dtype in INEXACT:
+    if dtype in INEXACT or isinstance(value, (mx.array, int)):
         return
     terms = as_unrounded(op, value)
     if terms.dtype not in FLOATS or not ext.is_ready(terms):

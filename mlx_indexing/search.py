@@ -15,12 +15,14 @@ _SIGNIFICAND_BITS = {mx.bfloat16: 8, mx.float16: 11, mx.float32: 24, mx.float64:
 def _operands(op: str, given_sequence: ArrayLike, given: ArrayLike) -> tuple[mx.array, mx.array]:
     """Typed floats keep their 64 bits, except beside narrower floats, which were rounded alike."""
     if isinstance(given, mx.array):
+        if isinstance(given_sequence, mx.array):
+            return given_sequence, given
         convert = as_unrounded if given.dtype == mx.float64 else as_array
         return convert(op, given_sequence), given
     sequence = as_array(op, given_sequence)
     is_wide = sequence.dtype in INTEGERS or sequence.dtype == mx.float64
     values = as_unrounded(op, given) if is_wide else as_array(op, given)
-    if _promotion_rounds(sequence, values) and isinstance(given, int | float | list):
+    if _cannot_promote(sequence, values) and isinstance(given, int | float | list):
         # Most typed numbers exist in the sequence's dtype, and then need only one search.
         with contextlib.suppress(ValueError):
             adopted = as_array(op, given, sequence.dtype)
@@ -29,15 +31,14 @@ def _operands(op: str, given_sequence: ArrayLike, given: ArrayLike) -> tuple[mx.
     return sequence, values
 
 
-def _promotion_rounds(x: mx.array, y: mx.array) -> bool:
-    """Whether MLX would compare an integer as a float that cannot hold it."""
-    if x.dtype == y.dtype:
+def _cannot_promote(sequence: mx.array, values: mx.array) -> bool:
+    """Whether promotion would round an integer, or take an integer sequence off the GPU."""
+    if sequence.dtype == values.dtype:
         return False
-    common = mx.result_type(x, y)
-    if common == mx.float64 and x.dtype in INTEGERS:
-        # The sequence would leave the GPU.
+    common = mx.result_type(sequence, values)
+    if common == mx.float64 and sequence.dtype in INTEGERS:
         return True
-    bits = max(8 * a.itemsize * (a.dtype in INTEGERS) for a in (x, y))
+    bits = max(8 * a.itemsize if a.dtype in INTEGERS else 0 for a in (sequence, values))
     return common in FLOATS and bits > _SIGNIFICAND_BITS[common]
 
 
@@ -61,6 +62,11 @@ def _neighbours(op: str, x: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.arr
     return near, x < back, (x > back) | ~is_before_end
 
 
+def _stream_for(values: mx.array, stream: Stream) -> Stream:
+    """A GPU has no float64."""
+    return mx.cpu if values.dtype == mx.float64 else stream
+
+
 def searchsorted(
     sorted_sequence: ArrayLike,
     values: ArrayLike,
@@ -82,15 +88,13 @@ def searchsorted(
     sequence, values = _operands(op, sorted_sequence, values)
     if sequence.ndim == 0:
         raise ValueError(f"[{op}] the sequence needs at least one dimension, but has shape ()")
-    # A GPU has no float64.
-    values_stream = mx.cpu if values.dtype == mx.float64 else stream
     if sequence.ndim > 1:
         sequence = with_rank(sequence, values.ndim, stream)
-        values = with_rank(values, sequence.ndim, values_stream)
-    if not _promotion_rounds(sequence, values):
+        values = with_rank(values, sequence.ndim, _stream_for(values, stream))
+    if not _cannot_promote(sequence, values):
         return ext.search(op, sequence, values, side == "right", stream)
 
-    with mx.stream(values_stream or mx.default_device()):
+    with mx.stream(_stream_for(values, stream) or mx.default_device()):
         near, is_less, is_more = _neighbours(op, mx.stop_gradient(values), sequence.dtype)
         is_after = ~is_less if side == "right" else is_more
     after, before = (ext.search(op, sequence, near, right, stream) for right in (True, False))
