@@ -19,10 +19,12 @@ from mlx_indexing._arguments import (
     Reduce,
     Stream,
     as_size,
+    along,
     axis_of,
     bounds_of,
     check_broadcasts,
     fold_of,
+    may_change_shape,
     mean_of,
     spread,
     widened,
@@ -167,9 +169,13 @@ def embedding_bag(
     if reduce not in ("min", "max"):
         return bags
     # The fold's identity is infinite, and would spoil every layer after this one.
-    ones = spread(1, mx.int32, ext.iota(op, table, 1, stream), stream)
-    skipping = (FILL, bounds[1]) if bounds[0] == RAISE else bounds
-    sizes = _reduce(op, ones, offsets, "sum", axis, stream, rows=rows, bounds=skipping)
+    with mx.stream(stream or mx.default_device()):
+        if (rows is not None and bounds[0] == FILL) or may_change_shape(offsets):
+            ones = spread(1, mx.int32, ext.iota(op, table, 1, None), None)
+            sizes = _reduce(op, ones, offsets, "sum", axis, None, rows=rows, bounds=bounds)
+        else:
+            # No id is skipped, so the offsets say which bags are empty.
+            sizes = along(mx.diff(mx.stop_gradient(offsets)), axis, bags.ndim, None)
     return ext.select(op, sizes, bags, mx.array(0, bags.dtype), stream)
 
 
