@@ -140,7 +140,8 @@ struct CompactJob {
 };
 
 // Along the last dimension, the positions of the best k entries, best first. With `partition`,
-// all positions, ordered only so far that the k-th best is in its place. Ties fall as in a stable sort.
+// all positions, ordered only so far that the k-th best is in its place. Ties fall as in a stable
+// sort.
 struct TopKJob {
   Tensor x, out;
   int64_t k;
