@@ -8,10 +8,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import IndexMap, as_indices, as_int, axis_of
+from mlx_indexing._arguments import IndexMap, as_int, axis_of
+from mlx_indexing._conversion import as_indices
 
 MAX_INDEXED_AXES = 8
 MAX_RANK = 48
+
+
+class TooManyAxesError(ValueError):
+    """A valid call that is beyond one of the limits above."""
 
 
 def dims(first: int, last: int) -> int:
@@ -20,7 +25,7 @@ def dims(first: int, last: int) -> int:
 
 def _checked(op: str, rank: int) -> int:
     if rank > MAX_RANK:
-        raise ValueError(f"[{op}] {rank} dimensions are more than the limit of {MAX_RANK}")
+        raise TooManyAxesError(f"[{op}] {rank} dimensions are more than the limit of {MAX_RANK}")
     return rank
 
 
@@ -80,4 +85,6 @@ def coordinates_map(
 
 def check_indexed_axes(op: str, count: int) -> None:
     if count > MAX_INDEXED_AXES:
-        raise ValueError(f"[{op}] at most {MAX_INDEXED_AXES} axes can be indexed, not {count}")
+        raise TooManyAxesError(
+            f"[{op}] at most {MAX_INDEXED_AXES} axes can be indexed, not {count}"
+        )

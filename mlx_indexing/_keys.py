@@ -8,12 +8,20 @@ from typing import Any, TypeGuard
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import INEXACT, IndexMap, as_array
+from mlx_indexing._arguments import INEXACT, IndexMap
+from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._index_maps import check_indexed_axes, dims
 from mlx_indexing._native import ext
 
 Entry = int | slice | EllipsisType | mx.array | None
 WHOLE = slice(None)
+_ARRAY_ENTRIES = (mx.array, list, tuple, range, bool)
+# A tensor of one integer has __index__ too, but its axes count.
+_ARRAY_PROTOCOLS = ("__array__", "__mlx_array__")
+
+
+class MalformedKeyError(IndexError, ValueError):
+    """NumPy raises the first of these for a key of the wrong form, and MLX the second."""
 
 
 def is_mask(entry: Entry) -> TypeGuard[mx.array]:
@@ -23,17 +31,19 @@ def is_mask(entry: Entry) -> TypeGuard[mx.array]:
 def _entry(op: str, item: Any) -> Entry:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
-    if isinstance(item, list | tuple | range):
-        array = as_array(op, list(item))
-        array = array if array.size else array.astype(mx.int32)
-    elif isinstance(item, mx.array | np.ndarray | bool | np.bool_):
-        array = as_array(op, item)
-    elif hasattr(item, "__index__"):
-        return operator.index(item)
-    else:
+    if isinstance(item, np.integer):
+        return int(item)
+    if not isinstance(item, _ARRAY_ENTRIES) and not any(hasattr(item, x) for x in _ARRAY_PROTOCOLS):
+        if hasattr(item, "__index__"):
+            return operator.index(item)
         raise TypeError(f"[{op}] cannot index with {item!r} of type {type(item).__name__}")
+    array = as_array(op, item)
     if array.dtype in INEXACT:
-        raise TypeError(f"[{op}] indices must be integers or booleans, not {array.dtype}")
+        if array.size or isinstance(item, mx.array):
+            raise TypeError(f"[{op}] indices must be integers or booleans, not {array.dtype}")
+        return as_indices(op, item)
+    if array.ndim == 0 and array.dtype != mx.bool_ and not isinstance(item, mx.array):
+        return operator.index(item) if hasattr(item, "__index__") else array
     return array
 
 
@@ -66,10 +76,12 @@ def read_key(op: str, shape: tuple[int, ...], key: Any) -> list[tuple[int, Entry
     entries = [_entry(op, item) for item in (key if isinstance(key, tuple) else (key,))]
     spare = len(shape) - sum(map(axes_taken, entries))
     if spare < 0:
-        raise IndexError(f"[{op}] the key indexes {len(shape) - spare} axes of shape {shape}")
+        raise MalformedKeyError(
+            f"[{op}] the key indexes {len(shape) - spare} axes of shape {shape}"
+        )
     ellipses = [i for i, entry in enumerate(entries) if entry is Ellipsis]
     if len(ellipses) > 1:
-        raise IndexError(f"[{op}] a key can hold one Ellipsis, not {len(ellipses)}")
+        raise MalformedKeyError(f"[{op}] a key can hold one Ellipsis, not {len(ellipses)}")
     gap = ellipses[0] if ellipses else len(entries)
     entries[gap:gap] = [WHOLE] * spare
 
@@ -79,7 +91,7 @@ def read_key(op: str, shape: tuple[int, ...], key: Any) -> list[tuple[int, Entry
         if isinstance(entry, slice):
             entry = within(op, entry, shape[axis])
         elif is_mask(entry) and entry.shape != shape[axis : axis + entry.ndim]:
-            raise IndexError(
+            raise MalformedKeyError(
                 f"[{op}] a mask of shape {entry.shape} does not match shape {shape} "
                 f"from axis {axis}"
             )
@@ -171,7 +183,9 @@ def select(op: str, entries: list[Entry], mlx_rules: bool) -> Selection:
     try:
         block = shapes[0] if len(shapes) == 1 else mx.broadcast_shapes(*shapes)
     except ValueError:
-        raise IndexError(f"[{op}] index arrays of shapes {shapes} do not broadcast") from None
+        raise MalformedKeyError(
+            f"[{op}] index arrays of shapes {shapes} do not broadcast"
+        ) from None
     place = places[0][0] if len(set(places)) == 1 else 0
     new_axes = [i + len(block) * (i >= place) for i, entry in enumerate(kept) if entry is None]
     return Selection(axes, block, sum(entry is not None for entry in kept[:place]), new_axes)

@@ -18,13 +18,12 @@ from mlx_indexing._arguments import (
     ArrayLike,
     Stream,
     along,
-    as_array,
-    as_pair,
     axis_of,
-    cast,
+    broadcast_with,
     check_broadcasts,
     with_rank,
 )
+from mlx_indexing._conversion import as_array, as_pair, cast, check_whole
 from mlx_indexing._native import ext
 
 
@@ -58,6 +57,7 @@ def _scan(
         check_broadcasts(op, "resets", flags.shape, x.shape)
     seed = None
     if initial is not None:
+        check_whole(op, "initial", initial, x.dtype)
         seed = cast(
             op, initial, mx.int32 if (x.dtype, fold) == (mx.bool_, SUM) else x.dtype, stream
         )
@@ -185,12 +185,7 @@ def linear_scan(
     a, b = as_pair(op, a, b)
     dtype = mx.result_type(a, b)
     dtype = dtype if dtype in INEXACT else mx.float32
-    try:
-        terms = mx.broadcast_arrays(cast(op, b, dtype, stream), a, stream=stream)[0]
-    except ValueError:
-        raise ValueError(
-            f"[{op}] the shapes {a.shape}, {b.shape} do not broadcast together"
-        ) from None
+    terms = broadcast_with(op, cast(op, b, dtype, stream), a, stream)
     gates = with_rank(cast(op, a, dtype, stream), terms.ndim, stream)
     axis = axis_of(op, axis, terms)
     return _scan(op, AFFINE, terms, axis, reverse, True, initial, resets, stream, None, gates)

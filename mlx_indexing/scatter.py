@@ -16,20 +16,23 @@ from mlx_indexing._arguments import (
     Mode,
     Reduce,
     Stream,
-    as_array,
-    as_indices,
     as_size,
-    as_vector,
     bounds_of,
-    cast,
     concrete,
     fold_of,
     mean_of,
     spread,
     widened,
 )
+from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, check_whole
 from mlx_indexing._index_maps import coordinates_map, elements_map, slices_map
 from mlx_indexing._native import ext
+
+# What mx.sum gives, where it widens.
+_SUM_DTYPES = {
+    **dict.fromkeys((mx.bool_, mx.int8, mx.int16), mx.int32),
+    **dict.fromkeys((mx.uint8, mx.uint16), mx.uint32),
+}
 
 
 def scatter(
@@ -46,10 +49,13 @@ def scatter(
     unique: bool = False,
 ) -> mx.array:
     """With `broadcasts`, the values may enlarge the indices, and either of them the array."""
-    updates, rank = (
-        values if isinstance(values, mx.array) else as_array(op, values, a.dtype),
-        index_map[0],
-    )
+    if isinstance(values, mx.array):
+        updates = values
+    else:
+        updates = as_array(op, values, a.dtype)
+        if reduce is not None:
+            check_whole(op, "values", values, a.dtype)
+    rank = index_map[0]
     if updates.ndim > rank and math.prod(updates.shape[: updates.ndim - rank]) == 1:
         updates = mx.squeeze(updates, list(range(updates.ndim - rank)), stream=stream)
     fold = ASSIGN if reduce is None else fold_of(op, reduce)
@@ -87,7 +93,7 @@ def put_along_axis(
     [[1, 0], [0, 4]]
     """
     op = "put_along_axis"
-    a, indices = as_array(op, a), as_indices(op, indices)
+    a, indices = as_array(op, a), as_indices(op, indices, any_empty=True)
     index_map, bounds = elements_map(op, a, indices, axis), bounds_of(op, mode, wrap_negative)
     return scatter(op, a, [indices], values, index_map, bounds, stream, None, True, True)
 
@@ -229,7 +235,7 @@ def bincount(
     """How often each value occurs in the 1-D `a` (int32), or the sum of its `weights`.
 
     Negative values are out of bounds. `length` fixes the number of bins, which keeps the op lazy;
-    larger values are then left out.
+    larger values are then left out. Integer weights are summed in at least 32 bits, as by `mx.sum`.
 
     >>> mi.bincount([0, 2, 2]).tolist()
     [1, 0, 2]
@@ -245,7 +251,7 @@ def bincount(
     if length is None:
         largest = concrete(op, "length", mx.max(a, stream=stream)) if a.size else -1
         length = as_size(op, "the largest value plus one", max(largest + 1, minlength))
-    dtype = mx.int32 if updates.dtype == mx.bool_ else updates.dtype
+    dtype = _SUM_DTYPES.get(updates.dtype, updates.dtype)
     bins = mx.broadcast_to(mx.array(0, dtype), (as_size(op, "length", length),), stream=stream)
     bounds = TRUNCATE if how == RAISE else how, wraps
     return ext.scatter(
