@@ -33,7 +33,7 @@ set(MLX_DIR "${mlx_root}/share/cmake/MLX")
 find_package(nanobind CONFIG REQUIRED)
 find_package(MLX CONFIG REQUIRED)
 
-include_directories(csrc metal_kernels)
+include_directories(csrc)
 # MLX's classes have debug-only members, so NDEBUG must match its release build.
 add_compile_definitions(NDEBUG)
 # Without contraction, vector and scalar code round alike. Kernels view one buffer as several types.

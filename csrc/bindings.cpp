@@ -9,6 +9,7 @@
 
 #include "cpu/levels.h"
 #include "cpu/parallel.h"
+#include "gpu/libraries.h"
 #include "guards.h"
 #include "primitives/composition.h"
 #include "primitives/tracking.h"
@@ -199,6 +200,7 @@ NB_MODULE(_ext, m) {
     host().warn = warn;
     host().without_gil = without_gil;
   });
+  m.def("metal_libraries", gpu::all_libraries);
   m.def("build_metal_library", build_metal_library, nb::call_guard<nb::gil_scoped_release>());
   define_stand_ins(m.def_submodule("_testing"));
 }

@@ -21,7 +21,7 @@ struct SumWithHeadroom {
 
 template <typename V>
 struct Running<SumWithHeadroom<V>> {
-  using Carry = Pair<V, V>;
+  using Carry = Compensated<V, V>;
   static inline Carry push(Carry carry, V next) { return Running<Sum<V>>::push(carry, next); }
 };
 

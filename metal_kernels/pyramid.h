@@ -48,7 +48,7 @@ inline Partial fold_entries(thread const Entries& entries, long begin, long end)
     if (batch.taken != 0) carry = Running<Op>::push(carry, fold);
     count += popcount(batch.taken);
   }
-  return {carry.first, count};
+  return {carry.state, count};
 }
 
 inline Partial fold_partials(const device Partial* column, long lines, long begin, long end) {

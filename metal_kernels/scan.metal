@@ -187,7 +187,7 @@ struct Chain {
 };
 
 inline Chain empty_chain() { return {{identity<Op>(), Value{}}, 0}; }
-inline Link link_of(Chain chain) { return {chain.carry.first, chain.restarts}; }
+inline Link link_of(Chain chain) { return {chain.carry.state, chain.restarts}; }
 inline Chain extended(Chain chain, Link link) {
   if (link.second != 0) return {{link.first, Value{}}, 1};
   return {Running<Op>::push(chain.carry, link.first), chain.restarts};

@@ -1,6 +1,5 @@
 """Loads the extension, once it is certain to match the installed MLX."""
 
-import importlib
 import inspect
 import os
 import traceback
@@ -8,6 +7,8 @@ import warnings
 from itertools import takewhile
 
 import mlx.core as mx
+
+from mlx_indexing._metal_sources import library_source
 
 BUILT_FOR_MLX = "0.32.5"
 INSTALLED_MLX: str = mx.__version__  # type: ignore[attr-defined]
@@ -23,9 +24,7 @@ if INSTALLED_MLX != BUILT_FOR_MLX:
 
 import mlx_indexing._ext as ext  # noqa: E402
 
-__all__ = ["ext", "metal_kernels"]
-
-metal_kernels = importlib.import_module("mlx_indexing.metal_kernels")
+__all__ = ["ext"]
 
 
 def _warn_the_caller(message: str) -> None:
@@ -35,7 +34,7 @@ def _warn_the_caller(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=len(list(ours)) + 1)
 
 
-ext.set_host(metal_kernels.library_source, _warn_the_caller)
+ext.set_host(library_source, _warn_the_caller)
 
 
 def _cap_simd_level(cap: str) -> None:

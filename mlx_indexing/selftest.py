@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_indexing as mi
-from mlx_indexing._native import INSTALLED_MLX, ext, metal_kernels
+from mlx_indexing._native import INSTALLED_MLX, ext
 
 _MOST_DOTS = 80
 _DTYPES = (
@@ -163,10 +163,9 @@ def run() -> int:
     finally:
         ext.set_simd_level(chosen)
     if mx.metal.is_available():
-        libraries = metal_kernels.LIBRARIES
         failures += _report(
             "Compiling for Metal",
-            {name: partial(ext.build_metal_library, name) for name in libraries},
+            {name: partial(ext.build_metal_library, name) for name in ext.metal_libraries()},
         )
         with mx.stream(mx.gpu):
             failures += _report(

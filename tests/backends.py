@@ -9,9 +9,9 @@ import mlx.core as mx
 import pytest
 
 from mlx_indexing import _ext
-from tests.msl.marks import METAL_TOOLING
-from tests.native.build import neon_runner, thread_sanitizer_runner
-from tests.native.remote import Remote
+from tools.msl.marks import METAL_TOOLING
+from tools.native.build import neon_runner, thread_sanitizer_runner
+from tools.native.remote import Remote
 
 BACKENDS = [
     *(pytest.param(level) for level in _ext.simd_levels()),
@@ -36,7 +36,7 @@ def is_slow(name):
 
 @functools.cache
 def emulator():
-    from tests.emulator import Emulator
+    from tools.emulator import Emulator
 
     return Emulator()
 

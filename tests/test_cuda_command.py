@@ -1,19 +1,19 @@
-"""The inputs, references and checks of `python -m tests.cuda`, with the emulator as the GPU."""
+"""The inputs, references and checks of `python -m tools.cuda`, with the emulator as the GPU."""
 
 import subprocess
 import sys
 
 import pytest
 
-from tests.msl.build import ROOT
-from tests.msl.marks import METAL_TOOLING
+from tools.msl.build import ROOT
+from tools.msl.marks import METAL_TOOLING
 
 pytestmark = [pytest.mark.cuda, *METAL_TOOLING]
 
 
 def test_every_case_passes_without_mlx():
     hide_mlx = "import runpy, sys; sys.modules['mlx'] = None; "
-    run = "runpy.run_module('tests.cuda', run_name='__main__')"
+    run = "runpy.run_module('tools.cuda', run_name='__main__')"
     done = subprocess.run(
         [sys.executable, "-c", hide_mlx + run, "--emulator"],
         cwd=ROOT,

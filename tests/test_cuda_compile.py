@@ -4,17 +4,18 @@ import re
 
 import pytest
 
-import metal_kernels
-from tests.cuda.compile import NVCC, compile_libraries, compile_unit, symbol
-from tests.emulator.samples import SAMPLE_LIBRARIES, sample_source
-from tests.msl.build import CompileError
+from mlx_indexing import _ext
+from mlx_indexing._metal_sources import library_source
+from tools.cuda.compile import NVCC, compile_libraries, compile_unit, symbol
+from tools.emulator.samples import SAMPLE_LIBRARIES, sample_source
+from tools.msl.build import CompileError
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(NVCC is None, reason="nvcc is not installed")]
 
 
 @pytest.mark.parametrize(
     ("libraries", "source_of"),
-    [(metal_kernels.LIBRARIES, metal_kernels.library_source), (SAMPLE_LIBRARIES, sample_source)],
+    [(_ext.metal_libraries(), library_source), (SAMPLE_LIBRARIES, sample_source)],
     ids=["shipped", "samples"],
 )
 def test_every_kernel_compiles_for_sm_90(libraries, source_of):

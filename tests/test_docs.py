@@ -34,7 +34,7 @@ def test_manual_examples(page):
 
 
 def test_the_api_page_is_current_and_whole():
-    script = runpy.run_path(str(ROOT / "scripts" / "make_api_page.py"))
+    script = runpy.run_path(str(ROOT / "tools" / "make_api_page.py"))
     page = script["PAGE"].read_text()
-    assert page == script["page"](), "run scripts/make_api_page.py"
+    assert page == script["page"](), "run tools/make_api_page.py"
     assert [name for name in mi.__all__ if f"\n### {name}" not in page] == []

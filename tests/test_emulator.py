@@ -1,22 +1,20 @@
 """The emulator gives correct kernels their right answers."""
 
-from pathlib import Path
-
 import mlx.core as mx
 import numpy as np
 import pytest
 
-import metal_kernels
-from tests.emulator import Counts, Emulator
-from tests.emulator.samples import dispatch, inline, operand, reads, run, sample_source, writes
-from tests.msl.marks import METAL_TOOLING
-from tests.msl.translate import strip_comments
+from mlx_indexing import _ext
+from mlx_indexing._metal_sources import SHARED, library_source
+from tools.emulator import Counts, Emulator
+from tools.emulator.samples import dispatch, inline, operand, reads, run, sample_source, writes
+from tools.msl.marks import METAL_TOOLING
+from tools.msl.translate import strip_comments
 
 pytestmark = METAL_TOOLING
 
 LANGUAGE = sample_source("language")
 HEADER = "#include <metal_stdlib>\nusing namespace metal;\n"
-SHARED = Path(metal_kernels.__file__).parent / "shared"
 PORTABLE = (SHARED / "portable.h").read_text().replace("#pragma once\n", "")
 
 
@@ -27,8 +25,8 @@ def apply(kernel, values, out, source=LANGUAGE, groups=(1, 1)):
 
 def test_every_shipped_library_compiles():
     emulator = Emulator()
-    emulator.compile_all(metal_kernels.LIBRARIES)
-    assert all(emulator.compile(library).entries for library in metal_kernels.LIBRARIES)
+    emulator.compile_all(_ext.metal_libraries())
+    assert all(emulator.compile(library).entries for library in _ext.metal_libraries())
 
 
 def test_two_passes_through_scratch():
@@ -146,8 +144,8 @@ def test_products_are_fused_unless_the_shipped_prelude_says_not_to(prelude, expe
 
 
 def test_every_shipped_library_starts_with_that_prelude():
-    for library in metal_kernels.LIBRARIES:
-        before, prelude, _ = metal_kernels.library_source(library).partition(PORTABLE)
+    for library in _ext.metal_libraries():
+        before, prelude, _ = library_source(library).partition(PORTABLE)
         assert prelude
         assert "{" not in strip_comments(before)
 

@@ -11,9 +11,9 @@ import pytest
 import mlx_indexing as mi
 from mlx_indexing import _ext
 from tests.backends import Emulated, standing_in
-from tests.msl.marks import METAL_TOOLING
 from tests.table import BY_NAME
 from tests.table.arrays import lazy
+from tools.msl.marks import METAL_TOOLING
 
 
 class PlansOnly(Emulated):

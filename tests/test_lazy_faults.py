@@ -17,10 +17,10 @@ from mlx.utils import tree_flatten
 
 import mlx_indexing as mi
 from tests.backends import Emulated, standing_in
-from tests.msl.marks import METAL_TOOLING
 from tests.table import for_ops, process
 from tests.table.arrays import lazy, to_mx
 from tests.table.record import ORDINARY
+from tools.msl.marks import METAL_TOOLING
 
 FORKS = pytest.mark.skipif(mx.metal.is_available(), reason="Metal does not survive a fork")
 

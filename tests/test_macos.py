@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.msl.build import BUILD, ROOT, cached, package_directory, parallel_map, run_tool, zig
-from tests.msl.marks import METAL_TOOLING
+from tools.msl.build import BUILD, ROOT, cached, package_directory, parallel_map, run_tool, zig
+from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 
@@ -85,7 +85,7 @@ def cross_compile(source, sdk):
     zig(
         *("c++", "-target", "aarch64-macos.14.0", "-std=c++20", "-O0", "-g0", "-fno-sanitize=all"),
         *("-DNDEBUG", "-D_METAL_", "-DMI_LEVEL=baseline", '-DMI_MLX_VERSION="x"'),
-        *(f"-I{ROOT / directory}" for directory in ("csrc", "metal_kernels")),
+        f"-I{ROOT / 'csrc'}",
         *(f"-isystem{directory}" for directory in libraries),
         *("-c", source, "-o", output),
     )

@@ -1,6 +1,6 @@
 """Awkward cases for each path and guard of the Metal kernels, which must agree with the CPU's.
 
-scripts/mutate_kernels.py runs the same cases on kernels that lack one barrier or bounds check.
+tools/mutate_kernels.py runs the same cases on kernels that lack one barrier or bounds check.
 """
 
 import functools
@@ -11,8 +11,8 @@ import pytest
 
 import mlx_indexing as mi
 from tests.backends import Emulated, standing_in
-from tests.msl.marks import METAL_TOOLING
 from tests.table.arrays import lazy
+from tools.msl.marks import METAL_TOOLING
 
 
 def ints(limit, *shape, low=0, dtype=mx.int32):

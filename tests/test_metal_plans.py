@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
-from tests.emulator import counts
-from tests.emulator.counts import run_counted
-from tests.msl.marks import METAL_TOOLING
+from tools.emulator import counts
+from tools.emulator.counts import run_counted
+from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 
@@ -79,7 +79,7 @@ def test_a_small_top_k_spares_the_later_reads(order, reads):
 
 
 def test_segment_scratch_stops_growing():
-    from tests.cuda.jobs import DROP, SUM, Job
+    from tools.cuda.jobs import DROP, SUM, Job
 
     def scratch(rows):
         data = np.broadcast_to(np.zeros(1, "f4"), (64, rows))

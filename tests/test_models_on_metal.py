@@ -11,7 +11,7 @@ from mlx_lm.models import llama
 
 import mlx_indexing as mi
 from tests.backends import Emulated, standing_in
-from tests.msl.marks import METAL_TOOLING
+from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 SMOL_LM, SMOL_LM_VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152

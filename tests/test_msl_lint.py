@@ -2,20 +2,21 @@
 
 import pytest
 
-import metal_kernels
-from tests.msl.lint import lint, problems_in
-from tests.msl.lint.evidence import EVIDENCE
-from tests.msl.lint.mlx_kernels import kernel_folder, mlx_constructs, mlx_source
-from tests.msl.lint.survey import Survey
-from tests.msl.marks import METAL_TOOLING
+from mlx_indexing import _ext
+from mlx_indexing._metal_sources import library_source
+from tools.msl.lint import lint, problems_in
+from tools.msl.lint.evidence import EVIDENCE
+from tools.msl.lint.mlx_kernels import kernel_folder, mlx_constructs, mlx_source
+from tools.msl.lint.survey import Survey
+from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 
 
 def test_shipped_libraries_are_clean_and_need_all_the_evidence():
     problems, used = {}, set()
-    for library in metal_kernels.LIBRARIES:
-        survey = Survey(metal_kernels.library_source(library))
+    for library in _ext.metal_libraries():
+        survey = Survey(library_source(library))
         used |= survey.constructs
         for problem in problems_in(survey):
             problems.setdefault(problem, library)

@@ -1,8 +1,6 @@
 // What a primitive asks of a backend. Broadcasting has been done: strides are 0 where needed.
-// `fields` lists a job's members for testing/wire.h.
 #pragma once
 
-#include <tuple>
 #include <variant>
 
 #include "core/space.h"
@@ -33,15 +31,12 @@ struct Indexing {
     return std::any_of(dim.step.begin() + kFirstIndex,
                        dim.step.begin() + kFirstIndex + kMaxIndexedAxes, std::identity());
   }
-
-  auto fields() { return std::tie(dense, addressed, indices, bounds); }
 };
 
 // dense = addressed[indices], or the bits `fill` where an index is out of bounds.
 struct GatherJob {
   Indexing at;
   uint64_t fill;
-  auto fields() { return std::tie(at, fill); }
 };
 
 // out = base; then addressed[indices] = fold(addressed[indices], dense). `addressed` views `out`,
@@ -52,13 +47,11 @@ struct ScatterJob {
   Fold fold;
   bool include_self;
   bool unique;  // no two updates meet
-  auto fields() { return std::tie(at, base, out, fold, include_self, unique); }
 };
 
 // `out` has no gaps, but its dimensions may lie in any order.
 struct SelectJob {
   Tensor condition, x, y, out;
-  auto fields() { return std::tie(condition, x, y, out); }
 };
 
 // Scans the last dimension.
@@ -66,9 +59,6 @@ struct ScanJob {
   Tensor x, coefficients, initial, resets, out;
   Fold fold;
   bool reverse, inclusive;
-  auto fields() {
-    return std::tie(x, coefficients, initial, resets, out, fold, reverse, inclusive);
-  }
 };
 
 // Two scans of products over the same lines, for derivatives. Each result of `inner` multiplies a
@@ -77,14 +67,12 @@ struct ScanJob {
 struct PairedScanJob {
   ScanJob inner, outer;
   bool scales_terms;
-  auto fields() { return std::tie(inner, outer, scales_terms); }
 };
 
 // `start` and `step` hold a double's bits for inexact types, and an integer otherwise.
 struct ArangeJob {
   Tensor out;
   uint64_t start, step;
-  auto fields() { return std::tie(out, start, step); }
 };
 
 // Along the last dimension, out[s] folds weights[e] * data[rows[e]] over the unmasked entries e in
@@ -101,9 +89,6 @@ struct SegmentJob {
   Space lines() const {
     return lines_of({&out, &data, &initial, &offsets, &rows, &weights, &mask});
   }
-  auto fields() {
-    return std::tie(data, offsets, rows, weights, mask, initial, out, fold, mean, bounds);
-  }
 };
 
 // Along the last dimension, out[e] is the segment that holds entry e: -1 before the first segment,
@@ -111,14 +96,12 @@ struct SegmentJob {
 struct SegmentIdsJob {
   Tensor offsets, out;
   int64_t limit;
-  auto fields() { return std::tie(offsets, out, limit); }
 };
 
 // Along the last dimension, the softmax within each segment, and 0 outside them. `out` is row-major
 // with the axis in its original place, as in SegmentJob.
 struct SegmentSoftmaxJob {
   Tensor data, offsets, out;
-  auto fields() { return std::tie(data, offsets, out); }
 };
 
 // Visits the non-zero entries of `mask` in row-major order, once for each entry of its first
@@ -145,7 +128,6 @@ struct CompactJob {
   int64_t capacity() const {
     return output == Output::count ? 0 : source ? source.length() : out.length();
   }
-  auto fields() { return std::tie(mask, values, source, out, output, batch_dims, fill, checked); }
 };
 
 // Along the last dimension, the positions of the best k entries, best first. With `partition`,
@@ -155,7 +137,6 @@ struct TopKJob {
   Tensor x, out;
   int64_t k;
   bool largest, partition;
-  auto fields() { return std::tie(x, out, k, largest, partition); }
 };
 
 // A stable ascending sort along the last dimension. Plain values give `firsts`, which flags each
@@ -165,13 +146,11 @@ struct SortJob {
   Bounds bounds;
 
   int64_t groups() const { return offsets.length() - 1; }
-  auto fields() { return std::tie(x, order, firsts, offsets, bounds); }
 };
 
 struct SearchJob {
   Tensor sequence, values, out;
   bool right;
-  auto fields() { return std::tie(sequence, values, out, right); }
 };
 
 // Gives either `tokens` and `logprobs`, or `removed`, which flags the tokens that cannot be drawn.
@@ -185,10 +164,6 @@ struct SampleJob {
   enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey };
 
   Space rows() const { return lines_of({&logits, &temperature, &top_k, &top_p, &min_p, &key}); }
-  auto fields() {
-    return std::tie(logits, temperature, top_k, top_p, min_p, key, tokens, logprobs, removed,
-                    min_tokens, order, known_top_k);
-  }
 };
 
 using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,

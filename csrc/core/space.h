@@ -95,8 +95,8 @@ class Cursor {
     }
   }
 
-  int64_t operator[](int operand) const { return offsets_[operand]; }
-  const Steps& offsets() const { return offsets_; }
+  int64_t operator[](int operand) const { return locations_[operand]; }
+  const Steps& locations() const { return locations_; }
   // The entries of the last dimension from this one on.
   int64_t left_in_last() const { return space_.back().size - index_[space_.size() - 1]; }
 
@@ -125,11 +125,11 @@ class Cursor {
 
  private:
   void move(const Dim& dim, int64_t count) {
-    for (size_t i = 0; i < offsets_.size(); ++i) offsets_[i] += dim.step[i] * count;
+    for (size_t i = 0; i < locations_.size(); ++i) locations_[i] += dim.step[i] * count;
   }
 
   const Space& space_;
-  Steps offsets_ = {};
+  Steps locations_ = {};
   int64_t index_[64];  // collapsed dimensions hold two or more, so no space has this many
 };
 

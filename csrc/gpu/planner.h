@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "gpu/libraries.h"
 #include "gpu/plan.h"
 
 namespace mi::gpu {
@@ -134,16 +135,6 @@ struct Spans {
   }
   int64_t size, count;
 };
-
-std::string fold_library(const char* file, Fold fold, Type type);
-// Float sums also have a library whose threads take kQuad columns each. See cells.h.
-inline bool folds_quads(Fold fold, Type type) {
-  return fold == Fold::sum && accumulator_of(fold, type) == Type::f32;
-}
-inline std::string quad_library(const char* file) { return file + std::string(":Sum<Floats>"); }
-inline std::string key_library(const char* file, Type type) {
-  return file + std::string(width_of(type) == 8 ? ":ulong" : ":uint");
-}
 
 // Sorts rows of keys by their bits [low_bit, high_bit). Positions that are left out count up from
 // 0. Returns the sorted keys.

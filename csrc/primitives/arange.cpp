@@ -40,7 +40,7 @@ class Arange : public NodeWith<ArangeParams> {
     return ArangeJob{out[0], params_.start, params_.step};
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     return {iota(*in[0], params_.dims << 1, int64_t(params_.start), call_)};
   }
 };

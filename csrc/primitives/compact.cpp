@@ -72,7 +72,7 @@ class Compact : public NodeWith<CompactParams> {
     return nullptr;
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
     const array& cotangent = cotangents[0];
     auto expand = [&](const array& values, const array& source) {
       return compact(*in[kMask], values, source,
@@ -86,7 +86,7 @@ class Compact : public NodeWith<CompactParams> {
                 {selected, params_.batch_dims, in[kSource]->shape(-1), 0, params_.checked}, call_)};
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
     CompactParams params = params_;
     params.fill = 0;
     return {compact(*in[kMask], tangents[kValues], tangents[kSource], params, call_)};
@@ -96,7 +96,7 @@ class Compact : public NodeWith<CompactParams> {
     return int(i == kSource ? ranks[i] : std::max(ranks[kMask], ranks[kValues]));
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     CompactParams params = params_;
     ++params.batch_dims;
     return {compact(*in[kMask], in[kValues], in[kSource], params, call_)};

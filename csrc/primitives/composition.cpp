@@ -119,11 +119,11 @@ array sum_to(const array& gradient, const array& primal, const Call& call) {
   return fix_shape(mx::astype(result, primal.dtype(), call), primal, call);
 }
 
-Operands pull_back_through(const Unfused& function, const Operands& in, const array& cotangent) {
+Operands vjp_through(const Unfused& function, const Operands& in, const array& cotangent) {
   return in_places_of(in, mx::vjp(on_arrays(function, in), present(in), Arrays{cotangent}).second);
 }
 
-array push_forward_through(const Unfused& function, const Operands& in, const Operands& tangents) {
+array jvp_through(const Unfused& function, const Operands& in, const Operands& tangents) {
   return mx::jvp(on_arrays(function, in), present(in), present(tangents)).second[0];
 }
 

@@ -34,7 +34,7 @@ array sum_to(const array& gradient, const array& primal, const Call& call);
 
 // The derivatives of a fused primitive, from an unfused function of the same operands.
 using Unfused = std::function<array(const Operands&)>;
-Operands pull_back_through(const Unfused& function, const Operands& in, const array& cotangent);
-array push_forward_through(const Unfused& function, const Operands& in, const Operands& tangents);
+Operands vjp_through(const Unfused& function, const Operands& in, const array& cotangent);
+array jvp_through(const Unfused& function, const Operands& in, const Operands& tangents);
 
 }  // namespace mi

@@ -16,16 +16,16 @@ class Gather : public IndexingNode<GatherParams> {
     return GatherJob{layout(in[0], in).indexing(out[0], params_.bounds), params_.fill};
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
     return {scatter(zeros_like(*in[0], call_), indices_of(in), cotangents[0],
                     {params_.map, params_.bounds, Fold::sum}, call_)};
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
     return {gather(*tangents[0], indices_of(in), {params_.map, params_.bounds}, call_)};
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     return {gather(*in[0], indices_of(in), {params_.map.batched(), params_.bounds, params_.fill},
                    call_)};
   }

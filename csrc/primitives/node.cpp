@@ -244,7 +244,7 @@ Arrays Node::vjp(const Arrays& primals, const Arrays& cotangents, const std::vec
   note_transform();
   Operands gradients;
   if (is_inexact(type_of(dtypes_.back())))
-    gradients = pull_back(spread(primals), cotangents, outputs);
+    gradients = vjp_rule(spread(primals), cotangents, outputs);
   gradients.resize(operands_);
   Operands by_input;
   for (int i = 0; i < operands_; ++i) {
@@ -270,7 +270,7 @@ Arrays Node::jvp(const Arrays& primals, const Arrays& tangents, const std::vecto
                    ? zeros_like(primal, call_)
                    : mx::astype(tangents[found - argnums.begin()], primal.dtype(), call_);
   }
-  if (is_inexact(type_of(dtypes_.back()))) result = push_forward(spread(primals), moved);
+  if (is_inexact(type_of(dtypes_.back()))) result = jvp_rule(spread(primals), moved);
   result.resize(dtypes_.size());
   Arrays outputs = array::make_arrays(output_shapes(primals), dtypes_, shared_from_this(), primals);
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -294,7 +294,7 @@ std::pair<Arrays, std::vector<int>> Node::vmap(const Arrays& inputs, const std::
                            : mx::moveaxis(*operands[i], axis, 0, call_);
     operands[i] = pad_rank(front, aligned_rank(i, ranks) + 1, 1, call_);
   }
-  Arrays outputs = batched(operands);
+  Arrays outputs = vmap_rule(operands);
   bool is_mapped = std::any_of(axes.begin(), axes.end(), [](int axis) { return axis >= 0; });
   for (array& output : outputs) {
     if (!is_mapped) output = mx::squeeze(output, 0, call_);

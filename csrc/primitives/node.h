@@ -67,14 +67,14 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   virtual Fault diagnose(const Tensors&) const { return nullptr; }
 
   // These are asked only where an output is inexact. What they leave out is zero.
-  virtual Operands pull_back(const Operands&, const Arrays& /*cotangents*/,
-                             const Arrays& /*outputs*/) const {
+  virtual Operands vjp_rule(const Operands&, const Arrays& /*cotangents*/,
+                            const Arrays& /*outputs*/) const {
     return {};
   }
-  virtual Operands push_forward(const Operands&, const Operands& /*tangents*/) const { return {}; }
+  virtual Operands jvp_rule(const Operands&, const Operands& /*tangents*/) const { return {}; }
 
   // The op on operands that each have one more leading dimension, which broadcasts.
-  virtual Arrays batched(const Operands& in) const = 0;
+  virtual Arrays vmap_rule(const Operands& in) const = 0;
   // The rank to which operand `i` is padded before that dimension is added.
   virtual int aligned_rank(int i, const Dims& ranks) const { return int(ranks[i]); }
 

@@ -28,7 +28,7 @@ class TopK : public NodeWith<TopKParams> {
     return TopKJob{in[0], out[0], k(in[0]), params_.largest, params_.partition};
   }
 
-  Arrays batched(const Operands& in) const override { return {top_k(*in[0], params_, call_)}; }
+  Arrays vmap_rule(const Operands& in) const override { return {top_k(*in[0], params_, call_)}; }
 };
 
 class Sort : public NodeWith<SortParams> {
@@ -56,7 +56,7 @@ class Sort : public NodeWith<SortParams> {
     return first_index_fault(call_.op, in, {params_.groups}, {0}, params_.bounds);
   }
 
-  Arrays batched(const Operands& in) const override { return sort(*in[0], params_, call_); }
+  Arrays vmap_rule(const Operands& in) const override { return sort(*in[0], params_, call_); }
 };
 
 class Search : public NodeWith<bool> {
@@ -81,7 +81,7 @@ class Search : public NodeWith<bool> {
     return SearchJob{sequence, values, result, params_};
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     return {search(*in[0], *in[1], params_, call_)};
   }
 };

@@ -22,15 +22,15 @@ class PairedScan : public NodeWith<PairedScanParams> {
                          params_.scales_terms};
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
-    return pull_back_through([this](const Operands& x) { return unfused(x); }, in, cotangents[0]);
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    return vjp_through([this](const Operands& x) { return unfused(x); }, in, cotangents[0]);
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
-    return {push_forward_through([this](const Operands& x) { return unfused(x); }, in, tangents)};
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
+    return {jvp_through([this](const Operands& x) { return unfused(x); }, in, tangents)};
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     PairedScanParams params = params_;
     ++params.inner.axis, ++params.outer.axis;
     return {paired_scan({in.begin(), in.begin() + kPerScan}, {in.begin() + kPerScan, in.end()},

@@ -72,20 +72,20 @@ class Sample : public NodeWith<SampleParams> {
         "0 <= temperature < inf, 0 <= top_k, 0 <= top_p <= 1, 0 <= min_p <= 1");
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
-    return pull_back_through([this](const Operands& x) { return logprobs(x); }, in, cotangents[1]);
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    return vjp_through([this](const Operands& x) { return logprobs(x); }, in, cotangents[1]);
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
     return {std::nullopt,
-            push_forward_through([this](const Operands& x) { return logprobs(x); }, in, tangents)};
+            jvp_through([this](const Operands& x) { return logprobs(x); }, in, tangents)};
   }
 
   int aligned_rank(int i, const Dims& ranks) const override {
     return int(ranks[kLogits]) - (i != kLogits && i != kKey);
   }
 
-  Arrays batched(const Operands& in) const override { return sample(in, params_, call_); }
+  Arrays vmap_rule(const Operands& in) const override { return sample(in, params_, call_); }
 
  private:
   array logprobs(const Operands& in) const {

@@ -35,7 +35,7 @@ class Scan : public NodeWith<ScanParams> {
     return scan_job(in.data(), out[0], params_);
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
     bool rounds_once = params_.fold == Fold::sum && !in[kInitial];
     array cotangent = rounds_once ? cotangents[0] : widen(cotangents[0], call_);
     // An exclusive scan is the inclusive one a step later, with `initial` in its first place.
@@ -51,7 +51,7 @@ class Scan : public NodeWith<ScanParams> {
     return {gradients.x, gradients.coefficients, mx::add(direct, through_first, call_)};
   }
 
-  Operands push_forward(const Operands& primals, const Operands& given) const override {
+  Operands jvp_rule(const Operands& primals, const Operands& given) const override {
     Operands in = widened(primals), tangents = widened(given);
     auto follow = [&](const array& terms, const Maybe& coefficients) {
       return scan(terms, coefficients, tangents[kInitial], in[kResets],
@@ -76,7 +76,7 @@ class Scan : public NodeWith<ScanParams> {
     return {unless(in[kResets], select(has_previous, previous(tangent), start, call_))};
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     ScanParams params = params_;
     ++params.axis;
     return {scan(*in[kX], in[kCoefficients], in[kInitial], in[kResets], params, call_)};

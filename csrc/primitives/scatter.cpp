@@ -63,8 +63,8 @@ class Scatter : public IndexingNode<ScatterParams> {
         params_.unique};
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents,
-                     const Arrays& outputs) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents,
+                    const Arrays& outputs) const override {
     const array& cotangent = cotangents[0];
     array of_updates = at_updates(cotangent, in);
     if (params_.fold == Fold::assign) {
@@ -80,7 +80,7 @@ class Scatter : public IndexingNode<ScatterParams> {
             times(of_updates, mx::conjugate(update_slope, call_))};
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
     if (params_.fold == Fold::assign || params_.fold == Fold::sum) {
       return {into(*tangents[kArray], *tangents[kUpdates], params_.fold, params_.include_self, in)};
     }
@@ -90,7 +90,7 @@ class Scatter : public IndexingNode<ScatterParams> {
                  Fold::sum, params_.include_self, in)};
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     ScatterParams params = params_;
     params.map = params.map.batched();
     params.growing = params.growing << 1 | 1;

@@ -76,22 +76,22 @@ class SegmentReduce : public NodeWith<SegmentParams> {
                              params_.bounds);
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
     if (params_.fold != Fold::sum) {
-      return pull_back_through([this](const Operands& x) { return unfused(x); }, in, cotangents[0]);
+      return vjp_through([this](const Operands& x) { return unfused(x); }, in, cotangents[0]);
     }
-    return pull_back_sum(in, cotangents[0]);
+    return vjp_of_sum(in, cotangents[0]);
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
-    return {push_forward_through([this](const Operands& x) { return unfused(x); }, in, tangents)};
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
+    return {jvp_through([this](const Operands& x) { return unfused(x); }, in, tangents)};
   }
 
   int aligned_rank(int i, const Dims& ranks) const override {
     return int(ranks[i == kInitial ? kData : i]);
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     SegmentParams params = params_;
     ++params.axis, ++params.batch_dims;
     return {segment_reduce(*in[kData], *in[kOffsets], in[kRows], in[kWeights], in[kMask],
@@ -151,7 +151,7 @@ class SegmentReduce : public NodeWith<SegmentParams> {
     return mx::divide(result, select(count, count, one, call_), call_);
   }
 
-  Operands pull_back_sum(const Operands& in, const array& cotangent) const {
+  Operands vjp_of_sum(const Operands& in, const array& cotangent) const {
     const array& data = *in[kData];
     array ids = entry_segments(in), per_segment = cotangent;
     Operands gradients(kInitial + 1);

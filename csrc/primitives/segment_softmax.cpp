@@ -36,17 +36,17 @@ class SegmentSoftmax : public NodeWith<int> {
     return offsets_fault(call_.op, in[kOffsets], in[kData].shape[params_]);
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents,
-                     const Arrays& outputs) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents,
+                    const Arrays& outputs) const override {
     return {jacobian_times(in, outputs[0], cotangents[0])};
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
     return {jacobian_times(in, segment_softmax(*in[kData], *in[kOffsets], params_, call_),
                            *tangents[kData])};
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     return {segment_softmax(*in[kData], *in[kOffsets], params_ + 1, call_)};
   }
 

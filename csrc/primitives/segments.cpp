@@ -53,7 +53,7 @@ class SegmentIds : public NodeWith<SegmentIdsParams> {
     return offsets_fault(call_.op, in[0], limit(in));
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     return {
         segment_ids(*in[0], in[1], {params_.entries, params_.axis + 1, params_.bounded}, call_)};
   }

@@ -28,13 +28,13 @@ class Select : public NodeWith<std::monostate> {
                      in[kY].broadcast_to(shape), out[0]};
   }
 
-  Operands pull_back(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
     array zero(0, cotangents[0].dtype());
     return {std::nullopt, select(*in[kCondition], cotangents[0], zero, call_),
             select(*in[kCondition], zero, cotangents[0], call_)};
   }
 
-  Operands push_forward(const Operands& in, const Operands& tangents) const override {
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
     return {select(*in[kCondition], *tangents[kX], *tangents[kY], call_)};
   }
 
@@ -42,7 +42,7 @@ class Select : public NodeWith<std::monostate> {
     return int(*std::max_element(ranks.begin(), ranks.end()));
   }
 
-  Arrays batched(const Operands& in) const override {
+  Arrays vmap_rule(const Operands& in) const override {
     return {select(*in[kCondition], *in[kX], *in[kY], call_)};
   }
 };

@@ -42,7 +42,7 @@ class Scan {
       // Reversed lines are taken last first, so that the walk through memory has one direction.
       Cursor line(lines_, job_.reverse ? end - 1 : begin);
       for (int64_t i = begin; i < end; ++i, job_.reverse ? line.previous() : line.next()) {
-        along(line.offsets(), 0, axis_.size, seed(line.offsets()), buffers);
+        along(line.locations(), 0, axis_.size, seed(line.locations()), buffers);
       }
     });
   }
@@ -182,7 +182,7 @@ class Scan {
     parallel_for(
         size_of(lines_) * chunks, bytes_,
         [&](int64_t task) {
-          Steps at = Cursor(lines_, task / chunks).offsets();
+          Steps at = Cursor(lines_, task / chunks).locations();
           int64_t begin = task % chunks * kChunk, end = std::min(begin + kChunk, axis_.size);
           auto take_carry = [&] {
             wait_until([&] { return turn.load(std::memory_order_acquire) == task; });
@@ -209,7 +209,7 @@ class Scan {
       total = Running<Op<V>>::push(total, Loops::total(stage(at, axis_, first, count, buffers)));
     });
     Carry carry = take_carry();
-    pass_on(Running<Op<V>>::push(carry, total.first));
+    pass_on(Running<Op<V>>::push(carry, total.state));
     along(at, begin, end, carry, buffers);
   }
 
@@ -229,8 +229,8 @@ class Scan {
     });
     Carry carry = take_carry();
     // Sums from zero may overflow where those from the carry do not.
-    if (any_non_finite(total.first)) return pass_on(along(at, begin, end, carry, buffers));
-    pass_on(Loops::push(carry, total.first));
+    if (any_non_finite(total.state)) return pass_on(along(at, begin, end, carry, buffers));
+    pass_on(Loops::push(carry, total.state));
     for_blocks(begin, end, [&](int64_t first, int64_t count) {
       T* out = destination<T>(line(kOut, at, axis_, first), buffers.out);
       typename Loops::Block block{sums + (first - lowest), nullptr, out, count};
@@ -254,13 +254,13 @@ class Scan {
       Buffers buffers;
       Carry carries[kBlock / kLanes<T>];
       for (Cursor at(outer, begin); begin < end; ++begin, at.next()) {
-        seed_columns(at.offsets(), columns, 0, columns.size, carries, buffers);
+        seed_columns(at.locations(), columns, 0, columns.size, carries, buffers);
         for (int64_t done = 0; done < axis_.size; done += most) {
           int64_t steps = std::min(most, axis_.size - done);
           int64_t first = (job_.reverse ? axis_.size - done - steps : done) * columns.size;
-          auto block = stage(at.offsets(), columns, first, steps * columns.size, buffers);
+          auto block = stage(at.locations(), columns, first, steps * columns.size, buffers);
           Loops::down(block, columns.size, carries);
-          finish(at.offsets(), columns, first, block);
+          finish(at.locations(), columns, first, block);
         }
       }
     });
@@ -285,7 +285,7 @@ class Scan {
       Buffers buffers;
       for (int64_t task = begin; task < end; ++task) {
         int64_t first = task % pieces * piece;
-        across(Cursor(outer, task / pieces).offsets(), columns, first,
+        across(Cursor(outer, task / pieces).locations(), columns, first,
                std::min(piece, columns.size - first), buffers);
       }
     });

@@ -56,7 +56,7 @@ struct ScanLoops {
   // often sink into subnormals, which are slow.
   static MI_FUNC Carry push(Carry carry, State next) {
     carry = Running<Op<V>>::push(carry, next);
-    if constexpr (kAffine) carry.first.first = splat(Number<T>::of(1));
+    if constexpr (kAffine) carry.state.first = splat(Number<T>::of(1));
     return carry;
   }
 
@@ -115,16 +115,16 @@ struct ScanLoops {
     // Compensating a sum at every vector would make each wait for the last, so a block of them
     // is summed on its own and joins the carry at the end.
     V deferred = {};
-    if constexpr (kIsSum) deferred = deferred - std::exchange(carry.second, V{});
+    if constexpr (kIsSum) deferred = deferred - std::exchange(carry.error, V{});
     auto flip = [&](auto v) MI_INLINE { return block.reverse ? shuffle<kCount - 1, -1>(v, v) : v; };
     for_vectors<T>(block.size, [&](int64_t done, int64_t count) MI_INLINE {
       int64_t i = block.reverse ? block.size - done - count : done;
-      State before = carry.first, inputs = flip(lift(block, i, count));
+      State before = carry.state, inputs = flip(lift(block, i, count));
       State local = prefixes(inputs), total = shuffle<kCount - 1, 0>(local, local);
       V result;
       if constexpr (kIsSum) {
-        before = carry.first + deferred;
-        result = carry.first + (std::exchange(deferred, deferred + total) + local);
+        before = carry.state + deferred;
+        result = carry.state + (std::exchange(deferred, deferred + total) + local);
       } else {
         result = Op<V>::lower(Op<V>::combine(before, local));
         carry = push(carry, total);
@@ -169,7 +169,7 @@ struct ScanLoops {
   // compensated once for them all.
   template <int kSteps, typename F>
   static MI_FUNC Carry advance(Carry carry, const State* inputs, bool inclusive, F emit) {
-    State before = carry.first;
+    State before = carry.state;
     auto show = [&](int t, State after) MI_INLINE {
       emit(t, Op<V>::lower(inclusive ? after : before));
       before = after;
@@ -180,14 +180,14 @@ struct ScanLoops {
       for (int t = 1; t < kSteps; ++t) totals[t] = totals[t - 1] + inputs[t];
       if (!is_risky(totals[kSteps - 1], totals[kSteps - 1])) [[likely]] {
 #pragma GCC unroll 8
-        for (int t = 0; t < kSteps; ++t) show(t, carry.first + (totals[t] - carry.second));
+        for (int t = 0; t < kSteps; ++t) show(t, carry.state + (totals[t] - carry.error));
         return push(carry, totals[kSteps - 1]);
       }
     }
 #pragma GCC unroll 8
     for (int t = 0; t < kSteps; ++t) {
       carry = push(carry, inputs[t]);
-      show(t, carry.first);
+      show(t, carry.state);
     }
     return carry;
   }
@@ -217,8 +217,8 @@ struct ScanLoops {
       Carry& carry = carries[i / kCount];
       if constexpr (kAffine) {
         // The rest of an affine carry is constant, and need not pass through memory.
-        V& state = carry.first.second;
-        state = advance<kSteps>(start(state), inputs, blocks[0].inclusive, emit).first.second;
+        V& state = carry.state.second;
+        state = advance<kSteps>(start(state), inputs, blocks[0].inclusive, emit).state.second;
       } else {
         carry = advance<kSteps>(carry, inputs, blocks[0].inclusive, emit);
       }
@@ -249,7 +249,7 @@ struct ScanLoops {
   // Puts the sum `carry` before the sums that a block holds in `x`.
   static void add_carry(const Block block, const Carry carry) {
     for_vectors<T>(block.size, [&](int64_t i, int64_t count) MI_INLINE {
-      store<T>(block.out + i, carry.first + (load<T>(block.x + i, count) - carry.second), count);
+      store<T>(block.out + i, carry.state + (load<T>(block.x + i, count) - carry.error), count);
     });
   }
 

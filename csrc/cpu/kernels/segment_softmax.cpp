@@ -194,13 +194,13 @@ class Softmax {
       store<T>(&sums[i * kLanes<T>], fold<Sum>(block, entries, width));
     });
     V top = fold<Max>(tops.data(), blocks, kLanes<T>);
-    Pair<V, V> sum = {};
+    Compensated<V, V> sum = {};
     for (size_t i = 0; i < tops.size(); i += kLanes<T>) {
       sum = Running<Sum<V>>::push(sum, load<T>(&sums[i]) * Math<V>::ratio(load<T>(&tops[i]), top));
     }
     for_blocks([&](int64_t, int64_t first, int64_t entries, T* block, T* beside) {
       weigh_against(top, entries, block, beside);
-      spread(divisor(sum.first), entries, width, beside);
+      spread(divisor(sum.state), entries, width, beside);
       normalize(block, beside, entries * width);
       transfer<kOut>(line, first, first + entries, block);
     });

@@ -1,0 +1,25 @@
+// The names of the Metal libraries. A library is one file of metal_kernels/, compiled on its own.
+// In "file:variant", the variant is the type that the file knows as MI_VARIANT.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shared/types.h"
+
+namespace mi::gpu {
+
+// `file` with the operator that folds elements of `type`, as in "scan:Sum<float>".
+std::string fold_library(const char* file, Fold fold, Type type);
+
+// Float sums also have a library whose threads take kQuad columns each. See cells.h.
+bool folds_quads(Fold fold, Type type);
+std::string quad_library(const char* file);
+
+// `file` with the unsigned keys that order elements of `type`, as in "sort:uint".
+std::string key_library(const char* file, Type type);
+
+// Every library that a plan can name.
+std::vector<std::string> all_libraries();
+
+}  // namespace mi::gpu
