@@ -48,6 +48,7 @@ Arrays constant(Arrays arrays, const Call& call) {
 
 uint64_t bits_of(const Maybe& scalar) {
   uint64_t bits = 0;
+  if (scalar && !is_ready(*scalar)) throw std::logic_error("A kernel's constant is still lazy.");
   if (scalar) std::memcpy(&bits, scalar->data<char>(), scalar->itemsize());
   return bits;
 }

@@ -1,7 +1,8 @@
 // The forms that sums and products of floats take on a GPU, where they are always regrouped.
 #pragma once
 
-#include "scaled.h"
+#include "grid.h"
+#include "shared/scaled.h"
 
 namespace mi {
 

@@ -1,7 +1,8 @@
 // Scans across a simdgroup and across a threadgroup, for any operator.
 #pragma once
 
-#include "scaled.h"
+#include "grid.h"
+#include "shared/scaled.h"
 
 namespace mi {
 

@@ -41,7 +41,7 @@ def _converted(value: Any, dtype: mx.Dtype | None) -> mx.array:
         return value if dtype is None else value.astype(dtype)
     if isinstance(value, list | tuple):
         is_plain = set(map(type, value)) <= (_WHOLE_TYPES if dtype in INTEGERS else _REAL_TYPES)
-        if not is_plain and _holds_lazy_arrays(value):
+        if not is_plain and _holds_opaque_arrays(value):
             return mx.stack([_converted(item, dtype) for item in value])
         if is_plain and value and dtype in INTEGERS:
             _check_fits(min(value), dtype)
@@ -64,14 +64,14 @@ def _converted(value: Any, dtype: mx.Dtype | None) -> mx.array:
     return mx.array(numbers, dtype)
 
 
-def _holds_lazy_arrays(items: Sequence[Any]) -> bool:
-    """Whether nested lists hold an MLX array that is traced or not computed yet."""
+def _holds_opaque_arrays(items: Sequence[Any]) -> bool:
+    """Whether nested lists hold an MLX array that NumPy cannot read: traced, lazy or bfloat16."""
     if set(map(type, items)) <= _REAL_TYPES:
         return False
     return any(
-        ext.is_tracer(item) or not ext.is_ready(item)
+        ext.is_tracer(item) or not ext.is_ready(item) or item.dtype == mx.bfloat16
         if isinstance(item, mx.array)
-        else isinstance(item, list | tuple) and _holds_lazy_arrays(item)
+        else isinstance(item, list | tuple) and _holds_opaque_arrays(item)
         for item in items
     )
 
@@ -129,6 +129,11 @@ def cast(op: str, value: ArrayLike, dtype: mx.Dtype, stream: Stream) -> mx.array
     return array if array.dtype == dtype else array.astype(dtype, stream=stream)
 
 
+def is_constant(given: ArrayLike, converted: mx.array) -> bool:
+    """Whether a kernel can take the value as bits. An array may be lazy or carry a gradient."""
+    return converted.ndim == 0 and not isinstance(given, mx.array) and ext.is_ready(converted)
+
+
 def as_unrounded(op: str, value: Any) -> mx.array:
     """`as_array`, but Python's and NumPy's floats become float64."""
     array = as_array(op, value)
@@ -179,7 +184,7 @@ def as_indices(op: str, value: Any, name: str = "indices", *, any_empty: bool = 
     if not isinstance(value, mx.array):
         if isinstance(value, int) and abs(value) < _INT64_END:
             return mx.array(int(value))
-        is_listed = isinstance(value, list | tuple) and not _holds_lazy_arrays(value)
+        is_listed = isinstance(value, list | tuple) and not _holds_opaque_arrays(value)
         value = as_array(op, _listed(op, value) if is_listed or isinstance(value, int) else value)
         # An empty list has no dtype of its own.
         any_empty = True
@@ -198,11 +203,15 @@ def _listed(op: str, indices: int | Sequence[Any]) -> np.ndarray[Any, Any]:
     except ValueError as error:
         raise ValueError(f"[{op}] cannot make an array of these indices: {error}") from None
     if array.size and array.dtype.kind in "Of":
+        # No dtype holds both uint64 and signed integers, so NumPy has made floats or objects.
         items = np.asarray(indices, object).ravel()
-        if all(isinstance(item, int) for item in items):
-            raise IndexError(
-                f"[{op}] index {max(items, key=abs)} is out of bounds of 64-bit integers"
-            )
+        if all(isinstance(item, int | np.integer) for item in items):
+            numbers = [int(item) for item in items]
+            if not -_INT64_END <= min(numbers) <= max(numbers) < _INT64_END:
+                raise IndexError(
+                    f"[{op}] index {max(numbers, key=abs)} is out of bounds of 64-bit integers"
+                )
+            return np.array(numbers, np.int64).reshape(array.shape)
     return array
 
 

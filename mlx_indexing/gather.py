@@ -19,7 +19,7 @@ from mlx_indexing._arguments import (
     check_broadcasts,
     spread,
 )
-from mlx_indexing._conversion import as_array, as_indices, as_vector, cast
+from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, is_constant
 from mlx_indexing._index_maps import (
     check_indexed_axes,
     coordinates_map,
@@ -42,9 +42,8 @@ def gather(
     if bounds[0] != FILL:
         return ext.gather(op, a, indices, index_map, bounds, None, stream)
     fill = cast(op, fill_value, a.dtype, stream)
-    if fill.ndim == 0 and not isinstance(fill_value, mx.array):
+    if is_constant(fill_value, fill):
         return ext.gather(op, a, indices, index_map, bounds, fill, stream)
-    # An array may be lazy or carry a gradient, so it cannot be a constant of the kernel.
     found = ext.gather(op, a, indices, index_map, bounds, None, stream)
     check_broadcasts(op, "fill_value", fill.shape, found.shape)
     inside = ext.gather(

@@ -21,7 +21,7 @@ from mlx_indexing._arguments import (
     check_broadcasts,
     concrete,
 )
-from mlx_indexing._conversion import as_array, as_pair, cast
+from mlx_indexing._conversion import as_array, as_pair, cast, is_constant
 from mlx_indexing._index_maps import slices_map
 from mlx_indexing._native import ext
 from mlx_indexing.gather import take_slices
@@ -46,7 +46,7 @@ def _fill_constant(
     """The fill as a constant of the kernel, or None if it is an array that may be lazy."""
     fill = cast(op, fill_value, dtype, stream)
     check_broadcasts(op, "fill_value", fill.shape, ())
-    return None if isinstance(fill_value, mx.array) else fill
+    return fill if is_constant(fill_value, fill) else None
 
 
 def pad_after(

@@ -185,7 +185,9 @@ def linear_scan(
     a, b = as_pair(op, a, b)
     dtype = mx.result_type(a, b)
     dtype = dtype if dtype in INEXACT else mx.float32
-    terms = broadcast_with(op, cast(op, b, dtype, stream), a, stream)
+    terms = cast(op, b, dtype, stream)
+    if a.ndim and a.shape != b.shape:
+        terms = broadcast_with(op, terms, a, stream)
     gates = with_rank(cast(op, a, dtype, stream), terms.ndim, stream)
     axis = axis_of(op, axis, terms)
     return _scan(op, AFFINE, terms, axis, reverse, True, initial, resets, stream, None, gates)

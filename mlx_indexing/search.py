@@ -5,23 +5,27 @@ from typing import Literal
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import FLOATS, INTEGERS, ArrayLike, Stream, widened, with_rank
+from mlx_indexing._arguments import FLOATS, INEXACT, INTEGERS, ArrayLike, Stream, widened, with_rank
 from mlx_indexing._conversion import as_array, as_unrounded
 from mlx_indexing._native import ext
 
 _SIGNIFICAND_BITS = {mx.bfloat16: 8, mx.float16: 11, mx.float32: 24, mx.float64: 53}
 
 
+def _is_narrow(given: ArrayLike, array: mx.array) -> bool:
+    """Whether the operand's own dtype is inexact, with less precision than float64."""
+    if isinstance(given, mx.array) or array.dtype != mx.float32:
+        return array.dtype in INEXACT and array.dtype != mx.float64
+    return getattr(getattr(given, "dtype", None), "itemsize", 8) < 8
+
+
 def _operands(op: str, given_sequence: ArrayLike, given: ArrayLike) -> tuple[mx.array, mx.array]:
     """Typed floats keep their 64 bits, except beside narrower floats, which were rounded alike."""
-    if isinstance(given, mx.array):
-        if isinstance(given_sequence, mx.array):
-            return given_sequence, given
-        convert = as_unrounded if given.dtype == mx.float64 else as_array
-        return convert(op, given_sequence), given
-    sequence = as_array(op, given_sequence)
-    is_wide = sequence.dtype in INTEGERS or sequence.dtype == mx.float64
-    values = as_unrounded(op, given) if is_wide else as_array(op, given)
+    if isinstance(given_sequence, mx.array) and isinstance(given, mx.array):
+        return given_sequence, given
+    sequence, values = as_array(op, given_sequence), as_array(op, given)
+    if not (_is_narrow(given_sequence, sequence) or _is_narrow(given, values)):
+        sequence, values = as_unrounded(op, given_sequence), as_unrounded(op, given)
     if _cannot_promote(sequence, values) and isinstance(given, int | float | list):
         # Most typed numbers exist in the sequence's dtype, and then need only one search.
         with contextlib.suppress(ValueError):
@@ -62,9 +66,9 @@ def _neighbours(op: str, x: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.arr
     return near, x < back, (x > back) | ~is_before_end
 
 
-def _stream_for(values: mx.array, stream: Stream) -> Stream:
+def _stream_for(operand: mx.array, stream: Stream) -> Stream:
     """A GPU has no float64."""
-    return mx.cpu if values.dtype == mx.float64 else stream
+    return mx.cpu if operand.dtype == mx.float64 else stream
 
 
 def searchsorted(
@@ -88,6 +92,7 @@ def searchsorted(
     sequence, values = _operands(op, sorted_sequence, values)
     if sequence.ndim == 0:
         raise ValueError(f"[{op}] the sequence needs at least one dimension, but has shape ()")
+    stream = _stream_for(sequence, stream)
     if sequence.ndim > 1:
         sequence = with_rank(sequence, values.ndim, stream)
         values = with_rank(values, sequence.ndim, _stream_for(values, stream))

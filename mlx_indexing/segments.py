@@ -24,7 +24,6 @@ from mlx_indexing._arguments import (
     bounds_of,
     check_broadcasts,
     fold_of,
-    may_change_shape,
     mean_of,
     spread,
     widened,
@@ -170,7 +169,7 @@ def embedding_bag(
         return bags
     # The fold's identity is infinite, and would spoil every layer after this one.
     with mx.stream(stream or mx.default_device()):
-        if (rows is not None and bounds[0] == FILL) or may_change_shape(offsets):
+        if (rows is not None and bounds[0] == FILL) or ext.is_tracing_shapeless():
             ones = spread(1, mx.int32, ext.iota(op, table, 1, None), None)
             sizes = _reduce(op, ones, offsets, "sum", axis, None, rows=rows, bounds=bounds)
         else:

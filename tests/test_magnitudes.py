@@ -265,6 +265,49 @@ class TestKnownValues:
         got = gradient_of_sum(lambda x: mi.segment_reduce(x, [0, 3], "prod"), [2, np.inf, 3])
         assert got == [np.inf, 6, np.inf]
 
+    @pytest.mark.parametrize("dtype", [mx.float32, mx.complex64])
+    @pytest.mark.parametrize("columns", [1, 5, 300])
+    def test_gradients_behind_zeros_when_even_a_double_overflows(self, backend, dtype, columns):
+        def gradient(function, values):
+            x = mx.broadcast_to(mx.array(values)[:, None], (len(values), columns)).astype(dtype)
+            return mx.vjp(function, [x], [mx.ones_like(function(x))])[1][0].T.tolist()
+
+        huge = [0, 0] + [1e30] * 11
+        assert gradient(lambda x: mi.cumprod(x, 0), huge) == [[1] + [0] * 12] * columns
+        product = gradient(lambda x: mi.segment_reduce(x, [0, 13], "prod"), huge)
+        assert product == [[0] * 13] * columns
+        gates = gradient(lambda a: mi.linear_scan(a, mx.zeros_like(a), 0), [2.0] * 1200)
+        assert gates == [[0] * 1200] * columns
+
+    def test_the_gradient_of_a_zero_among_4095_twos(self, backend):
+        def product(x):
+            return mi.index_reduce(mx.ones(1), [0] * 4096, x, reduce="prod")
+
+        assert gradient_of_sum(product, [0] + [2] * 4095) == [np.inf] + [0] * 4095
+
+    def test_an_infinite_factor_that_reaches_no_result(self, backend):
+        def exclusive(x, **options):
+            return mi.cumprod(x, inclusive=False, **options)
+
+        assert gradient_of_sum(exclusive, [1, 2, np.inf]) == [3, 1, 0]
+        assert gradient_of_sum(lambda x: exclusive(x, reverse=True), [np.inf, 2, 1]) == [0, 1, 3]
+        with_reset = gradient_of_sum(lambda x: exclusive(x, resets=[0, 0, 1, 0]), [2, np.inf, 3, 4])
+        assert with_reset == [1, 0, 1, 0]
+        assert gradient_of_sum(lambda h: exclusive([2, np.inf], initial=h), 5) == 3
+
+    def test_an_infinite_first_factor(self, backend):
+        assert gradient_of_sum(mi.cumprod, [np.inf]) == [1]
+        tangent = mx.jvp(mi.cumprod, [mx.array([np.inf, 2])], [mx.ones(2)])[1][0]
+        assert tangent.tolist() == [1, np.inf]
+
+    def test_an_entry_in_no_bag_has_no_gradient(self, backend):
+        def bags(table, weights):
+            return mi.embedding_bag(table, [0, 1], [0, 1], weights=weights).sum()
+
+        table, weights = mx.array([[2.0], [np.inf]]), mx.array([3.0, np.inf])
+        of_table, of_weights = mx.grad(bags, (0, 1))(table, weights)
+        assert (of_table.tolist(), of_weights.tolist()) == ([[3], [0]], [2, 0])
+
     def test_the_gradient_of_an_initial_value(self, backend):
         a = mx.array([1e-30, 1e30, 1e30])
         for scan in (mi.cumprod, lambda a, initial: mi.linear_scan(a, 0.0, initial=initial)):

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlx_indexing as mi
 from tests.table import for_ops, takes_arrays
 from tests.table.arrays import is_inexact, to_mx
 from tests.table.calculus import Differentiable
@@ -163,6 +164,82 @@ def test_shapeless_compile(backend, op):
                     raise
             else:
                 assert_matches(op, second, outputs)
+
+
+@for_ops(lambda op: op.differentiable)
+@pytest.mark.parametrize("transform", [mx.vjp, mx.jvp], ids=["vjp", "jvp"])
+def test_derivatives_under_shapeless_compile_are_right_or_raise(op, transform):
+    for recipe in lazy_recipes(op, rounds=4, values="distinct"):
+        call = recipe()
+        f, larger = Differentiable(op, call), call.with_arrays(recipe(stretch=2).arrays)
+        if not f.primals or fault_of(op, call) or fault_of(op, larger):
+            continue
+        # MLX's own gradient of a flattening keeps the shape that it was traced with.
+        flattens = "cum" in op.name and call.kwargs.get("axis") is None and call.arrays[0].ndim > 1
+        if flattens and transform is mx.vjp:
+            continue
+
+        def derivatives(*operands, f=f):
+            def output(*primals):
+                return leaves(op.run(f.call, f.merged(operands, primals)))[0]
+
+            primals = [operands[i] for i in f.floating]
+            directions = primals if transform is mx.jvp else [output(*primals)]
+            return transform(output, primals, directions)[1]
+
+        compiled = mx.compile(derivatives, shapeless=True)
+        for current in (call, larger):
+            operands = list(map(to_mx, current.arrays))
+            with naming(op, current):
+                try:
+                    got = fetch(compiled(*operands))
+                except (ValueError, RuntimeError):
+                    if current is call:
+                        raise
+                    continue
+                for x, y in zip(got, fetch(derivatives(*operands)), strict=True):
+                    np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_the_tangent_of_a_recurrence_follows_new_shapes():
+    def tangent(x):
+        return mx.jvp(lambda b: mi.linear_scan(0.5, b, 0), [x], [x])[1][0]
+
+    compiled = mx.compile(tangent, shapeless=True)
+    for shape in ((3, 2), (5, 4), (2, 1)):
+        assert compiled(mx.ones(shape)).tolist() == tangent(mx.ones(shape)).tolist()
+
+
+@pytest.mark.parametrize("reduce", ["min", "max"])
+def test_constant_bags_under_shapeless_compile(reduce):
+    bags = mx.compile(lambda t: mi.embedding_bag(t, [0, 1], [0, 0, 2], reduce), shapeless=True)
+    assert bags(mx.ones((3, 2))).tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, w: mi.sample(x, key=mx.array([0, 1], mx.uint32), return_logprobs=True)[1],
+        lambda x, w: mi.embedding_bag(x, [0, 1], [0, 2], weights=w),
+    ],
+    ids=["sample", "embedding_bag"],
+)
+def test_a_shapeless_gradient_over_an_axis_of_size_one(loss):
+    """MLX's own reductions crash there."""
+
+    def gradients(x, w):
+        return mx.vjp(loss, [x, w], [loss(x, w)])[1]
+
+    compiled = mx.compile(gradients, shapeless=True)
+    for shape in ((3, 2), (2, 1)):
+        operands = mx.ones(shape), mx.ones(2)
+        for got, wanted in zip(compiled(*operands), gradients(*operands), strict=True):
+            assert mx.allclose(got, wanted)
+
+
+def test_the_gradient_of_an_empty_batch_of_draws():
+    gradient = mx.grad(lambda x: mi.sample(x, return_logprobs=True)[1].sum())(mx.zeros((0, 4)))
+    assert gradient.shape == (0, 4)
 
 
 @for_ops(lambda op: op.indexed)

@@ -126,6 +126,14 @@ def test_searchsorted_for_typed_numbers(backend):
             assert mi.searchsorted([0.1, 0.2, 0.3], tenths[1], side).item() == place
 
 
+def test_searchsorted_keeps_the_64_bits_of_a_typed_sequence():
+    times = [1.7e9, 1.7e9 + 1, 1.7e9 + 2]
+    for sequence in (times, np.array(times)):
+        for value in (*spellings(1.7e9 + 1), 1_700_000_001, mx.array(1_700_000_001)):
+            assert mi.searchsorted(sequence, value).item() == 1
+    assert mi.searchsorted([0.1, 0.2, 0.3], np.float32(0.2), "left").item() == 1
+
+
 def test_searchsorted_across_dtypes_under_transforms():
     rows, values = mx.array([[0, 2**25, 2**25 + 1], [1, 2, 3]]), mx.array([[2.0**25], [1.5]])
 
@@ -166,6 +174,19 @@ def test_tensors_that_numpy_refuses(torch):
     assert mi.sample(torch.tensor([0.0, 99.0]).bfloat16()).item() == 1
     with pytest.raises(ValueError, match=r"300\.0 does not fit"):
         mi.index_put(BYTES, [0], torch.tensor([300.0]).bfloat16())
+
+
+def test_a_fill_value_whose_conversion_is_lazy(torch):
+    a, two = mx.array([1.0, 5.0]), torch.tensor(2.0).bfloat16()
+    assert mi.take(a, [9], mode="fill", fill_value=two).tolist() == [2]
+    assert mi.masked_select(a, [True, False], size=2, fill_value=two).tolist() == [1, 2]
+    assert mi.gather_blocks(a, [2], [[(0, 1, 1)]], two).tolist() == [5, 2]
+
+
+def test_lists_that_mix_kinds_of_number():
+    halves = [mx.array(1.0, mx.bfloat16), mx.array(2.0, mx.bfloat16)]
+    assert mi.index_put(mx.zeros(2), [0, 1], halves).tolist() == [1, 2]
+    assert mi.take(mx.array([5, 6, 7]), [np.uint64(1), -1]).tolist() == [6, 7]
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,14 @@ class FixShape : public mx::UnaryPrimitive {
   void eval_cpu(const Arrays& inputs, array& out) override { out.copy_shared_buffer(inputs[0]); }
   void eval_gpu(const Arrays& inputs, array& out) override { out.copy_shared_buffer(inputs[0]); }
 
-  // Only the first input can carry a derivative.
-  Arrays vjp(const Arrays&, const Arrays& cotangents, const std::vector<int>&,
+  // Only the first input can carry a derivative. That is checked too, since the compiled function
+  // may not need this op's own result.
+  Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>&,
              const Arrays&) override {
-    return cotangents;
+    return {checked_like(cotangents[0], primals)};
   }
-  Arrays jvp(const Arrays&, const Arrays& tangents, const std::vector<int>&) override {
-    return tangents;
+  Arrays jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>&) override {
+    return {checked_like(tangents[0], primals)};
   }
   std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs,
                                            const std::vector<int>& axes) override {
@@ -39,6 +40,12 @@ class FixShape : public mx::UnaryPrimitive {
   const char* name() const override { return "mlx_indexing.FixShape"; }
 
  private:
+  array checked_like(const array& derivative, Arrays primals) {
+    primals[0] = derivative;
+    return array(shape_, derivative.dtype(),
+                 std::make_shared<FixShape>(Call{op_, stream()}, shape_), primals);
+  }
+
   std::string op_;
   mx::Shape shape_;
 };
@@ -79,12 +86,32 @@ array fix_shape(const array& x, const Maybe& like, const Call& call) {
   return array(x.shape(), x.dtype(), std::make_shared<FixShape>(call, x.shape()), inputs);
 }
 
+Operands without_gradients(Operands operands, const Call& call) {
+  for (Maybe& operand : operands) {
+    if (operand) operand = mx::stop_gradient(*operand, call);
+  }
+  return operands;
+}
+
+array sum_over(array x, const std::vector<int>& axes, const Call& call) {
+  if (!is_tracing_shapeless()) return mx::sum(x, axes, true, call);
+  array last({-1}, mx::Shape(x.ndim(), 1));
+  for (int axis : axes) {
+    x = gather(scan(x, {}, {}, {}, {Fold::sum, axis}, call), {last},
+               {IndexMap::along(int(x.ndim()), axis), {Mode::fill, true}}, call);
+  }
+  return x;
+}
+
 array spread_like(const array& scalar, const array& like, const Call& call) {
+  // The tangent of MLX's broadcast would keep the shape that it was traced with.
+  if (is_inexact(type_of(scalar.dtype())) && is_tracing_shapeless())
+    return select(spread_like(array(true), like, call), scalar, scalar, call);
   return mx::broadcast_arrays({scalar, like}, call)[0];
 }
 
 array zeros_like(const array& like, const Call& call) {
-  return spread_like(array(0, like.dtype()), like, call);
+  return mx::broadcast_arrays({array(0, like.dtype()), like}, call)[0];
 }
 
 array pad_rank(const array& x, int rank, int where, const Call& call) {
@@ -114,7 +141,7 @@ array sum_to(const array& gradient, const array& primal, const Call& call) {
     for (int d = 0; d < int(gradient.ndim()); ++d) {
       if (d < missing || gradient.shape(d) != primal.shape(d - missing)) summed.push_back(d);
     }
-    result = mx::squeeze(mx::sum(widen(gradient, call), summed, true, call), leading, call);
+    result = mx::squeeze(sum_over(widen(gradient, call), summed, call), leading, call);
   }
   return fix_shape(mx::astype(result, primal.dtype(), call), primal, call);
 }

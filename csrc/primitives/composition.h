@@ -12,7 +12,14 @@ bool is_tracing_shapeless();
 // of `like` if given.
 array fix_shape(const array& x, const Maybe& like, const Call& call);
 
-// A scalar spread over the shape of `like`, taking no memory.
+Operands without_gradients(Operands operands, const Call& call);
+
+// mx::sum that keeps the axes. In a shapeless compiled function, MLX's crashes where they all have
+// size 1.
+array sum_over(array x, const std::vector<int>& axes, const Call& call);
+
+// A scalar spread over the shape of `like`, taking no memory unless a shapeless trace may
+// differentiate it.
 array spread_like(const array& scalar, const array& like, const Call& call);
 array zeros_like(const array& like, const Call& call);
 

@@ -73,10 +73,12 @@ class Sample : public NodeWith<SampleParams> {
   }
 
   Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    if (in[kLogits]->size() == 0) return {};
     return vjp_through([this](const Operands& x) { return logprobs(x); }, in, cotangents[1]);
   }
 
   Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
+    if (in[kLogits]->size() == 0) return {};
     return {std::nullopt,
             jvp_through([this](const Operands& x) { return logprobs(x); }, in, tangents)};
   }
@@ -88,18 +90,21 @@ class Sample : public NodeWith<SampleParams> {
   Arrays vmap_rule(const Operands& in) const override { return sample(in, params_, call_); }
 
  private:
+  array at_tokens(const array& rows, const array& tokens) const {
+    int rank = int(rows.ndim());
+    return gather(rows, {tokens}, {IndexMap::along(rank, rank - 1), kDrop}, call_);
+  }
+
   array logprobs(const Operands& in) const {
     // Which tokens are kept and drawn has no derivative.
-    Operands fixed = in;
-    for (Maybe& operand : fixed) {
-      if (operand) operand = mx::stop_gradient(*operand, call_);
-    }
+    Operands fixed = without_gradients(in, call_);
     array tokens = mx::expand_dims(sample(fixed, params_, call_)[0], -1, call_);
     fixed[kKey].reset();
     array removed = sample(fixed, params_, call_)[0];
     // Relative to the largest logit, nothing overflows at a low temperature.
+    array likeliest = top_k(*fixed[kLogits], {.k = 1, .largest = true}, call_);
     array scaled =
-        mx::subtract(widen(*in[kLogits], call_), mx::max(*fixed[kLogits], -1, true, call_), call_);
+        mx::subtract(widen(*in[kLogits], call_), at_tokens(*fixed[kLogits], likeliest), call_);
     if (const Maybe& temperature = in[kTemperature]) {
       array divisor = select(*temperature, *temperature, array(1.0f), call_);
       // A removed logit may be -inf, which would spoil the temperature's derivative.
@@ -107,8 +112,7 @@ class Sample : public NodeWith<SampleParams> {
       scaled = mx::divide(scaled, mx::expand_dims(divisor, -1, call_), call_);
     }
     scaled = select(removed, array(-INFINITY), scaled, call_);
-    int rank = int(scaled.ndim());
-    array chosen = gather(scaled, {tokens}, {IndexMap::along(rank, rank - 1), kDrop}, call_);
+    array chosen = at_tokens(scaled, tokens);
     return mx::squeeze(mx::subtract(chosen, mx::logsumexp(scaled, -1, true, call_), call_), -1,
                        call_);
   }

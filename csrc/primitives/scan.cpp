@@ -40,12 +40,14 @@ class Scan : public NodeWith<ScanParams> {
     array cotangent = rounds_once ? cotangents[0] : widen(cotangents[0], call_);
     // An exclusive scan is the inclusive one a step later, with `initial` in its first place.
     array direct(0, cotangent.dtype());
+    Operands wide = widened(in);
     if (!params_.inclusive) {
+      if (params_.fold == Fold::prod) wide[kX] = without_unused_factors(wide);
       cotangent = unless(in[kResets], cotangent);
       direct = first(cotangent);
       cotangent = next(cotangent, Mode::fill);
     }
-    Gradients gradients = inclusive_gradients(widened(in), cotangent);
+    Gradients gradients = inclusive_gradients(wide, cotangent);
     if (!in[kInitial]) return {gradients.x, gradients.coefficients};
     array through_first = first(unless(in[kResets], *gradients.previous));
     return {gradients.x, gradients.coefficients, mx::add(direct, through_first, call_)};
@@ -100,6 +102,13 @@ class Scan : public NodeWith<ScanParams> {
     array wins = takes_over(in);
     array sums = adjoint(cotangent, {}, wins);
     return {select(wins, sums, array(0, sums.dtype()), call_), {}, unless(wins, sums)};
+  }
+
+  // The last factor before a reset or the end reaches no exclusive result. If it were infinite, it
+  // would turn that place's zero cotangent into NaN.
+  array without_unused_factors(const Operands& in) const {
+    array continues = unless(in[kResets], spread_like(array(true), *in[kX], call_));
+    return select(next(continues, Mode::fill), *in[kX], array(1, in[kX]->dtype()), call_);
   }
 
   // A state and its adjoint may each be out of range where their product is not.

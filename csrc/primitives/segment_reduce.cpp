@@ -139,8 +139,10 @@ class SegmentReduce : public NodeWith<SegmentParams> {
     if (in[kWeights]) values = mx::multiply(values, aligned(*in[kWeights], values), call_);
     array zero(0, values.dtype()), one(1, values.dtype());
     array initial = mx::astype(in[kInitial].value_or(zero), values.dtype(), call_);
-    array fused = segment_reduce(*in[kData], *in[kOffsets], in[kRows], in[kWeights], in[kMask],
-                                 in[kInitial], params_, call_);
+    // Only its shape is used. Differentiating it would come back here for ever.
+    Operands fixed = without_gradients(in, call_);
+    array fused = segment_reduce(*fixed[kData], *fixed[kOffsets], fixed[kRows], fixed[kWeights],
+                                 fixed[kMask], fixed[kInitial], params_, call_);
     int rank = int(values.ndim());
     array result = scatter(spread_like(initial, fused, call_), {ids}, values,
                            {IndexMap::along(rank, params_.axis), kDrop, params_.fold,
@@ -171,8 +173,16 @@ class SegmentReduce : public NodeWith<SegmentParams> {
       for (int d = params_.batch_dims; d < int(per_entry.ndim()); ++d) {
         if (d != params_.axis) others.push_back(d);
       }
-      gradients[kWeights] = mx::sum(mx::multiply(per_entry, values, call_), others, false, call_);
-      per_entry = mx::multiply(per_entry, aligned(*weights, data), call_);
+      // An entry in no segment has no gradient, even if its row or its weight is infinite.
+      array takes_part =
+          along_axis(iota(cotangent, DimSet(1) << params_.axis, 1, call_), ids, kDrop);
+      auto if_taking_part = [&](const array& value) {
+        return select(takes_part, value, array(0, value.dtype()), call_);
+      };
+      array products = mx::multiply(per_entry, values, call_);
+      gradients[kWeights] =
+          mx::squeeze(if_taking_part(sum_over(products, others, call_)), others, call_);
+      per_entry = mx::multiply(per_entry, if_taking_part(aligned(*weights, data)), call_);
     }
     if (!in[kRows]) {
       gradients[kData] = per_entry;

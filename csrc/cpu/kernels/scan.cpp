@@ -2,6 +2,7 @@
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/scan_loops.h"
+#include "cpu/kernels/scan_repair.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -376,6 +377,7 @@ bool run(const PairedScanJob& job) {
   with_stored_type(job.outer.out.type, [&]<typename S>(S) {
     if constexpr (!std::is_integral_v<S>) run_paired<S>(job);
   });
+  repair_overflow(job);
   return false;
 }
 
