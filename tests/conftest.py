@@ -2,13 +2,13 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("tests.table")
+pytest.register_assert_rewrite("tests.support", "tests.table")
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         # Imported late so that the toolchain tests run without a built extension.
-        from tests.backends import BACKENDS
+        from tests.support.backends import BACKENDS
 
         metafunc.parametrize("backend", BACKENDS, indirect=True)
 
@@ -16,7 +16,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def backend(request):
     """Runs the test once on each set of kernels that this machine can execute."""
-    from tests.backends import use
+    from tests.support.backends import use
 
     with use(request.param):
         yield request.param

@@ -1,5 +1,6 @@
 """Deletes each barrier and bounds check of the Metal kernels in turn, and sees whether a case of
-tests/test_metal_kernels.py fails. No file changes: `python -m tools.mutate_kernels [FILE ...]`.
+tests/gpu/test_kernel_corner_cases.py fails.
+No file changes: `python -m tools.mutate_kernels [FILE ...]`.
 """
 
 import multiprocessing
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from mlx_indexing._metal_sources import KERNELS, SHARED, library_source
 from tests import backends
-from tests.test_metal_kernels import CASES, check
+from tests.gpu.test_kernel_corner_cases import CASES, check
 from tools.emulator import Emulator
 from tools.msl.build import CompileError
 
@@ -91,7 +92,7 @@ def try_cases(mutant, cases, progress):
 def verdict(mutant, cases):
     """The position of the case that fails, or SURVIVES or INVALID, and whether time ran out."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.test_metal_kernels", "tools.emulator"])
+    context.set_forkserver_preload(["tests.gpu.test_kernel_corner_cases", "tools.emulator"])
     progress = context.Value("i", INVALID)
     # A kernel without its guard may never end, which counts as a failure.
     process = context.Process(target=try_cases, args=(mutant, cases, progress))

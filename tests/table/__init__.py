@@ -5,11 +5,11 @@ A new op needs only its record; the generic tests pick it up from `OPS`.
 
 import pytest
 
-from tests.backends import has_float64
-from tests.table import gather, order, scan, scatter, segment, select
-from tests.table.arrays import FLOAT64
+from tests.support.arrays import FLOAT64
+from tests.support.backends import has_float64
+from tests.table import gather, masks, ordering, scan, scatter, segment
 
-OPS = (*gather.OPS, *scatter.OPS, *select.OPS, *order.OPS, *scan.OPS, *segment.OPS)
+OPS = (*gather.OPS, *scatter.OPS, *masks.OPS, *ordering.OPS, *scan.OPS, *segment.OPS)
 BY_NAME = {op.name: op for op in OPS}
 
 

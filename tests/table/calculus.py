@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from tests.table.arrays import is_inexact, to_mx, widen
+from tests.support.arrays import is_inexact, to_mx, widen
 from tests.table.checks import leaves
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
-from tests.table.arrays import FLOAT64, is_inexact, to_mx, to_np, widen
+from tests.support.arrays import FLOAT64, is_inexact, to_mx, to_np, widen
 from tests.table.rules import OutOfBounds
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from tests.table.arrays import BOOL, FLOAT32, FLOAT64, INT32, is_inexact, widen
+from tests.support.arrays import BOOL, FLOAT32, FLOAT64, INT32, is_inexact, widen
 
 
 @dataclass

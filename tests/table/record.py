@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import mlx_indexing as mi
-from tests.table.arrays import ALL_DTYPES, mx_dtype
+from tests.support.arrays import ALL_DTYPES, mx_dtype
 from tests.table.maker import Maker
 
 # (shape, axis) pairs. Each op's `build` turns one into a call.

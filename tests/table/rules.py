@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.arrays import BOOL, is_inexact, widen
+from tests.support.arrays import BOOL, is_inexact, widen
 
 REDUCTIONS = ("sum", "prod", "min", "max", "mean")
 COMBINE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "mean": np.add}

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.table.arrays import BOOL, FLOAT32, INEXACT, INT32, is_inexact, widen
+from tests.support.arrays import BOOL, FLOAT32, INEXACT, INT32, is_inexact, widen
 from tests.table.record import Call, Op, bools, each, floats, with_axis
 from tests.table.rules import COMBINE, along, identity
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tests.support.arrays import BOOL, NUMBERS
 from tests.table import gather
-from tests.table.arrays import BOOL, NUMBERS
 from tests.table.gather import gathered_slots
 from tests.table.record import Call, Op, each, floats, ints, needs, with_axis
 from tests.table.rules import REDUCTIONS, SKIPPED, OutOfBounds, along, resolve, slots_of, update

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tests.support.arrays import BOOL, FLOATS, INT32, NUMBERS, is_inexact, widen
 from tests.table import gather
-from tests.table.arrays import BOOL, FLOATS, INT32, NUMBERS, is_inexact, widen
 from tests.table.record import Call, Op, as_matrix, bools, each, floats, ints, with_axis
 from tests.table.rules import (
     REDUCTIONS,

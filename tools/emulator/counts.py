@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_indexing as mi
-from tests.backends import Emulated, standing_in
+from tests.support.backends import Emulated, standing_in
 from tools.emulator.emulator import Counts
 
 SIZE, WIDTH, VOCABULARY = 2**18, 64, 151_936

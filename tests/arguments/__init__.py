@@ -1,0 +1,1 @@
+"""How arguments are converted, and which are refused at the call."""

@@ -1,0 +1,1 @@
+"""Inside MLX code: the same calls as MLX, `patch()` and the layers."""

@@ -1,0 +1,1 @@
+"""Indices out of bounds: what each mode does, and where the error is raised."""

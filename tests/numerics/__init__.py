@@ -1,0 +1,1 @@
+"""Rounding, overflow, NaN and ties."""

@@ -1,0 +1,1 @@
+"""Every op gives its reference's result, whatever the dtype, layout or size."""

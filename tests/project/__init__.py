@@ -1,0 +1,1 @@
+"""The commands, benchmark, manual, examples and layout of the repository."""

@@ -1,0 +1,1 @@
+"""Memory, threads, streams and processes."""

@@ -1,0 +1,1 @@
+"""What tests of several subjects share: backends, arrays, subprocesses and peers."""

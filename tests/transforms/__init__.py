@@ -1,0 +1,1 @@
+"""Derivatives, vmap, compile and checkpoint."""
