@@ -1,6 +1,5 @@
 """Deletes each barrier and bounds check of the Metal kernels in turn, and sees whether a case of
-tests/gpu/test_kernel_corner_cases.py fails.
-No file changes: `python -m tools.mutate_kernels [FILE ...]`.
+corner_cases.py fails. No file changes: `python -m tools.mutate_kernels [FILE ...]`.
 """
 
 import multiprocessing
@@ -9,10 +8,10 @@ import sys
 from typing import NamedTuple
 
 from mlx_indexing._metal_sources import KERNELS, SHARED, library_source
-from tests import backends
-from tests.gpu.test_kernel_corner_cases import CASES, check
+from tools.corner_cases import CASES, check
 from tools.emulator import Emulator
 from tools.msl.build import CompileError
+from tools.stand_ins import Emulated
 
 TIMEOUT = 60
 SURVIVES, INVALID = -1, -2
@@ -63,7 +62,7 @@ def mutants(path):
 
 
 def libraries_of(case):
-    executor = backends.Emulated()
+    executor = Emulated()
     check(case, executor)
     return {dispatch["library"] for plan in executor.plans for dispatch in plan["dispatches"]}
 
@@ -73,13 +72,12 @@ def try_cases(mutant, cases, progress):
         return library_source(library).replace(mutant.before, mutant.after)
 
     emulator = Emulator(source_of)
-    backends.emulator = lambda: emulator
     try:
         for index, (case, libraries) in enumerate(cases):
             progress.value = index
             for library in libraries:
                 emulator.compile(library)
-            check(case, backends.Emulated())
+            check(case, Emulated(emulator=emulator))
     except CompileError as error:
         print(error, file=sys.stderr)
         progress.value = INVALID
@@ -92,7 +90,7 @@ def try_cases(mutant, cases, progress):
 def verdict(mutant, cases):
     """The position of the case that fails, or SURVIVES or INVALID, and whether time ran out."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.gpu.test_kernel_corner_cases", "tools.emulator"])
+    context.set_forkserver_preload(["tools.corner_cases"])
     progress = context.Value("i", INVALID)
     # A kernel without its guard may never end, which counts as a failure.
     process = context.Process(target=try_cases, args=(mutant, cases, progress))

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 
 import mlx_indexing as mi
-from tests.ops.test_getitem_setitem import arrays_and_keys, generated, in_mlx
+from tests.support.subscripts import arrays_and_keys, generated, in_mlx
 
 X = mx.array([[3.0, -1.0, 4.0, 1.5], [-5.0, 9.0, 2.0, 6.0]])
 IDS = mx.array([[1, 0], [-1, 2]])

@@ -6,9 +6,9 @@ import pytest
 
 from mlx_indexing import _ext
 from mlx_indexing._metal_sources import SHARED, library_source
+from tests.support.marks import METAL_TOOLING
 from tools.emulator import Counts, Emulator
 from tools.emulator.samples import dispatch, inline, operand, reads, run, sample_source, writes
-from tools.msl.marks import METAL_TOOLING
 from tools.msl.translate import strip_comments
 
 pytestmark = METAL_TOOLING

@@ -9,10 +9,10 @@ import re
 import numpy as np
 import pytest
 
+from tests.support.marks import METAL_TOOLING
 from tools.emulator import Violation
 from tools.emulator.samples import dispatch, inline, reads, run, writes
 from tools.msl.build import package_directory
-from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from tests.support.marks import METAL_TOOLING
 from tools.emulator import CompileError, Emulator, Violation
 from tools.emulator.samples import dispatch, inline, operand, reads, run, sample_source, writes
-from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 

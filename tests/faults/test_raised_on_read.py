@@ -18,10 +18,10 @@ from mlx.utils import tree_flatten
 import mlx_indexing as mi
 from tests.support import process
 from tests.support.arrays import lazy, to_mx
-from tests.support.backends import Emulated, standing_in
+from tests.support.marks import METAL_TOOLING
 from tests.table import for_ops
 from tests.table.record import ORDINARY
-from tools.msl.marks import METAL_TOOLING
+from tools.stand_ins import Emulated, PlanExecutor, standing_in
 
 FORKS = pytest.mark.skipif(mx.metal.is_available(), reason="Metal does not survive a fork")
 
@@ -434,11 +434,8 @@ class TestWorkers:
     def test_a_value_may_be_read_while_another_thread_evaluates_its_dependents(self):
         result, reads = faulty(stream=mx.cpu), []
 
-        class Pausing(Emulated):
+        class Pausing(PlanExecutor):
             """Runs in the middle of an evaluation."""
-
-            def build(self, library, kernel):
-                pass
 
             def run(self, plan, memory, done):
                 with ThreadPoolExecutor(1) as reader:

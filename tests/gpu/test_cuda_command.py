@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from tests.support.marks import METAL_TOOLING
 from tools.msl.build import ROOT
-from tools.msl.marks import METAL_TOOLING
 
 pytestmark = [pytest.mark.cuda, *METAL_TOOLING]
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import METAL_TOOLING
 from tools.msl.build import BUILD, ROOT, cached, package_directory, parallel_map, run_tool, zig
-from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 

@@ -4,11 +4,11 @@ import pytest
 
 from mlx_indexing import _ext
 from mlx_indexing._metal_sources import library_source
+from tests.support.marks import METAL_TOOLING
 from tools.msl.lint import lint, problems_in
 from tools.msl.lint.evidence import EVIDENCE
 from tools.msl.lint.mlx_kernels import kernel_folder, mlx_constructs, mlx_source
 from tools.msl.lint.survey import Survey
-from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 

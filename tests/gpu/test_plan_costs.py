@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
+from tests.support.marks import METAL_TOOLING
 from tools.emulator import counts
 from tools.emulator.counts import run_counted
-from tools.msl.marks import METAL_TOOLING
 
 pytestmark = METAL_TOOLING
 

@@ -11,17 +11,9 @@ import pytest
 import mlx_indexing as mi
 from mlx_indexing import _ext
 from tests.support.arrays import lazy
-from tests.support.backends import Emulated, standing_in
+from tests.support.marks import METAL_TOOLING
 from tests.table import BY_NAME
-from tools.msl.marks import METAL_TOOLING
-
-
-class PlansOnly(Emulated):
-    """Needs no compiler, because nothing is evaluated."""
-
-    def build(self, library, kernel):
-        self.built.append((library, kernel))
-
+from tools.stand_ins import Emulated, PlanExecutor, standing_in
 
 # A 70B model, on a batch of 8,192 tokens or 64 requests. These arrays stay lazy and take no memory.
 VOCABULARY, HIDDEN, TOKENS, REQUESTS, EXPERTS, KV_HEADS, HEAD = 151_936, 8192, 8192, 64, 256, 8, 128
@@ -112,7 +104,7 @@ def test_a_70b_model_stays_on_the_gpu(name):
         result = call(x)
         return result[0] if isinstance(result, tuple) else result
 
-    with standing_in(PlansOnly()) as gpu:
+    with standing_in(PlanExecutor()) as gpu:
         x = floats(*shape)
         if mx.issubdtype((y := first_output(x)).dtype, mx.floating):
             mx.vjp(first_output, [x], [y])
@@ -138,20 +130,20 @@ def falling_back():
     ],
 )
 def test_a_job_past_a_limit_warns_once_with_the_reason(call, reason):
-    with standing_in(PlansOnly()), falling_back() as caught:
+    with standing_in(PlanExecutor()), falling_back() as caught:
         call(), call()
     assert reason in str(caught[0].message)
 
 
 def test_a_fall_back_fails_every_test_that_meets_it():
-    with standing_in(PlansOnly()):
+    with standing_in(PlanExecutor()):
         for _ in range(2):
             with pytest.raises(RuntimeWarning, match=r"^\[cumsum\] falls back to the CPU"):
                 mi.cumsum(floats(*[2] * 13), 3)
 
 
 def test_a_build_of_mlx_without_metal_warns_once():
-    with standing_in(PlansOnly()), falling_back() as caught:
+    with standing_in(PlanExecutor()), falling_back() as caught:
         _ext._testing.pose_as_cuda_build()
         assert mi.take(mi.cumsum([1, 2]), [1]).tolist() == [3]
     assert "no CUDA kernels" in str(caught[0].message)

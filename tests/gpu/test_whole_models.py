@@ -10,8 +10,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
 import mlx_indexing as mi
-from tests.support.backends import Emulated, standing_in
-from tools.msl.marks import METAL_TOOLING
+from tests.support.marks import METAL_TOOLING
+from tools.stand_ins import Emulated, standing_in
 
 pytestmark = METAL_TOOLING
 SMOL_LM, SMOL_LM_VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152

@@ -14,7 +14,7 @@ import mlx_indexing as mi
 from mlx_indexing import _ext, _native, selftest
 from mlx_indexing.__main__ import main
 from tests.support.backends import use
-from tools.msl.marks import METAL_TOOLING
+from tests.support.marks import METAL_TOOLING
 
 
 def python(*arguments, **environment):

@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_indexing as mi
-from tests.support.backends import Emulated, standing_in
 from tools.emulator.emulator import Counts
+from tools.stand_ins import Emulated, standing_in
 
 SIZE, WIDTH, VOCABULARY = 2**18, 64, 151_936
 

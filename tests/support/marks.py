@@ -1,4 +1,4 @@
-"""Kept apart so that the rest of this package needs no pytest."""
+"""Marks that several test files share."""
 
 import platform
 import sys
