@@ -1,0 +1,99 @@
+"""What the launch plans cost."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_indexing as mi
+from tests.support.marks import METAL_TOOLING
+from tools.emulator import counts
+from tools.emulator.counts import run_counted
+
+pytestmark = METAL_TOOLING
+
+
+def logits(rows, vocabulary, dtype):
+    values = np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)
+    return mx.array(3 * values).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("options", "for_bfloat16", "for_float32"),
+    [
+        ({}, 4, 4),
+        ({"min_p": 0.1}, 4, 4),
+        ({"top_k": 50}, 4, 4),
+        ({"top_k": 300}, 7, 9),
+        ({"top_k": [50, 50]}, 7, 9),
+        ({"top_k": 50, "temperature": [1, 0]}, 7, 9),
+        ({"top_p": 0.9}, 7, 9),
+        ({"top_k": 50, "top_p": 0.9, "min_p": 0.1}, 6, 6),
+        ({"top_k": 50, "top_p": 0.9, "order": "transformers"}, 5, 5),
+        ({"top_k": 50, "top_p": 0.9, "min_tokens_to_keep": 3}, 7, 7),
+        ({"top_k": 300, "top_p": 0.9}, 10, 14),
+        ({"top_k": 300, "top_p": 0.9, "min_tokens_to_keep": 3}, 13, 19),
+    ],
+    ids=str,
+)
+def test_dispatches_of_a_sampling_step(options, for_bfloat16, for_float32):
+    for dtype, expected in ((mx.bfloat16, for_bfloat16), (mx.float32, for_float32)):
+        _, cost, _ = run_counted(mi.sample, logits(2, 20_000, dtype), **options)
+        assert cost.dispatches == expected
+
+
+@pytest.mark.parametrize("order", ["mlx_lm", "transformers"])
+@pytest.mark.parametrize("least", [1, 7, 300])
+@pytest.mark.parametrize("temperature", [0.7, 0, 1e-60])
+def test_a_known_top_k_draws_as_one_per_row_does(order, least, temperature):
+    x, keys = logits(4, 9000, mx.float32), mx.random.split(mx.random.key(1), 4)
+    mx.eval(x, keys)
+    options = {
+        "top_p": 0.8,
+        "order": order,
+        "min_tokens_to_keep": least,
+        "temperature": temperature,
+    }
+    known, per_row = (
+        run_counted(mi.sample, x, top_k=k, key=keys, return_logprobs=True, **options)[0]
+        for k in (5, [5] * 4)
+    )
+    for ours, expected in zip(known, per_row, strict=True):
+        np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize(("rows", "vocabulary"), [(1, 151_936), (3, 32_000), (1, 300_000)])
+def test_sampler_scratch_is_below_one_copy_of_the_logits(rows, vocabulary):
+    x = logits(rows, vocabulary, mx.bfloat16)
+    _, cost, scratch = run_counted(mi.sample, x, top_k=50, top_p=0.9, min_tokens_to_keep=3)
+    assert scratch < x.nbytes
+    assert cost.threadgroups > 8 * cost.dispatches, "a row must spread over many threadgroups"
+
+
+@pytest.mark.parametrize(("order", "reads"), [("transformers", 1), ("mlx_lm", 2)])
+def test_a_small_top_k_spares_the_later_reads(order, reads):
+    x = logits(1, 151_936, mx.float32)
+    _, cost, _ = run_counted(mi.sample, x, top_k=50, top_p=0.9, order=order)
+    # Every thread reads its row's state, which a cache serves.
+    state = cost.threadgroups * 256 * 56
+    assert cost.bytes_read < (reads + 0.1) * x.nbytes + state
+
+
+def test_segment_scratch_stops_growing():
+    from tools.cuda.jobs import DROP, SUM, Job
+
+    def scratch(rows):
+        data = np.broadcast_to(np.zeros(1, "f4"), (64, rows))
+        offsets, out = np.broadcast_to(np.array([0, rows]), (64, 2)), np.empty((1, 64), "f4")
+        job = Job("Segment", data, offsets, None, None, None, None, out.T, SUM, False, DROP)
+        return sum(job.plan["scratch"])
+
+    assert scratch(2**30) <= scratch(2**20) < 16 * 2**20
+
+
+def test_the_counts_command_has_a_row_for_each_call(monkeypatch, capsys):
+    monkeypatch.setattr(counts, "SIZE", 2**12)
+    monkeypatch.setattr(counts, "VOCABULARY", 2**12)
+    counts.main()
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len(rows) == len(counts.calls())
+    assert "| where | 1 | 4 | 36 | 36 | 16 | 16 |" in rows
