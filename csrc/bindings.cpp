@@ -3,7 +3,6 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -16,6 +15,7 @@
 #include "testing/stand_ins.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace mi {
 
@@ -31,9 +31,14 @@ Call begin(std::string op, nb::handle stream) {
   return {std::move(op), mx::to_stream(where)};
 }
 
+// Raises now if the op's indices are already computed, and are bad.
 array checked(array result) {
   Node::check_now(result);
   return result;
+}
+Arrays checked(Arrays results) {
+  Node::check_now(results[0]);
+  return results;
 }
 
 // Indices and masks carry no gradient, whatever computed them.
@@ -53,112 +58,170 @@ uint64_t bits_of(const Maybe& scalar) {
   return bits;
 }
 
-using MapTuple = std::tuple<int, DimSet, DimSet, DimSet, bool, bool>;
-using BoundsTuple = std::tuple<int, bool>;
+void define_types(nb::module_& m) {
+  m.attr("MAX_INDEXED_AXES") = kMaxIndexedAxes;
+  nb::enum_<Fold>(m, "Fold")
+      .value("ASSIGN", Fold::assign)
+      .value("SUM", Fold::sum)
+      .value("PROD", Fold::prod)
+      .value("MIN", Fold::min)
+      .value("MAX", Fold::max)
+      .value("LOGADDEXP", Fold::logaddexp)
+      .value("AFFINE", Fold::affine);
+  nb::enum_<Mode>(m, "BoundsMode")
+      .value("RAISE", Mode::raise)
+      .value("FILL", Mode::fill)
+      .value("CLIP", Mode::clip)
+      .value("WRAP", Mode::wrap)
+      .value("TRUNCATE", Mode::truncate);
+  nb::enum_<CompactJob::Output>(m, "CompactOutput")
+      .value("COUNT", CompactJob::Output::count)
+      .value("COORDINATES", CompactJob::Output::coordinates)
+      .value("COMPACTED", CompactJob::Output::selected)
+      .value("EXPANDED", CompactJob::Output::expanded);
+  nb::enum_<FilterOrder>(m, "FilterOrder")
+      .value("MLX_LM", FilterOrder::mlx_lm)
+      .value("TRANSFORMERS", FilterOrder::transformers);
 
-IndexMap map_of(const MapTuple& map) {
-  return std::apply([](auto... fields) { return IndexMap{fields...}; }, map);
-}
-Bounds bounds_of(const BoundsTuple& bounds) {
-  return {Mode(std::get<0>(bounds)), std::get<1>(bounds)};
+  nb::class_<Bounds>(m, "Bounds")
+      .def(nb::init<Mode, bool>(), "mode"_a, nb::kw_only(), "wrap_negative"_a)
+      .def_ro("mode", &Bounds::mode)
+      .def_prop_ro("wrap_negative", [](const Bounds& bounds) { return bounds.wrap_negative != 0; });
+  nb::class_<IndexMap>(m, "IndexMap")
+      .def(nb::init<int, DimSet, DimSet, DimSet, bool, bool>(), nb::kw_only(), "rank"_a,
+           "indexed_axes"_a, "array_dims"_a, "index_dims"_a, "packed"_a = false, "flat"_a = false)
+      .def_ro("rank", &IndexMap::rank)
+      .def_ro("indexed_axes", &IndexMap::indexed_axes);
 }
 
-// Each op takes the public function's name first and the stream last.
-template <typename Result, typename... Args>
-void define_op(nb::module_& module, const char* name, Result (*op)(const Call&, Args...)) {
+// Binds `op`. Python passes the public function's name first, for errors, and `stream=` last.
+template <typename Result, typename... Args, typename... Names>
+void define_op(nb::module_& module, const char* name, Result (*op)(const Call&, Args...),
+               const Names&... argument_names) {
   module.def(
       name,
       [op](std::string public_name, Args... args, nb::handle stream) {
         return op(begin(std::move(public_name), stream), args...);
       },
-      nb::arg(), ((void)sizeof(Args), nb::arg().none())..., nb::arg().none());
+      "op"_a, argument_names..., "stream"_a.none());
 }
 
+// primitives/ops.h describes each op.
 void define_ops(nb::module_& m) {
   using In = const array&;
   using Optional = const Maybe&;
+  const nb::kw_only keywords;
+  auto optional = [](const char* name) { return nb::arg(name).none() = nb::none(); };
   define_op(
       m, "gather",
-      +[](const Call& call, In a, const Arrays& indices, MapTuple map, BoundsTuple bounds,
+      +[](const Call& call, In a, const Arrays& indices, const IndexMap& map, Bounds bounds,
           Optional fill) {
-        return checked(gather(a, constant(indices, call),
-                              {map_of(map), bounds_of(bounds), bits_of(fill)}, call));
-      });
+        return checked(gather(a, constant(indices, call), {map, bounds, bits_of(fill)}, call));
+      },
+      "a"_a, "indices"_a, "index_map"_a, "bounds"_a, keywords, optional("fill"));
   define_op(
       m, "scatter",
-      +[](const Call& call, In a, const Arrays& indices, In updates, MapTuple map,
-          BoundsTuple bounds, int fold, bool include_self, bool unique, DimSet growing) {
-        return checked(scatter(
-            a, constant(indices, call), updates,
-            {map_of(map), bounds_of(bounds), Fold(fold), include_self, unique, growing}, call));
-      });
+      +[](const Call& call, In a, const Arrays& indices, In updates, const IndexMap& map,
+          Bounds bounds, Fold fold, bool include_self, bool unique, DimSet growing) {
+        return checked(scatter(a, constant(indices, call), updates,
+                               {map, bounds, fold, include_self, unique, growing}, call));
+      },
+      "a"_a, "indices"_a, "updates"_a, "index_map"_a, "bounds"_a, "fold"_a, keywords,
+      "include_self"_a = true, "unique"_a = false, "growing"_a = 0);
   define_op(
-      m, "select", +[](const Call& call, In condition, In x, In y) {
+      m, "select",
+      +[](const Call& call, In condition, In x, In y) {
         return select(constant(condition, call), x, y, call);
-      });
+      },
+      "condition"_a, "x"_a, "y"_a, keywords);
   define_op(
       m, "scan",
-      +[](const Call& call, In x, Optional coefficients, Optional initial, Optional resets,
-          int fold, int axis, bool reverse, bool inclusive) {
-        return scan(x, coefficients, initial, constant(resets, call),
-                    {Fold(fold), axis, reverse, inclusive}, call);
-      });
+      +[](const Call& call, In x, Fold fold, int axis, Optional coefficients, Optional initial,
+          Optional resets, bool reverse, bool inclusive) {
+        return scan({x, coefficients, initial, constant(resets, call)},
+                    {fold, axis, reverse, inclusive}, call);
+      },
+      "x"_a, "fold"_a, keywords, "axis"_a, optional("coefficients"), optional("initial"),
+      optional("resets"), "reverse"_a = false, "inclusive"_a = true);
   define_op(
       m, "arange",
       +[](const Call& call, uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype) {
         return arange(start, step, size, dtype, call);
-      });
+      },
+      "start_bits"_a, "step_bits"_a, "size"_a, "dtype"_a, keywords);
   define_op(
-      m, "iota", +[](const Call& call, In like, DimSet dims) { return iota(like, dims, 0, call); });
+      m, "iota", +[](const Call& call, In like, DimSet dims) { return iota(like, dims, 0, call); },
+      "like"_a, keywords, "dims"_a);
   define_op(
       m, "segment_reduce",
-      +[](const Call& call, In data, In offsets, Optional rows, Optional weights, Optional mask,
-          Optional initial, int fold, int axis, bool mean, BoundsTuple bounds) {
-        return checked(segment_reduce(data, constant(offsets, call), constant(rows, call), weights,
-                                      constant(mask, call), initial,
-                                      {Fold(fold), axis, mean, bounds_of(bounds)}, call));
-      });
+      +[](const Call& call, In data, In offsets, Fold fold, int axis, Bounds bounds, Optional rows,
+          Optional weights, Optional mask, Optional initial, bool mean) {
+        return checked(segment_reduce({data, constant(offsets, call), constant(rows, call), weights,
+                                       constant(mask, call), initial},
+                                      {fold, axis, mean, bounds}, call));
+      },
+      "data"_a, "offsets"_a, "fold"_a, keywords, "axis"_a, "bounds"_a, optional("rows"),
+      optional("weights"), optional("mask"), optional("initial"), "mean"_a = false);
   define_op(
-      m, "segment_ids", +[](const Call& call, In offsets, int64_t entries) {
-        return checked(segment_ids(constant(offsets, call), {}, {entries, 0, false}, call));
-      });
+      m, "segment_ids",
+      +[](const Call& call, In offsets, int64_t entries) {
+        return checked(
+            segment_ids(constant(offsets, call), {}, {.entries = entries, .bounded = false}, call));
+      },
+      "offsets"_a, keywords, "entries"_a);
   define_op(
-      m, "segment_softmax", +[](const Call& call, In data, In offsets, int axis) {
+      m, "segment_softmax",
+      +[](const Call& call, In data, In offsets, int axis) {
         return checked(segment_softmax(data, constant(offsets, call), axis, call));
-      });
+      },
+      "data"_a, "offsets"_a, keywords, "axis"_a);
   define_op(
       m, "compact",
-      +[](const Call& call, In mask, Optional values, Optional source, int output, int batch_dims,
-          int64_t size, Optional fill, bool raises) {
-        return checked(
-            compact(constant(mask, call), values, source,
-                    {CompactJob::Output(output), batch_dims, size, bits_of(fill), raises}, call));
-      });
+      +[](const Call& call, In mask, CompactJob::Output output, Optional values, Optional source,
+          int batch_dims, int64_t size, Optional fill, bool raises) {
+        return checked(compact(constant(mask, call), values, source,
+                               {output, batch_dims, size, bits_of(fill), raises}, call));
+      },
+      "mask"_a, "output"_a, keywords, optional("values"), optional("source"), "batch_dims"_a = 0,
+      "size"_a = 0, optional("fill"), "raises"_a = false);
   define_op(
-      m, "top_k", +[](const Call& call, In x, int64_t k, bool largest, bool partition) {
+      m, "top_k",
+      +[](const Call& call, In x, int64_t k, bool largest, bool partition) {
         return top_k(constant(x, call), {k, largest, partition}, call);
-      });
+      },
+      "x"_a, "k"_a, keywords, "largest"_a, "partition"_a);
   define_op(
-      m, "sort", +[](const Call& call, In x, int64_t groups, BoundsTuple bounds) {
-        Arrays result = sort(constant(x, call), {groups, bounds_of(bounds)}, call);
-        Node::check_now(result[0]);
-        return result;
-      });
+      m, "sort",
+      +[](const Call& call, In x) { return sort(constant(x, call), SortParams{}, call); }, "x"_a,
+      keywords);
   define_op(
-      m, "search", +[](const Call& call, In sequence, In values, bool right) {
+      m, "sort_ids",
+      +[](const Call& call, In ids, int64_t groups, Bounds bounds) {
+        return checked(sort(constant(ids, call), {groups, bounds}, call));
+      },
+      "ids"_a, "groups"_a, "bounds"_a, keywords);
+  define_op(
+      m, "search",
+      +[](const Call& call, In sequence, In values, bool right) {
         return search(constant(sequence, call), constant(values, call), right, call);
-      });
+      },
+      "sequence"_a, "values"_a, keywords, "right"_a);
   define_op(
       m, "sample",
-      +[](const Call& call, const Operands& operands, int min_tokens, int order, int known_top_k) {
-        Arrays result = sample(operands, {min_tokens, FilterOrder(order), known_top_k}, call);
-        Node::check_now(result[0]);
-        return result;
-      });
+      +[](const Call& call, In logits, Optional temperature, Optional top_k, Optional top_p,
+          Optional min_p, Optional key, int min_tokens, FilterOrder order, int known_top_k) {
+        return checked(sample({logits, temperature, top_k, top_p, min_p, key},
+                              {min_tokens, order, known_top_k}, call));
+      },
+      "logits"_a, keywords, optional("temperature"), optional("top_k"), optional("top_p"),
+      optional("min_p"), optional("key"), "min_tokens"_a, "order"_a, "known_top_k"_a);
   define_op(
       m, "synchronize",
-      +[](const Call& call) { host().without_gil([&] { mx::synchronize(call.stream); }); });
-  define_op(m, "fix_shape", +[](const Call& call, In x) { return fix_shape(x, {}, call); });
+      +[](const Call& call) { host().without_gil([&] { mx::synchronize(call.stream); }); },
+      keywords);
+  define_op(
+      m, "fix_shape", +[](const Call& call, In x) { return fix_shape(x, {}, call); }, "x"_a,
+      keywords);
 }
 
 void without_gil(const std::function<void()>& work) {
@@ -179,6 +242,7 @@ NB_MODULE(_ext, m) {
         "mlx_indexing was built with another nanobind than MLX. Reinstall it with pip's build "
         "isolation on.");
   }
+  define_types(m);
   define_ops(m);
   define_guards(m);
 

@@ -1,7 +1,15 @@
 """Fast, bounds-checked gather, scatter, select and scan ops for MLX, and a fused LLM sampler."""
 
+from typing import TYPE_CHECKING, NoReturn
+
+# First, because nothing may load the extension before MLX's version has been checked.
+from mlx_indexing import _native  # noqa: F401
+
+# isort: split
 from mlx_indexing import _faults, nn  # noqa: F401
-from mlx_indexing.gather import (
+from mlx_indexing.lm.processors import make_logits_processors
+from mlx_indexing.lm.sampler import make_sampler
+from mlx_indexing.ops.gather import (
     embedding,
     gather_2d,
     gather_blocks,
@@ -10,9 +18,8 @@ from mlx_indexing.gather import (
     take,
     take_along_axis,
 )
-from mlx_indexing.generation import make_logits_processors, make_sampler
-from mlx_indexing.indexing import getitem, setitem
-from mlx_indexing.masks import (
+from mlx_indexing.ops.indexing import getitem, setitem
+from mlx_indexing.ops.masks import (
     argwhere,
     masked_count,
     masked_fill,
@@ -21,13 +28,11 @@ from mlx_indexing.masks import (
     nonzero,
     where,
 )
-from mlx_indexing.ordering import argpartition, top_k, topk, unique
-from mlx_indexing.patching import patch, unpatch
-from mlx_indexing.ranges import arange, repeat
-from mlx_indexing.runtime import check, eval, get_num_threads, set_num_threads
-from mlx_indexing.sampling import apply_penalties, filter_logits, sample
-from mlx_indexing.scan import cummax, cummin, cumprod, cumsum, linear_scan, logcumsumexp
-from mlx_indexing.scatter import (
+from mlx_indexing.ops.ordering import argpartition, top_k, topk, unique
+from mlx_indexing.ops.ranges import arange, repeat
+from mlx_indexing.ops.sampling import apply_penalties, filter_logits, sample
+from mlx_indexing.ops.scan import cummax, cummin, cumprod, cumsum, linear_scan, logcumsumexp
+from mlx_indexing.ops.scatter import (
     bincount,
     index_add,
     index_put,
@@ -36,9 +41,11 @@ from mlx_indexing.scatter import (
     scatter_nd,
     scatter_reduce,
 )
-from mlx_indexing.search import searchsorted
-from mlx_indexing.segments import embedding_bag, group_by, segment_reduce, segment_softmax
-from mlx_indexing.slices import slice_assign
+from mlx_indexing.ops.search import searchsorted
+from mlx_indexing.ops.segments import embedding_bag, group_by, segment_reduce, segment_softmax
+from mlx_indexing.ops.slices import slice_assign
+from mlx_indexing.patching.routing import patch, unpatch
+from mlx_indexing.runtime import check, eval, get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
@@ -97,3 +104,17 @@ __all__ = [
     "unpatch",
     "where",
 ]
+
+# Other libraries mean different things by these names.
+_OUR_NAMES = {
+    "gather": "take_along_axis (PyTorch's gather), take (TensorFlow's) or gather_nd",
+    "scatter": "put_along_axis (PyTorch's scatter), index_put, index_add or scatter_nd",
+    "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp or linear_scan",
+}
+
+# A type checker would accept every name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> NoReturn:
+        advice = f". Use {_OUR_NAMES[name]}." if name in _OUR_NAMES else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")

@@ -9,8 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import FLOATS, INEXACT, INTEGERS, ArrayLike, Scalar, Stream, widened
+from mlx_indexing._composition import widened
 from mlx_indexing._native import ext
+from mlx_indexing._types import FLOATS, INEXACT, INTEGERS, ArrayLike, Scalar, Stream
 
 _LIMITS = {dtype: (mx.iinfo(dtype).min, mx.iinfo(dtype).max) for dtype in INTEGERS}
 _INT64_END = 2**63

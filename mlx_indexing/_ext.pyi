@@ -1,121 +1,144 @@
-"""The primitives. Each op takes the public function's name first and the stream last."""
+"""Written by tools/make_stub.py. csrc/primitives/ops.h describes the ops."""
 
 from collections.abc import Callable, Sequence
-from enum import Enum
+import enum
 
-from mlx.core import Dtype, array
+import mlx.core
 
-from mlx_indexing._arguments import Bounds, IndexMap, Stream
 
-def gather(
-    op: str,
-    a: array,
-    indices: Sequence[array],
-    map: IndexMap,
-    bounds: Bounds,
-    fill: array | None,
-    stream: Stream,
-    /,
-) -> array: ...
-def scatter(
-    op: str,
-    a: array,
-    indices: Sequence[array],
-    updates: array,
-    map: IndexMap,
-    bounds: Bounds,
-    fold: int,
-    include_self: bool,
-    unique: bool,
-    growing: int,
-    stream: Stream,
-    /,
-) -> array: ...
-def select(op: str, condition: array, x: array, y: array, stream: Stream, /) -> array: ...
-def scan(
-    op: str,
-    x: array,
-    coefficients: array | None,
-    initial: array | None,
-    resets: array | None,
-    fold: int,
-    axis: int,
-    reverse: bool,
-    inclusive: bool,
-    stream: Stream,
-    /,
-) -> array: ...
-def arange(op: str, start: int, step: int, size: int, dtype: Dtype, stream: Stream, /) -> array: ...
-def iota(op: str, like: array, dims: int, stream: Stream, /) -> array: ...
-def segment_reduce(
-    op: str,
-    data: array,
-    offsets: array,
-    rows: array | None,
-    weights: array | None,
-    mask: array | None,
-    initial: array | None,
-    fold: int,
-    axis: int,
-    mean: bool,
-    bounds: Bounds,
-    stream: Stream,
-    /,
-) -> array: ...
-def segment_ids(op: str, offsets: array, entries: int, stream: Stream, /) -> array: ...
-def segment_softmax(
-    op: str, data: array, offsets: array, axis: int, stream: Stream, /
-) -> array: ...
-def compact(
-    op: str,
-    mask: array,
-    values: array | None,
-    source: array | None,
-    output: int,
-    batch_dims: int,
-    size: int,
-    fill: array | None,
-    raises: bool,
-    stream: Stream,
-    /,
-) -> array: ...
-def top_k(
-    op: str, x: array, k: int, largest: bool, partition: bool, stream: Stream, /
-) -> array: ...
-def sort(op: str, x: array, groups: int, bounds: Bounds, stream: Stream, /) -> list[array]: ...
-def search(op: str, sequence: array, values: array, right: bool, stream: Stream, /) -> array: ...
-def sample(
-    op: str,
-    operands: Sequence[array | None],
-    min_tokens: int,
-    order: int,
-    known_top_k: int,
-    stream: Stream,
-    /,
-) -> list[array]: ...
-def fix_shape(op: str, x: array, stream: Stream, /) -> array: ...
-def synchronize(op: str, stream: Stream, /) -> None: ...
+MAX_INDEXED_AXES: int = 8
 
-class Guard(Enum):
+class Fold(enum.Enum):
+    ASSIGN = 0
+
+    SUM = 1
+
+    PROD = 2
+
+    MIN = 3
+
+    MAX = 4
+
+    LOGADDEXP = 5
+
+    AFFINE = 6
+
+class BoundsMode(enum.Enum):
+    RAISE = 0
+
+    FILL = 1
+
+    CLIP = 2
+
+    WRAP = 3
+
+    TRUNCATE = 4
+
+class CompactOutput(enum.Enum):
+    COUNT = 0
+
+    COORDINATES = 1
+
+    COMPACTED = 2
+
+    EXPANDED = 3
+
+class FilterOrder(enum.Enum):
+    MLX_LM = 0
+
+    TRANSFORMERS = 1
+
+class Bounds:
+    def __init__(self, mode: BoundsMode, *, wrap_negative: bool) -> None: ...
+
+    @property
+    def mode(self) -> BoundsMode: ...
+
+    @property
+    def wrap_negative(self) -> bool: ...
+
+class IndexMap:
+    def __init__(self, *, rank: int, indexed_axes: int, array_dims: int, index_dims: int, packed: bool = False, flat: bool = False) -> None: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def indexed_axes(self) -> int: ...
+
+def gather(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], index_map: IndexMap, bounds: Bounds, *, fill: mlx.core.array | None = None, stream: object | None) -> mlx.core.array: ...
+
+def scatter(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], updates: mlx.core.array, index_map: IndexMap, bounds: Bounds, fold: Fold, *, include_self: bool = True, unique: bool = False, growing: int = 0, stream: object | None) -> mlx.core.array: ...
+
+def select(op: str, condition: mlx.core.array, x: mlx.core.array, y: mlx.core.array, *, stream: object | None) -> mlx.core.array: ...
+
+def scan(op: str, x: mlx.core.array, fold: Fold, *, axis: int, coefficients: mlx.core.array | None = None, initial: mlx.core.array | None = None, resets: mlx.core.array | None = None, reverse: bool = False, inclusive: bool = True, stream: object | None) -> mlx.core.array: ...
+
+def arange(op: str, start_bits: int, step_bits: int, size: int, dtype: mlx.core.Dtype, *, stream: object | None) -> mlx.core.array: ...
+
+def iota(op: str, like: mlx.core.array, *, dims: int, stream: object | None) -> mlx.core.array: ...
+
+def segment_reduce(op: str, data: mlx.core.array, offsets: mlx.core.array, fold: Fold, *, axis: int, bounds: Bounds, rows: mlx.core.array | None = None, weights: mlx.core.array | None = None, mask: mlx.core.array | None = None, initial: mlx.core.array | None = None, mean: bool = False, stream: object | None) -> mlx.core.array: ...
+
+def segment_ids(op: str, offsets: mlx.core.array, *, entries: int, stream: object | None) -> mlx.core.array: ...
+
+def segment_softmax(op: str, data: mlx.core.array, offsets: mlx.core.array, *, axis: int, stream: object | None) -> mlx.core.array: ...
+
+def compact(op: str, mask: mlx.core.array, output: CompactOutput, *, values: mlx.core.array | None = None, source: mlx.core.array | None = None, batch_dims: int = 0, size: int = 0, fill: mlx.core.array | None = None, raises: bool = False, stream: object | None) -> mlx.core.array: ...
+
+def top_k(op: str, x: mlx.core.array, k: int, *, largest: bool, partition: bool, stream: object | None) -> mlx.core.array: ...
+
+def sort(op: str, x: mlx.core.array, *, stream: object | None) -> list[mlx.core.array]: ...
+
+def sort_ids(op: str, ids: mlx.core.array, groups: int, bounds: Bounds, *, stream: object | None) -> list[mlx.core.array]: ...
+
+def search(op: str, sequence: mlx.core.array, values: mlx.core.array, *, right: bool, stream: object | None) -> mlx.core.array: ...
+
+def sample(op: str, logits: mlx.core.array, *, temperature: mlx.core.array | None = None, top_k: mlx.core.array | None = None, top_p: mlx.core.array | None = None, min_p: mlx.core.array | None = None, key: mlx.core.array | None = None, min_tokens: int, order: FilterOrder, known_top_k: int, stream: object | None) -> list[mlx.core.array]: ...
+
+def synchronize(op: str, *, stream: object | None) -> None: ...
+
+def fix_shape(op: str, x: mlx.core.array, *, stream: object | None) -> mlx.core.array: ...
+
+class Guard(enum.Enum):
     READ = 0
+
     CONVERT = 1
+
     SAVE = 2
+
     SCHEDULE = 3
 
-def add_guard(function: object, guard: Guard, /) -> None: ...
-def set_guarded(is_guarded: bool, /) -> None: ...
+def add_guard(arg0: object, arg1: Guard, /) -> None: ...
+
 def raise_fault_of_thread(waits: bool) -> None: ...
+
+def set_guarded(arg: bool, /) -> None: ...
+
 def take_faults_at_exit() -> list[str]: ...
-def check_size(op: str, shape: Sequence[int], dtype: Dtype, /) -> None: ...
-def evaluate_now(result: array, /) -> None: ...
-def is_ready(a: array, /) -> bool: ...
-def is_tracer(a: array, /) -> bool: ...
+
+def check_size(arg0: str, arg1: Sequence[int], arg2: mlx.core.Dtype, /) -> None: ...
+
+def evaluate_now(arg: mlx.core.array, /) -> None: ...
+
+def is_ready(arg: mlx.core.array, /) -> bool: ...
+
+def is_tracer(arg: mlx.core.array, /) -> bool: ...
+
 def is_tracing_shapeless() -> bool: ...
+
 def thread_count() -> int: ...
-def set_thread_count(count: int, /) -> None: ...
+
+def set_thread_count(arg: int, /) -> None: ...
+
 def simd_levels() -> list[str]: ...
+
 def simd_level() -> str: ...
-def set_simd_level(name: str, /) -> None: ...
-def set_host(library_source: Callable[[str], str], warn: Callable[[str], None], /) -> None: ...
+
+def set_simd_level(arg: str, /) -> None: ...
+
+def set_host(arg0: Callable[[str], str], arg1: Callable[[str], None], /) -> None: ...
+
 def metal_libraries() -> list[str]: ...
-def build_metal_library(library: str, /) -> None: ...
+
+def build_metal_library(arg: str, /) -> None: ...

@@ -5,18 +5,24 @@ import math
 import mlx.core as mx
 import mlx.nn
 
-from mlx_indexing._arguments import ArrayLike, Mode, Reduce
 from mlx_indexing._conversion import as_array, as_indices
-from mlx_indexing.gather import embedding
-from mlx_indexing.ranges import arange
-from mlx_indexing.segments import embedding_bag
+from mlx_indexing._types import ArrayLike, Mode, Reduce
+from mlx_indexing.ops.gather import embedding
+from mlx_indexing.ops.ranges import arange
+from mlx_indexing.ops.segments import embedding_bag
 
 
 class Embedding(mlx.nn.Embedding):
     """`mlx.nn.Embedding` with checked ids and a gradient that is summed in float32.
 
-    It has the same weights, `as_linear` and quantization. The row `padding_idx` starts as zeros
-    and gets no gradient from a lookup. `mode` says what an id outside the table does.
+    It has the same weights, `as_linear` and quantization. Called with ids of any shape, it gives
+    their rows, of shape `ids.shape + (dims,)`.
+
+    Args:
+        num_embeddings: The number of rows.
+        dims: The size of each.
+        padding_idx: A row that starts as zeros, and gets no gradient from a lookup.
+        mode: What an id outside the table does, as in `take`.
 
     >>> layer = mi.nn.Embedding(10, 4, padding_idx=0)
     >>> layer(mx.array([[3, 0]])).shape
@@ -50,8 +56,15 @@ class Embedding(mlx.nn.Embedding):
 class EmbeddingBag(mlx.nn.Module):
     """Reduces bags of rows from a table, without gathering the rows first.
 
-    Bag `i` is `ids[offsets[i]:offsets[i + 1]]`. Without `offsets`, each row of 2-D `ids` is a
-    bag. `weights` has one factor for each id. With `mode="drop"`, -1 pads a bag.
+    Called with `(ids, offsets=None, weights=None)`, it gives an array of shape `[bags, dims]`. Bag
+    `i` is `ids[offsets[i]:offsets[i + 1]]`. Without `offsets`, each row of 2-D `ids` is a bag.
+    `weights` has one factor for each id.
+
+    Args:
+        num_embeddings: The number of rows.
+        dims: The size of each.
+        reduce: "sum", "prod", "min", "max" or "mean", which is floored for integers.
+        mode: What an id outside the table does. With "drop", -1 pads a bag.
 
     >>> layer = mi.nn.EmbeddingBag(3, 1, reduce="mean", mode="drop")
     >>> layer.weight = mx.array([[1.0], [2.0], [4.0]])

@@ -4,14 +4,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import Stream, as_int
+from mlx_indexing._arguments import as_int
 from mlx_indexing._native import ext
+from mlx_indexing._types import Stream
 
 _MAX_THREADS = 1024
 
 
 def eval(*args: Any) -> None:
     """`mx.eval`, which then also raises a fault found in any other result that this thread holds.
+
+    Args:
+        args: Arrays, or trees of them.
 
     >>> picked = mi.take(mx.array([1.0, 2.0]), mx.array([0, 1]) + 1)
     >>> mi.eval(picked)
@@ -33,12 +37,15 @@ def check(*, stream: Stream = None) -> None:
     IndexError: [take] index 2 (at position 1) is out of bounds for axis 0 with size 2
     """
     if stream is not None:
-        ext.synchronize("check", stream)
+        ext.synchronize("check", stream=stream)
     ext.raise_fault_of_thread(waits=True)
 
 
 def set_num_threads(n: int) -> None:
     """Sets how many threads a CPU kernel may use. Results do not depend on it.
+
+    Args:
+        n: From 1 to 1,024.
 
     >>> mi.set_num_threads(mi.get_num_threads())
     """

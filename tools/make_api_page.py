@@ -1,5 +1,6 @@
-"""Writes docs/api.md from the docstrings: `python tools/make_api_page.py`."""
+"""Writes docs/api.md from the docstrings: `python -m tools.make_api_page`."""
 
+import importlib
 import inspect
 import re
 from collections.abc import Callable
@@ -25,7 +26,7 @@ explains `mode`, `wrap_negative`, `fill_value` and `size`.
 FAMILIES = (
     (
         "Gather",
-        ("gather",),
+        ("ops.gather",),
         """\
 a        [ A  B  C  D ]
 indices  [ 2  0  2 ]            out[i] = a[indices[i]]
@@ -33,15 +34,15 @@ out      [ C  A  C ]""",
     ),
     (
         "Scatter",
-        ("scatter", "slices"),
+        ("ops.scatter", "ops.slices"),
         """\
 values   [ 1  2  3 ]
 indices  [ 2  0  2 ]            out[indices[i]] += values[i]
 out      [ 2  .  4  . ]""",
     ),
     (
-        "Select",
-        ("masks", "ordering", "search", "ranges"),
+        "Masks, order and ranges",
+        ("ops.masks", "ops.ordering", "ops.search", "ops.ranges"),
         """\
 a        [ A  B  C  D ]
 mask     [ 1  0  0  1 ]         where: [ A  y  y  D ]    nonzero: [ 0  3 ]
@@ -49,7 +50,7 @@ out      [ A  D ]""",
     ),
     (
         "Scan",
-        ("scan",),
+        ("ops.scan",),
         """\
 a        [ 1  2  3  4  5 ]
 resets   [ 0  0  0  1  0 ]      out[t] = out[t - 1] + a[t]
@@ -57,7 +58,7 @@ out      [ 1  3  6  4  9 ]""",
     ),
     (
         "Segments",
-        ("segments",),
+        ("ops.segments",),
         """\
 data     [ 1  2  3 | | 4  5 ]
 offsets  [ 0       3 3      5 ]    out[i] = sum(data[offsets[i]:offsets[i + 1]])
@@ -65,14 +66,14 @@ out      [ 6        0  9 ]""",
     ),
     (
         "Sampling",
-        ("sampling", "generation"),
+        ("ops.sampling", "lm.sampler", "lm.processors"),
         """\
 probability  .40  .30  .20 | .06  .04
 top_p=0.8     A    B    C  |  -    -     one of A, B and C is drawn""",
     ),
     (
         "Inside models",
-        ("indexing", "patching", "nn"),
+        ("ops.indexing", "patching.routing", "nn"),
         """\
 a[key], mx.take, mx.cumsum, ...  --- mi.patch() --->  mi.getitem, mi.take, mi.cumsum, ...""",
     ),
@@ -85,9 +86,18 @@ lazy bad index  -->  the kernel gives 0  -->  item, mx.eval, NumPy, ... raise In
 )
 
 
+def _argument(line: re.Match[str]) -> str:
+    names = ", ".join(f"`{name}`" for name in line[1].split(", "))
+    return f"- {names}:"
+
+
 def _markdown(docstring: str) -> str:
-    """Fences the examples, which always come last."""
-    return re.sub(r"(?s)^(.*?)(>>> .*)$", r"\1```pycon\n\2\n```", docstring)
+    """Makes a list of the arguments, and fences the examples, which always come last."""
+    text, prompt, examples = docstring.partition(">>> ")
+    text = re.sub(r"Returns:\n    (.)", lambda first: "Returns " + first[1].lower(), text)
+    text = re.sub(r"(?m)^    (\w[\w, ]*):", _argument, text.replace("Args:\n", ""))
+    text = re.sub(r"(?m)^    ", "", text).replace("\n    ", "\n  ")
+    return f"{text}```pycon\n{prompt}{examples}\n```"
 
 
 def _entry(name: str, function: Callable[..., Any]) -> str:
@@ -98,13 +108,18 @@ def _entry(name: str, function: Callable[..., Any]) -> str:
     return f"### {name}\n\n`{name}{inspect.Signature(parameters)}`\n\n{text}\n"
 
 
+def public_names() -> dict[str, Callable[..., Any]]:
+    functions = {name: getattr(mi, name) for name in mi.__all__ if name != "nn"}
+    layers = (mi.nn.Embedding, mi.nn.EmbeddingBag)
+    return functions | {f"nn.{layer.__name__}": layer for layer in layers}
+
+
 def page() -> str:
-    public = {name: getattr(mi, name) for name in mi.__all__ if name != "nn"}
-    public |= {f"nn.{layer.__name__}": layer for layer in (mi.nn.Embedding, mi.nn.EmbeddingBag)}
+    public = public_names()
     parts = [INTRODUCTION]
     for title, modules, picture in FAMILIES:
         parts.append(f"## {title}\n\n```text\n{picture}\n```\n")
-        for module in (getattr(mi, name) for name in modules):
+        for module in (importlib.import_module(f"mlx_indexing.{name}") for name in modules):
             parts.append(f"{inspect.getdoc(module)}\n")
             members = [item for item in public.items() if item[1].__module__ == module.__name__]
             parts += [

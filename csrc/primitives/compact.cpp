@@ -1,4 +1,4 @@
-// Selecting and expanding are each other's transpose.
+// Compacting and expanding are each other's transpose.
 #include "cpu/levels.h"
 #include "primitives/composition.h"
 
@@ -42,14 +42,14 @@ class Compact : public NodeWith<CompactParams> {
   Job job(const Tensors& in, const Tensors& out) const override {
     Dims shape = mask_shape(in);
     return CompactJob{
-        in[kMask].broadcast_to(shape),
-        in[kValues].broadcast_to(shape),
-        in[kSource].broadcast_to(followed_by(batch_shape(shape), in[kSource].length())),
-        out[0],
-        params_.output,
-        params_.batch_dims,
-        params_.fill,
-        params_.checked};
+        .mask = in[kMask].broadcast_to(shape),
+        .values = in[kValues].broadcast_to(shape),
+        .source = in[kSource].broadcast_to(followed_by(batch_shape(shape), in[kSource].length())),
+        .out = out[0],
+        .output = params_.output,
+        .batch_dims = params_.batch_dims,
+        .fill = params_.fill,
+        .checked = params_.checked};
   }
 
   std::vector<int> suspects() const override {
@@ -58,10 +58,16 @@ class Compact : public NodeWith<CompactParams> {
 
   Fault diagnose(const Tensors& in) const override {
     Dims shape = mask_shape(in), batch = batch_shape(shape), counts(product(batch));
-    Tensor out{reinterpret_cast<char*>(counts.data()), Type::i64, batch, batch, 0};
+    Tensor out{.data = reinterpret_cast<char*>(counts.data()),
+               .type = Type::i64,
+               .shape = batch,
+               .strides = Dims(batch.size()),
+               .slot = 0};
     for (size_t d = 0; d < batch.size(); ++d) out.strides[d] = product(batch, d + 1);
-    cpu::kernels().run(
-        CompactJob{in[kMask].broadcast_to(shape), {}, {}, out, count, params_.batch_dims});
+    cpu::kernels().run(CompactJob{.mask = in[kMask].broadcast_to(shape),
+                                  .out = out,
+                                  .output = count,
+                                  .batch_dims = params_.batch_dims});
     int64_t size = in[kSource] ? in[kSource].length() : params_.size;
     for (int64_t needed : counts) {
       if (needed <= size) continue;
@@ -75,15 +81,20 @@ class Compact : public NodeWith<CompactParams> {
   Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
     const array& cotangent = cotangents[0];
     auto expand = [&](const array& values, const array& source) {
-      return compact(*in[kMask], values, source,
-                     {expanded, params_.batch_dims, 0, 0, params_.checked}, call_);
+      return compact(
+          *in[kMask], values, source,
+          {.output = expanded, .batch_dims = params_.batch_dims, .checked = params_.checked},
+          call_);
     };
     if (params_.output == selected)
       return {std::nullopt, expand(zeros_like(*in[kValues], call_), cotangent)};
-    return {
-        std::nullopt, expand(cotangent, zeros_like(*in[kSource], call_)),
-        compact(*in[kMask], cotangent, {},
-                {selected, params_.batch_dims, in[kSource]->shape(-1), 0, params_.checked}, call_)};
+    return {std::nullopt, expand(cotangent, zeros_like(*in[kSource], call_)),
+            compact(*in[kMask], cotangent, {},
+                    {.output = selected,
+                     .batch_dims = params_.batch_dims,
+                     .size = in[kSource]->shape(-1),
+                     .checked = params_.checked},
+                    call_)};
   }
 
   Operands jvp_rule(const Operands& in, const Operands& tangents) const override {

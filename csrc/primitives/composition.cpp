@@ -97,8 +97,8 @@ array sum_over(array x, const std::vector<int>& axes, const Call& call) {
   if (!is_tracing_shapeless()) return mx::sum(x, axes, true, call);
   array last({-1}, mx::Shape(x.ndim(), 1));
   for (int axis : axes) {
-    x = gather(scan(x, {}, {}, {}, {Fold::sum, axis}, call), {last},
-               {IndexMap::along(int(x.ndim()), axis), {Mode::fill, true}}, call);
+    x = gather(scan({x}, {Fold::sum, axis}, call), {last},
+               {IndexMap::along(int(x.ndim()), axis), kDropUnlessFromEnd}, call);
   }
   return x;
 }
@@ -121,8 +121,10 @@ array pad_rank(const array& x, int rank, int where, const Call& call) {
 }
 
 array shifted(const array& value, int axis, int steps, Mode past_the_end, const Call& call) {
-  return gather(value, {iota(value, DimSet(1) << axis, steps, call)},
-                {IndexMap::along(int(value.ndim()), axis), {past_the_end, false}}, call);
+  return gather(
+      value, {iota(value, DimSet(1) << axis, steps, call)},
+      {IndexMap::along(int(value.ndim()), axis), {.mode = past_the_end, .wrap_negative = false}},
+      call);
 }
 
 array widen(const array& x, const Call& call) {

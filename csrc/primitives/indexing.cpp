@@ -61,8 +61,13 @@ IndexLayout::IndexLayout(const IndexMap& map, const Tensor& a, const Tensor* fir
 }
 
 Tensor IndexLayout::place(const Tensor& tensor, DimSet dims, const Dims& shape) {
-  Tensor result{tensor.data, tensor.type,   shape,       Dims(shape.size()),
-                tensor.slot, tensor.origin, tensor.shift};
+  Tensor result{.data = tensor.data,
+                .type = tensor.type,
+                .shape = shape,
+                .strides = Dims(shape.size()),
+                .slot = tensor.slot,
+                .origin = tensor.origin,
+                .shift = tensor.shift};
   for (int d = int(shape.size()) - 1, from = tensor.rank() - 1; from >= 0; --d) {
     if (!(dims >> d & 1)) continue;
     if (tensor.shape[from] != 1) result.strides[d] = tensor.strides[from];

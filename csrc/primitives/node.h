@@ -62,18 +62,22 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   // Gives the outputs their memory: by default, new and row-major.
   virtual void allocate(const Arrays& inputs, Arrays& outputs) const;
 
-  // The operands in which `diagnose` looks for a fault.
+  // The operands that can hold a fault, such as indices. Once a kernel has flagged one, `diagnose`
+  // finds it in them.
   virtual std::vector<int> suspects() const { return {}; }
   virtual Fault diagnose(const Tensors&) const { return nullptr; }
 
-  // These are asked only where an output is inexact. What they leave out is zero.
+  // The rules of `vjp` and `jvp`, by operand. They are asked only where an output is inexact, and
+  // what they
+  // leave out is zero. Node sums a gradient over whatever its operand was broadcast along.
   virtual Operands vjp_rule(const Operands&, const Arrays& /*cotangents*/,
                             const Arrays& /*outputs*/) const {
     return {};
   }
   virtual Operands jvp_rule(const Operands&, const Operands& /*tangents*/) const { return {}; }
 
-  // The op on operands that each have one more leading dimension, which broadcasts.
+  // The rule of `vmap`: the op on operands that each have one more leading dimension, which
+  // broadcasts.
   virtual Arrays vmap_rule(const Operands& in) const = 0;
   // The rank to which operand `i` is padded before that dimension is added.
   virtual int aligned_rank(int i, const Dims& ranks) const { return int(ranks[i]); }

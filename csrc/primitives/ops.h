@@ -26,21 +26,40 @@ struct IndexMap {
   // For indices of the array's own rank.
   static IndexMap along(int rank, int axis) {
     DimSet indexed = DimSet(1) << axis;
-    return {rank, indexed, dims_below(rank) & ~indexed, dims_below(rank)};
+    return {.rank = rank,
+            .indexed_axes = indexed,
+            .array_dims = dims_below(rank) & ~indexed,
+            .index_dims = dims_below(rank)};
   }
 
   // For indices into the flattened array.
   static IndexMap flat_for(int array_rank, int index_rank) {
-    return {index_rank, dims_below(array_rank), 0, dims_below(index_rank), false, true};
+    return {.rank = index_rank,
+            .indexed_axes = dims_below(array_rank),
+            .array_dims = 0,
+            .index_dims = dims_below(index_rank),
+            .flat = true};
   }
 
+  // With one more leading dimension, which the array and the indices both have.
   IndexMap batched() const {
-    return {rank + 1, indexed_axes << 1, array_dims << 1 | 1, index_dims << 1 | 1, packed,
-            flat,     batch_dims + 1};
+    return {.rank = rank + 1,
+            .indexed_axes = indexed_axes << 1,
+            .array_dims = array_dims << 1 | 1,
+            .index_dims = index_dims << 1 | 1,
+            .packed = packed,
+            .flat = flat,
+            .batch_dims = batch_dims + 1};
   }
 };
 
-inline constexpr Bounds kDrop = {Mode::fill, false};
+inline constexpr Bounds kDrop = {.mode = Mode::fill, .wrap_negative = false};
+inline constexpr Bounds kDropUnlessFromEnd = {.mode = Mode::fill, .wrap_negative = true};
+
+// Booleans are counted in int32.
+inline mx::Dtype folded_dtype(Fold fold, mx::Dtype dtype) {
+  return dtype == mx::bool_ && fold == Fold::sum ? mx::int32 : dtype;
+}
 
 struct GatherParams {
   IndexMap map;
@@ -70,18 +89,21 @@ struct ScanParams {
   bool reverse = false, inclusive = true;
   bool operator==(const ScanParams&) const = default;
 };
-// The operands have one rank, and `initial` has size 1 along the axis.
-array scan(const array& x, const Maybe& coefficients, const Maybe& initial, const Maybe& resets,
-           const ScanParams& params, const Call& call);
+// They have one rank, and `initial` has size 1 along the axis.
+struct ScanOperands {
+  array x;
+  Maybe coefficients, initial, resets;
+};
+array scan(const ScanOperands& in, const ScanParams& params, const Call& call);
 
 struct PairedScanParams {
   ScanParams inner, outer;
   bool scales_terms = false;
   bool operator==(const PairedScanParams&) const = default;
 };
-// Each scan has the four operands of `scan`, in float32 or wider.
-array paired_scan(Operands inner, const Operands& outer, const PairedScanParams& params,
-                  const Call& call);
+// The operands are float32 or wider.
+array paired_scan(const ScanOperands& inner, const ScanOperands& outer,
+                  const PairedScanParams& params, const Call& call);
 
 array arange(uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype, const Call& call);
 // Counts from `start` through the dimensions `dims` of `like`. The others have size 1.
@@ -97,9 +119,11 @@ struct SegmentParams {
 };
 // `offsets`, `rows`, `weights` and `mask` have data's rank, or just the batch dimensions and the
 // axis.
-array segment_reduce(const array& data, const array& offsets, const Maybe& rows,
-                     const Maybe& weights, const Maybe& mask, const Maybe& initial,
-                     const SegmentParams& params, const Call& call);
+struct SegmentOperands {
+  array data, offsets;
+  Maybe rows, weights, mask, initial;
+};
+array segment_reduce(const SegmentOperands& in, const SegmentParams& params, const Call& call);
 
 // There are `entries` entries or, if `like` is given, as many as it has along `axis`. With
 // `bounded`, no offset may exceed that number.

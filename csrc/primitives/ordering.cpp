@@ -46,8 +46,11 @@ class Sort : public NodeWith<SortParams> {
   }
 
   Job job(const Tensors& in, const Tensors& out) const override {
-    return SortJob{in[0], out[0], groups_ids() ? Tensor{} : out[1],
-                   groups_ids() ? out[1] : Tensor{}, params_.bounds};
+    return SortJob{.x = in[0],
+                   .order = out[0],
+                   .firsts = groups_ids() ? Tensor{} : out[1],
+                   .offsets = groups_ids() ? out[1] : Tensor{},
+                   .bounds = params_.bounds};
   }
 
   std::vector<int> suspects() const override { return index_suspects(params_.bounds, 0, 1); }
@@ -59,6 +62,7 @@ class Sort : public NodeWith<SortParams> {
   Arrays vmap_rule(const Operands& in) const override { return sort(*in[0], params_, call_); }
 };
 
+// Its operands are the sequence and the values, and its parameter is SearchJob::right.
 class Search : public NodeWith<bool> {
  public:
   using NodeWith::NodeWith;

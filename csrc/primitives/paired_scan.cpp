@@ -33,30 +33,34 @@ class PairedScan : public NodeWith<PairedScanParams> {
   Arrays vmap_rule(const Operands& in) const override {
     PairedScanParams params = params_;
     ++params.inner.axis, ++params.outer.axis;
-    return {paired_scan({in.begin(), in.begin() + kPerScan}, {in.begin() + kPerScan, in.end()},
-                        params, call_)};
+    return {paired_scan(inner_of(in), outer_of(in), params, call_)};
   }
 
  private:
+  static ScanOperands inner_of(const Operands& in) { return scan_operands_at(in.data()); }
+  static ScanOperands outer_of(const Operands& in) {
+    return scan_operands_at(in.data() + kPerScan);
+  }
+
   array unfused(const Operands& in) const {
-    auto run = [&](const array& x, const Maybe* others, const ScanParams& params) {
-      return scan(x, others[kCoefficients], others[kInitial], others[kResets], params, call_);
-    };
-    const Maybe *inner = in.data(), *outer = inner + kPerScan;
+    ScanOperands inner = inner_of(in), outer = outer_of(in);
     // Coefficients may be shorter along the axis than the lines that they are paired with.
-    array factors = run(spread_like(*inner[kX], *outer[kX], call_), inner, params_.inner);
-    if (params_.scales_terms)
-      return run(mx::multiply(*outer[kX], factors, call_), outer, params_.outer);
-    return mx::multiply(run(*outer[kX], outer, params_.outer), factors, call_);
+    inner.x = spread_like(inner.x, outer.x, call_);
+    array factors = scan(inner, params_.inner, call_);
+    if (!params_.scales_terms)
+      return mx::multiply(scan(outer, params_.outer, call_), factors, call_);
+    outer.x = mx::multiply(outer.x, factors, call_);
+    return scan(outer, params_.outer, call_);
   }
 };
 
 }  // namespace
 
-array paired_scan(Operands inner, const Operands& outer, const PairedScanParams& params,
-                  const Call& call) {
-  inner.insert(inner.end(), outer.begin(), outer.end());
-  return make<PairedScan>(params, inner, {outer[kX]->dtype()}, call)[0];
+array paired_scan(const ScanOperands& inner, const ScanOperands& outer,
+                  const PairedScanParams& params, const Call& call) {
+  Operands operands = {inner.x, inner.coefficients, inner.initial, inner.resets,
+                       outer.x, outer.coefficients, outer.initial, outer.resets};
+  return make<PairedScan>(params, operands, {outer.x.dtype()}, call)[0];
 }
 
 }  // namespace mi

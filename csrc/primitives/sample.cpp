@@ -32,18 +32,15 @@ class Sample : public NodeWith<SampleParams> {
     Dims rows = row_shape(in);
     auto per_row = [&](int i) { return in[i].broadcast_to(rows); };
     auto lines = [&](int i) { return in[i].broadcast_to(followed_by(rows, in[i].length())); };
-    return {lines(kLogits),
-            per_row(kTemperature),
-            per_row(kTopK),
-            per_row(kTopP),
-            per_row(kMinP),
-            lines(kKey),
-            {},
-            {},
-            {},
-            params_.min_tokens,
-            params_.order,
-            params_.known_top_k};
+    return {.logits = lines(kLogits),
+            .temperature = per_row(kTemperature),
+            .top_k = per_row(kTopK),
+            .top_p = per_row(kTopP),
+            .min_p = per_row(kMinP),
+            .key = lines(kKey),
+            .min_tokens = params_.min_tokens,
+            .order = params_.order,
+            .known_top_k = params_.known_top_k};
   }
 
   Job job(const Tensors& in, const Tensors& out) const override {
@@ -68,8 +65,7 @@ class Sample : public NodeWith<SampleParams> {
     return fault<std::invalid_argument>(
         call_.op, "row ", row,
         " cannot be sampled: its logits hold NaN or nothing above -inf, or its settings are "
-        "outside "
-        "0 <= temperature < inf, 0 <= top_k, 0 <= top_p <= 1, 0 <= min_p <= 1");
+        "outside 0 <= temperature < inf, 0 <= top_k, 0 <= top_p <= 1, 0 <= min_p <= 1");
   }
 
   Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {

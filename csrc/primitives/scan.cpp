@@ -10,8 +10,14 @@ ScanJob scan_job(const Tensor* in, const Tensor& out, const ScanParams& params) 
   auto view = [&](const Tensor& tensor) {
     return tensor.broadcast_to(out.shape).with_last(params.axis);
   };
-  return {view(in[kX]), view(in[kCoefficients]), view(in[kInitial]), view(in[kResets]), view(out),
-          params.fold,  params.reverse,          params.inclusive};
+  return {.x = view(in[kX]),
+          .coefficients = view(in[kCoefficients]),
+          .initial = view(in[kInitial]),
+          .resets = view(in[kResets]),
+          .out = view(out),
+          .fold = params.fold,
+          .reverse = params.reverse,
+          .inclusive = params.inclusive};
 }
 
 namespace {
@@ -56,16 +62,19 @@ class Scan : public NodeWith<ScanParams> {
   Operands jvp_rule(const Operands& primals, const Operands& given) const override {
     Operands in = widened(primals), tangents = widened(given);
     auto follow = [&](const array& terms, const Maybe& coefficients) {
-      return scan(terms, coefficients, tangents[kInitial], in[kResets],
-                  linear(coefficients, params_.reverse, params_.inclusive), call_);
+      return scan({terms, coefficients, tangents[kInitial], in[kResets]},
+                  like_this(linear(coefficients)), call_);
     };
     if (params_.fold == Fold::sum) return {follow(*tangents[kX], {})};
     if (params_.fold == Fold::prod || params_.fold == Fold::affine) {
       int factor = params_.fold == Fold::prod ? kX : kCoefficients;
       array terms = unless(params_.fold == Fold::affine ? in[kResets] : Maybe(), *tangents[factor]);
-      array of_factors = paired_scan(
-          in, {terms, in[factor], tangents[kInitial], in[kResets]},
-          {exclusive(), linear(in[factor], params_.reverse, params_.inclusive), true}, call_);
+      array of_factors = paired_scan(scan_operands_at(in.data()),
+                                     {terms, in[factor], tangents[kInitial], in[kResets]},
+                                     {.inner = exclusive(params_.fold),
+                                      .outer = like_this(Fold::affine),
+                                      .scales_terms = true},
+                                     call_);
       if (params_.fold == Fold::prod) return {of_factors};
       tangents[kInitial].reset();
       return {mx::add(of_factors, follow(*tangents[kX], in[factor]), call_)};
@@ -81,7 +90,7 @@ class Scan : public NodeWith<ScanParams> {
   Arrays vmap_rule(const Operands& in) const override {
     ScanParams params = params_;
     ++params.axis;
-    return {scan(*in[kX], in[kCoefficients], in[kInitial], in[kResets], params, call_)};
+    return {scan(scan_operands_at(in.data()), params, call_)};
   }
 
  private:
@@ -117,22 +126,21 @@ class Scan : public NodeWith<ScanParams> {
       if (in[i]) in[i] = mx::conjugate(*in[i], call_);
     }
     const array& factors = *in[params_.fold == Fold::prod ? kX : kCoefficients];
-    Operands backwards = adjoint_operands(cotangent, factors, in[kResets]);
-    auto times_adjoint = [&](const Operands& inner, const ScanParams& params) {
-      return paired_scan(inner, backwards, {params, linear(factors, !params_.reverse, true)},
+    ScanOperands adjoints = adjoint_operands(cotangent, factors, in[kResets]);
+    auto times_adjoint = [&](const ScanOperands& inner, const ScanParams& params) {
+      return paired_scan(inner, adjoints, {.inner = params, .outer = backward(Fold::affine)},
                          call_);
     };
-    array of_factors = times_adjoint(in, exclusive());
+    array of_factors = times_adjoint(scan_operands_at(in.data()), exclusive(params_.fold));
     Maybe previous;
-    if (in[kInitial])
-      previous = times_adjoint({factors, {}, {}, {}}, {Fold::prod, params_.axis, params_.reverse});
+    if (in[kInitial]) previous = times_adjoint({factors}, forward(Fold::prod));
     if (params_.fold == Fold::prod) return {of_factors, {}, previous};
     return {adjoint(cotangent, factors, in[kResets]), unless(in[kResets], of_factors), previous};
   }
 
   // Where an entry becomes the running minimum or maximum.
   array takes_over(const Operands& in) const {
-    array before = scan(*in[kX], {}, in[kInitial], in[kResets], exclusive(), call_);
+    array before = scan(scan_operands_at(in.data()), exclusive(params_.fold), call_);
     return mx::logical_not(params_.fold == Fold::max ? mx::greater(before, *in[kX], call_)
                                                      : mx::less(before, *in[kX], call_),
                            call_);
@@ -140,8 +148,9 @@ class Scan : public NodeWith<ScanParams> {
 
   array extreme_tangent(const Operands& in, const Operands& tangents) const {
     array wins = takes_over(in);
-    return scan(select(wins, *tangents[kX], array(0, tangents[kX]->dtype()), call_), {},
-                tangents[kInitial], wins, linear({}, params_.reverse, true), call_);
+    array of_winners = select(wins, *tangents[kX], array(0, tangents[kX]->dtype()), call_);
+    return scan({.x = of_winners, .initial = tangents[kInitial], .resets = wins},
+                forward(Fold::sum), call_);
   }
 
   // y = top + log(sum), where top is the running maximum and sum[t] = decay[t] * sum[t-1] +
@@ -170,13 +179,10 @@ class Scan : public NodeWith<ScanParams> {
       initial_top = top_of(initial);
       initial_weight = ratio(initial, *initial_top);
     }
-    auto tops = [&](bool inclusive) {
-      return scan(top_of(x), {}, initial_top, in[kResets],
-                  {Fold::max, params_.axis, params_.reverse, inclusive}, call_);
-    };
-    array top = tops(true), weights = ratio(x, top), decays = ratio(tops(false), top);
-    array sums = scan(weights, decays, initial_weight, in[kResets],
-                      linear(decays, params_.reverse, true), call_);
+    ScanOperands tops = {.x = top_of(x), .initial = initial_top, .resets = in[kResets]};
+    array top = scan(tops, forward(Fold::max), call_), weights = ratio(x, top);
+    array decays = ratio(scan(tops, exclusive(Fold::max), call_), top);
+    array sums = scan({weights, decays, initial_weight, in[kResets]}, forward(Fold::affine), call_);
     return {weights, decays, sums, initial_weight};
   }
 
@@ -194,14 +200,14 @@ class Scan : public NodeWith<ScanParams> {
   array logaddexp_tangent(const Operands& in, const Operands& tangents) const {
     auto [weights, decays, sums, initial] = running_softmax(in);
     if (initial) initial = mx::multiply(*initial, *tangents[kInitial], call_);
-    array moved = scan(mx::multiply(weights, *tangents[kX], call_), decays, initial, in[kResets],
-                       linear(decays, params_.reverse, true), call_);
+    array moved = scan({mx::multiply(weights, *tangents[kX], call_), decays, initial, in[kResets]},
+                       forward(Fold::affine), call_);
     return mx::divide(moved, sums, call_);
   }
 
   // The scan that carries cotangents back through steps with these coefficients and resets.
-  Operands adjoint_operands(const array& cotangent, const Maybe& coefficients,
-                            const Maybe& resets) const {
+  ScanOperands adjoint_operands(const array& cotangent, const Maybe& coefficients,
+                                const Maybe& resets) const {
     auto of_next_step = [&](const Maybe& value) -> Maybe {
       if (!value) return value;
       // The last step has no next one, and an infinity in its place would give NaN. But a value
@@ -209,18 +215,29 @@ class Scan : public NodeWith<ScanParams> {
       bool may_broadcast = value->shape(params_.axis) == 1 || is_tracing_shapeless();
       return next(*value, may_broadcast ? Mode::clip : Mode::fill);
     };
-    return {cotangent, of_next_step(coefficients), {}, of_next_step(resets)};
+    return {
+        .x = cotangent, .coefficients = of_next_step(coefficients), .resets = of_next_step(resets)};
   }
   array adjoint(const array& cotangent, const Maybe& coefficients, const Maybe& resets) const {
-    Operands in = adjoint_operands(cotangent, coefficients, resets);
-    return scan(cotangent, in[kCoefficients], {}, in[kResets],
-                linear(coefficients, !params_.reverse, true), call_);
+    return scan(adjoint_operands(cotangent, coefficients, resets), backward(linear(coefficients)),
+                call_);
   }
 
-  ScanParams linear(const Maybe& coefficients, bool reverse, bool inclusive) const {
-    return {coefficients ? Fold::affine : Fold::sum, params_.axis, reverse, inclusive};
+  static Fold linear(const Maybe& coefficients) { return coefficients ? Fold::affine : Fold::sum; }
+
+  // Other scans of this one's axis. Forward is in its direction.
+  ScanParams forward(Fold fold) const {
+    return {.fold = fold, .axis = params_.axis, .reverse = params_.reverse};
   }
-  ScanParams exclusive() const { return {params_.fold, params_.axis, params_.reverse, false}; }
+  ScanParams backward(Fold fold) const {
+    return {.fold = fold, .axis = params_.axis, .reverse = !params_.reverse};
+  }
+  ScanParams exclusive(Fold fold) const {
+    return {.fold = fold, .axis = params_.axis, .reverse = params_.reverse, .inclusive = false};
+  }
+  ScanParams like_this(Fold fold) const {
+    return params_.inclusive ? forward(fold) : exclusive(fold);
+  }
 
   Operands widened(Operands operands) const {
     for (int i : {kX, kCoefficients, kInitial}) operands[i] = widen(operands[i], call_);
@@ -241,16 +258,15 @@ class Scan : public NodeWith<ScanParams> {
   array first(const array& value) const {
     array index({params_.reverse ? -1 : 0}, mx::Shape(value.ndim(), 1));
     return gather(value, {index},
-                  {IndexMap::along(int(value.ndim()), params_.axis), {Mode::fill, true}}, call_);
+                  {IndexMap::along(int(value.ndim()), params_.axis), kDropUnlessFromEnd}, call_);
   }
 };
 
 }  // namespace
 
-array scan(const array& x, const Maybe& coefficients, const Maybe& initial, const Maybe& resets,
-           const ScanParams& params, const Call& call) {
-  mx::Dtype dtype = x.dtype() == mx::bool_ && params.fold == Fold::sum ? mx::int32 : x.dtype();
-  return make<Scan>(params, {x, coefficients, initial, resets}, {dtype}, call)[0];
+array scan(const ScanOperands& in, const ScanParams& params, const Call& call) {
+  return make<Scan>(params, {in.x, in.coefficients, in.initial, in.resets},
+                    {folded_dtype(params.fold, in.x.dtype())}, call)[0];
 }
 
 }  // namespace mi

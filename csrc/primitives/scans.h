@@ -5,12 +5,16 @@
 
 namespace mi {
 
-// In the order of `scan`'s arguments.
+// In the order of ScanOperands.
 namespace scan_operands {
 enum { kX, kCoefficients, kInitial, kResets, kPerScan };
 }
 
-// `in` points to a scan's operands.
+// In these two, `in` points to a scan's operands.
+inline ScanOperands scan_operands_at(const Maybe* in) {
+  using namespace scan_operands;
+  return {*in[kX], in[kCoefficients], in[kInitial], in[kResets]};
+}
 ScanJob scan_job(const Tensor* in, const Tensor& out, const ScanParams& params);
 
 }  // namespace mi

@@ -55,12 +55,13 @@ class Scatter : public IndexingNode<ScatterParams> {
     // A sum of booleans is their maximum.
     Fold fold = params_.fold == Fold::sum && out[0].type == Type::bool_ ? Fold::max : params_.fold;
     return ScatterJob{
-        layout(out[0], in).indexing(in[kUpdates].broadcast_to(update_shape(in)), params_.bounds),
-        in_place ? Tensor{} : in[kArray].broadcast_to(out[0].shape),
-        out[0],
-        fold,
-        params_.include_self,
-        params_.unique};
+        .at = layout(out[0], in)
+                  .indexing(in[kUpdates].broadcast_to(update_shape(in)), params_.bounds),
+        .base = in_place ? Tensor{} : in[kArray].broadcast_to(out[0].shape),
+        .out = out[0],
+        .fold = fold,
+        .include_self = params_.include_self,
+        .unique = params_.unique};
   }
 
   Operands vjp_rule(const Operands& in, const Arrays& cotangents,
@@ -82,12 +83,12 @@ class Scatter : public IndexingNode<ScatterParams> {
 
   Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
     if (params_.fold == Fold::assign || params_.fold == Fold::sum) {
-      return {into(*tangents[kArray], *tangents[kUpdates], params_.fold, params_.include_self, in)};
+      return {into(*tangents[kArray], *tangents[kUpdates], params_.fold, in)};
     }
     auto [array_slope, update_slope] =
-        slopes(in, into(*in[kArray], *in[kUpdates], params_.fold, params_.include_self, in));
+        slopes(in, into(*in[kArray], *in[kUpdates], params_.fold, in));
     return {into(times(*tangents[kArray], array_slope), times(*tangents[kUpdates], update_slope),
-                 Fold::sum, params_.include_self, in)};
+                 Fold::sum, in)};
   }
 
   Arrays vmap_rule(const Operands& in) const override {
@@ -98,11 +99,12 @@ class Scatter : public IndexingNode<ScatterParams> {
   }
 
  private:
-  array into(const array& base, const array& updates, Fold fold, bool include_self,
-             const Operands& in) const {
+  // Another scatter at the same indices, with this one's `include_self`. An assignment ignores
+  // that.
+  array into(const array& base, const array& updates, Fold fold, const Operands& in) const {
     ScatterParams params = params_;
     params.fold = fold;
-    params.include_self = include_self;
+    if (fold == Fold::assign) params.include_self = true;
     return scatter(base, indices_of(in), updates, params, call_);
   }
 
@@ -113,7 +115,7 @@ class Scatter : public IndexingNode<ScatterParams> {
   }
 
   array without_touched(const array& slots, const Operands& in) const {
-    return into(slots, array(0, slots.dtype()), Fold::assign, true, in);
+    return into(slots, array(0, slots.dtype()), Fold::assign, in);
   }
 
   array times(const array& value, const array& slope) const {
@@ -135,7 +137,7 @@ class Scatter : public IndexingNode<ScatterParams> {
     array numbers = iota(updates, dims_below(map.rank) & ~map.array_dims, 1, call_);
     array table =
         spread_like(array(0, numbers.dtype()), iota(slots, varying_axes, 0, call_), call_);
-    array last = gather(into(table, numbers, Fold::assign, true, in), indices_of(in),
+    array last = gather(into(table, numbers, Fold::assign, in), indices_of(in),
                         {map, params_.bounds}, call_);
     return mx::equal(last, numbers, call_);
   }
@@ -152,7 +154,7 @@ class Scatter : public IndexingNode<ScatterParams> {
     };
     array a_ties = ties_with(*in[kArray], best);
     array update_ties = ties_with(*in[kUpdates], at_updates(best, in));
-    array ties = into(a_ties, update_ties, Fold::sum, params_.include_self, in);
+    array ties = into(a_ties, update_ties, Fold::sum, in);
     array share = mx::divide(one, select(ties, ties, one, call_), call_);
     return {mx::multiply(a_ties, share, call_),
             mx::multiply(update_ties, at_updates(share, in), call_)};
@@ -178,17 +180,17 @@ class Scatter : public IndexingNode<ScatterParams> {
       return gather(values, {order}, {flat, kDrop}, call_);
     };
     array in_order = by_slot(factors);
-    array others =
-        paired_scan({in_order, {}, {}, is_first},
-                    {select(is_last, by_slot(old_values), zero, call_),
-                     shifted(in_order, 0, 1, Mode::clip, call_),
-                     {},
-                     is_last},
-                    {{Fold::prod, 0, false, false}, {Fold::affine, 0, true, true}}, call_);
+    array others = paired_scan({.x = in_order, .resets = is_first},
+                               {.x = select(is_last, by_slot(old_values), zero, call_),
+                                .coefficients = shifted(in_order, 0, 1, Mode::clip, call_),
+                                .resets = is_last},
+                               {.inner = {.fold = Fold::prod, .axis = 0, .inclusive = false},
+                                .outer = {.fold = Fold::affine, .axis = 0, .reverse = true}},
+                               call_);
 
-    ScatterParams unsort{flat, kDrop, Fold::assign, true, true};
+    ScatterParams unsort{.map = flat, .bounds = kDrop, .fold = Fold::assign, .unique = true};
     array ones = spread_like(one, a, call_);
-    return {params_.include_self ? into(ones, factors, Fold::prod, true, in) : ones,
+    return {params_.include_self ? into(ones, factors, Fold::prod, in) : ones,
             scatter(zeros_like(factors, call_), {order}, others, unsort, call_)};
   }
 };

@@ -6,6 +6,10 @@ namespace {
 
 enum Operand { kData, kOffsets, kRows, kWeights, kMask, kInitial };
 
+SegmentOperands named(const Operands& in) {
+  return {*in[kData], *in[kOffsets], in[kRows], in[kWeights], in[kMask], in[kInitial]};
+}
+
 class SegmentReduce : public NodeWith<SegmentParams> {
  public:
   using NodeWith::NodeWith;
@@ -51,16 +55,16 @@ class SegmentReduce : public NodeWith<SegmentParams> {
       return IndexLayout::place(tensor, dims_of(tensor.rank(), out[0].rank()), shape)
           .with_last(params_.axis);
     };
-    return SegmentJob{view(in[kData], in[kData].shape[params_.axis]),
-                      view(in[kOffsets], in[kOffsets].length()),
-                      view(in[kRows], entries(in)),
-                      view(in[kWeights], entries(in)),
-                      view(in[kMask], entries(in)),
-                      in[kInitial].broadcast_to(out[0].shape).with_last(params_.axis),
-                      out[0].with_last(params_.axis),
-                      params_.fold,
-                      params_.mean,
-                      params_.bounds};
+    return SegmentJob{.data = view(in[kData], in[kData].shape[params_.axis]),
+                      .offsets = view(in[kOffsets], in[kOffsets].length()),
+                      .rows = view(in[kRows], entries(in)),
+                      .weights = view(in[kWeights], entries(in)),
+                      .mask = view(in[kMask], entries(in)),
+                      .initial = in[kInitial].broadcast_to(out[0].shape).with_last(params_.axis),
+                      .out = out[0].with_last(params_.axis),
+                      .fold = params_.fold,
+                      .mean = params_.mean,
+                      .bounds = params_.bounds};
   }
 
   std::vector<int> suspects() const override {
@@ -94,8 +98,7 @@ class SegmentReduce : public NodeWith<SegmentParams> {
   Arrays vmap_rule(const Operands& in) const override {
     SegmentParams params = params_;
     ++params.axis, ++params.batch_dims;
-    return {segment_reduce(*in[kData], *in[kOffsets], in[kRows], in[kWeights], in[kMask],
-                           in[kInitial], params, call_)};
+    return {segment_reduce(named(in), params, call_)};
   }
 
  private:
@@ -112,7 +115,7 @@ class SegmentReduce : public NodeWith<SegmentParams> {
   // Each entry's segment. It is out of bounds where the entry takes no part.
   array entry_segments(const Operands& in) const {
     const array& data = *in[kData];
-    SegmentIdsParams count{0, in[kRows] ? params_.batch_dims : params_.axis};
+    SegmentIdsParams count{.axis = in[kRows] ? params_.batch_dims : params_.axis};
     array ids = aligned(segment_ids(*in[kOffsets], in[kRows].value_or(data), count, call_), data);
     if (in[kMask]) ids = select(aligned(*in[kMask], data), ids, array(-1), call_);
     if (!in[kRows]) return ids;
@@ -128,9 +131,9 @@ class SegmentReduce : public NodeWith<SegmentParams> {
 
   // How many entries take part in each segment.
   array sizes(const Operands& in, const array& ids, mx::Dtype dtype) const {
-    array counts =
-        segment_reduce(mx::greater_equal(ids, array(0), call_), *in[kOffsets], {}, {}, {}, {},
-                       {Fold::sum, params_.axis, false, kDrop, params_.batch_dims}, call_);
+    array counts = segment_reduce(
+        {mx::greater_equal(ids, array(0), call_), *in[kOffsets]},
+        {.fold = Fold::sum, .axis = params_.axis, .batch_dims = params_.batch_dims}, call_);
     return mx::astype(counts, dtype, call_);
   }
 
@@ -140,13 +143,14 @@ class SegmentReduce : public NodeWith<SegmentParams> {
     array zero(0, values.dtype()), one(1, values.dtype());
     array initial = mx::astype(in[kInitial].value_or(zero), values.dtype(), call_);
     // Only its shape is used. Differentiating it would come back here for ever.
-    Operands fixed = without_gradients(in, call_);
-    array fused = segment_reduce(*fixed[kData], *fixed[kOffsets], fixed[kRows], fixed[kWeights],
-                                 fixed[kMask], fixed[kInitial], params_, call_);
+    array fused = segment_reduce(named(without_gradients(in, call_)), params_, call_);
     int rank = int(values.ndim());
     array result = scatter(spread_like(initial, fused, call_), {ids}, values,
-                           {IndexMap::along(rank, params_.axis), kDrop, params_.fold,
-                            in[kInitial] && !params_.mean, false, dims_below(rank)},
+                           {.map = IndexMap::along(rank, params_.axis),
+                            .bounds = kDrop,
+                            .fold = params_.fold,
+                            .include_self = in[kInitial] && !params_.mean,
+                            .growing = dims_below(rank)},
                            call_);
     if (!params_.mean) return result;
     array count = sizes(in, ids, values.dtype());
@@ -198,8 +202,10 @@ class SegmentReduce : public NodeWith<SegmentParams> {
       auto regroup = [&](const array& side) {
         return gather(mx::flatten(side, call_), {groups[0]}, {IndexMap::along(1, 0), kDrop}, call_);
       };
-      gradients[kData] = segment_reduce(per_segment, groups[1], regroup(ids),
-                                        weights ? Maybe(regroup(*weights)) : weights, {}, {},
+      gradients[kData] = segment_reduce({.data = per_segment,
+                                         .offsets = groups[1],
+                                         .rows = regroup(ids),
+                                         .weights = weights ? Maybe(regroup(*weights)) : weights},
                                         {Fold::sum, params_.axis}, call_);
     }
     return gradients;
@@ -208,13 +214,10 @@ class SegmentReduce : public NodeWith<SegmentParams> {
 
 }  // namespace
 
-array segment_reduce(const array& data, const array& offsets, const Maybe& rows,
-                     const Maybe& weights, const Maybe& mask, const Maybe& initial,
-                     const SegmentParams& params, const Call& call) {
-  mx::Dtype dtype =
-      data.dtype() == mx::bool_ && params.fold == Fold::sum ? mx::int32 : data.dtype();
-  return make<SegmentReduce>(params, {data, offsets, rows, weights, mask, initial}, {dtype},
-                             call)[0];
+array segment_reduce(const SegmentOperands& in, const SegmentParams& params, const Call& call) {
+  return make<SegmentReduce>(params,
+                             {in.data, in.offsets, in.rows, in.weights, in.mask, in.initial},
+                             {folded_dtype(params.fold, in.data.dtype())}, call)[0];
 }
 
 }  // namespace mi

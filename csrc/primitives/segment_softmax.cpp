@@ -56,10 +56,11 @@ class SegmentSoftmax : public NodeWith<int> {
     const array& offsets = *in[kOffsets];
     int batch_dims = int(offsets.ndim()) - 1;
     array y = widen(result, call_), v = widen(vector, call_);
-    array sums = segment_reduce(mx::multiply(y, v, call_), offsets, {}, {}, {}, {},
-                                {Fold::sum, params_, false, kDrop, batch_dims}, call_);
-    array ids =
-        along_entries(segment_ids(offsets, y, {0, params_}, call_), y, params_, batch_dims, call_);
+    array sums =
+        segment_reduce({mx::multiply(y, v, call_), offsets},
+                       {.fold = Fold::sum, .axis = params_, .batch_dims = batch_dims}, call_);
+    array ids = along_entries(segment_ids(offsets, y, {.axis = params_}, call_), y, params_,
+                              batch_dims, call_);
     array expected = gather(sums, {ids}, {IndexMap::along(int(y.ndim()), params_), kDrop}, call_);
     return mx::multiply(y, mx::subtract(v, expected, call_), call_);
   }

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_indexing as mi
-from mlx_indexing._arguments import Reduce
+from mlx_indexing._types import Reduce
 
 from .case import Data, Draw, Job, at, cases
 from .libraries import jnp, lax, torch

@@ -1,19 +1,19 @@
-"""Drop-in replacements for mlx-lm's `make_sampler` and `make_logits_processors`."""
+"""A drop-in replacement for mlx-lm's `make_sampler`."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import RAISE, ArrayLike, as_int
+from mlx_indexing._arguments import STRICT
 from mlx_indexing._conversion import as_array, as_indices
-from mlx_indexing._index_maps import slices_map
 from mlx_indexing._native import ext
-from mlx_indexing.masks import masked_fill
-from mlx_indexing.sampling import apply_penalties, filter_logits, sample
-from mlx_indexing.scatter import scatter
+from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops.masks import masked_fill
+from mlx_indexing.ops.sampling import filter_logits, sample
+from mlx_indexing.ops.scatter import scatter
 
 
 def _exclude_top_choices(
@@ -25,7 +25,7 @@ def _exclude_top_choices(
     excluded = (probabilities > above.min(axis=-1, keepdims=True)) & mx.expand_dims(applies, -1)
     op = "xtc_special_tokens"
     excluded = scatter(
-        op, excluded, [spared], False, slices_map(op, logits, spared, -1), (RAISE, False), None
+        op, excluded, [spared], False, slices_map(op, logits, spared, -1), STRICT, None
     )
     return masked_fill(logits, excluded, -math.inf)
 
@@ -43,7 +43,17 @@ def make_sampler(
 ) -> Callable[[mx.array], mx.array]:
     """A `sampler=` for `mlx_lm.generate`. Every row draws independently, XTC included.
 
-    With a `seed` the sampler has its own random stream; without, it follows `mx.random.seed`.
+    Args:
+        temp: The temperature. 0 takes the likeliest token.
+        top_p, min_p, min_tokens_to_keep, top_k: As in `sample`, but a `top_p` of 0 keeps every
+            token.
+        xtc_probability: The chance that a row loses its top choices (XTC).
+        xtc_threshold: Of the tokens likelier than this, only the least likely then stays.
+        xtc_special_tokens: Tokens that XTC never removes.
+        seed: Gives the sampler its own random stream. None follows `mx.random.seed`.
+
+    Returns:
+        A function from logits of shape `[..., vocabulary]` to uint32 tokens of shape `[...]`.
 
     >>> mi.make_sampler(temp=0.7, top_k=1)(mx.array([[0.0, 2.0, 1.0]])).tolist()
     [1]
@@ -96,63 +106,3 @@ def make_sampler(
         return sample(logits, temperature=temp, top_k=top_k, key=key)
 
     return sampler
-
-
-def _add_bias(ids: mx.array, biases: mx.array, _: ArrayLike, logits: mx.array) -> mx.array:
-    op = "logit_bias"
-    logits = as_array(op, logits).astype(mx.float32)
-    return scatter(
-        op, logits, [ids], biases, slices_map(op, logits, ids, -1), (RAISE, False), None, "sum"
-    )
-
-
-def _penalize(
-    kind: str, penalty: float, context: int, tokens: ArrayLike, logits: mx.array
-) -> mx.array:
-    history = as_indices("apply_penalties", tokens, "tokens", any_empty=True)
-    if history.ndim and 0 < context < history.shape[-1]:
-        history = history[..., -context:]
-    return apply_penalties(logits, history, stream=None, **{kind: penalty})
-
-
-def make_logits_processors(
-    logit_bias: Mapping[int, float] | None = None,
-    repetition_penalty: float | None = None,
-    repetition_context_size: int | None = 20,
-    presence_penalty: float | None = None,
-    presence_context_size: int | None = 20,
-    frequency_penalty: float | None = None,
-    frequency_context_size: int | None = 20,
-) -> list[Callable[[mx.array, mx.array], mx.array]]:
-    """`logits_processors=` for `mlx_lm.generate`. Each returns new float32 logits.
-
-    A context size of None, 0 or -1 stands for the whole history.
-
-    >>> (bias,) = mi.make_logits_processors(logit_bias={2: 5.0})
-    >>> bias(mx.array([0]), mx.zeros((1, 3))).tolist()
-    [[0.0, 0.0, 5.0]]
-    """
-    op = "make_logits_processors"
-    if repetition_penalty is not None and not repetition_penalty >= 0:
-        raise ValueError(
-            f"[{op}] repetition_penalty cannot be negative, but is {repetition_penalty}"
-        )
-    processors: list[Callable[[mx.array, mx.array], mx.array]] = []
-    if logit_bias:
-        ids = as_indices(op, list(logit_bias), "the keys of logit_bias")
-        processors.append(
-            functools.partial(_add_bias, ids, as_array(op, list(logit_bias.values()), mx.float32))
-        )
-    for kind, penalty, context in (
-        ("repetition", repetition_penalty, repetition_context_size),
-        ("presence", presence_penalty, presence_context_size),
-        ("frequency", frequency_penalty, frequency_context_size),
-    ):
-        if not penalty:
-            continue
-        name = f"{kind}_context_size"
-        size = 0 if context is None else as_int(op, name, context)
-        if size < -1:
-            raise ValueError(f"[{op}] {name} must be -1 or more, but is {size}")
-        processors.append(functools.partial(_penalize, kind, penalty, size))
-    return processors

@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 import mlx.core as mx
 
 import mlx_indexing as mi
-from mlx_indexing._arguments import Mode, Stream, as_int, axis_of, bounds_of, may_change_shape
+from mlx_indexing._arguments import as_int, axis_of, bounds_of
 from mlx_indexing._conversion import as_array
-from mlx_indexing._index_maps import TooManyAxesError
 from mlx_indexing._native import ext
-from mlx_indexing.indexing import read, write
+from mlx_indexing._tracing import may_change_shape
+from mlx_indexing._types import Mode, Stream
+from mlx_indexing.ops._index_maps import TooManyAxesError
+from mlx_indexing.ops._keys import Rules
+from mlx_indexing.ops.indexing import read, write
 
 Function = Callable[..., Any]
 
@@ -78,7 +81,7 @@ def _flipped(op: str, a: mx.array, axis: int) -> mx.array:
     if not may_change_shape(a):
         return mx.flip(a, axis)
     # MLX's slices cannot be compiled without shapes.
-    return mi.take(a, -1 - mx.flatten(ext.iota(op, a, 1 << axis, None)), axis)
+    return mi.take(a, -1 - mx.flatten(ext.iota(op, a, dims=1 << axis, stream=None)), axis)
 
 
 def _topk(a: Any, k: int, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
@@ -147,11 +150,11 @@ def _assigned(values: Any, dtype: mx.Dtype) -> mx.array:
 
 def subscripts(mode: Mode) -> tuple[Function, Function]:
     """`a[key]` and `a[key] = values`, for keys that hold arrays."""
-    bounds = bounds_of("patch", mode, True)
+    bounds = bounds_of("patch", mode, wrap_negative=True)
 
     def getitem(a: mx.array, key: Any) -> mx.array:
         try:
-            return _checked_if_empty(a, read(a, key, bounds, like_mlx=True))
+            return _checked_if_empty(a, read(a, key, bounds, rules=Rules.MLX_READ))
         except TooManyAxesError:
             return stock_getitem(a, key)
         except REFUSALS as error:
@@ -161,7 +164,8 @@ def subscripts(mode: Mode) -> tuple[Function, Function]:
         if not isinstance(values, mx.array):
             values = _assigned(values, a.dtype)
         try:
-            result = _checked_if_empty(a, write(a, key, values, mode, True, like_mlx=True))
+            written = write(a, key, values, mode, wrap_negative=True, rules=Rules.MLX_WRITE)
+            result = _checked_if_empty(a, written)
         except TooManyAxesError:
             return stock_setitem(a, key, values)
         except REFUSALS as error:

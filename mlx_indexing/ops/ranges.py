@@ -8,24 +8,18 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import (
-    DROP,
-    INEXACT,
-    MAX_SIZE,
-    SUM,
-    ArrayLike,
-    Stream,
-    as_size,
-    axis_of,
-    concrete,
-    may_change_shape,
-)
+from mlx_indexing._arguments import DROP, as_size, axis_of
 from mlx_indexing._conversion import as_array, as_indices
-from mlx_indexing._index_maps import slices_map
+from mlx_indexing._ext import Fold
 from mlx_indexing._native import ext
-from mlx_indexing.gather import gather, take_slices
+from mlx_indexing._tracing import concrete, may_change_shape
+from mlx_indexing._types import INEXACT, MAX_SIZE, ArrayLike, Stream
+from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops.gather import gather, take_slices
 
 _WORD = 2**64
+# Up to this length, a list is quicker to make than a broadcast is to evaluate.
+_LONGEST_LIST = 64
 _NUMPY_FLOATS: dict[mx.Dtype, Any] = {
     mx.float16: np.float16,
     mx.float32: np.float32,
@@ -77,6 +71,16 @@ def arange(
 
     Element `i` is `start + i * (dtype(start + step) - dtype(start))`, so errors do not add up.
 
+    Args:
+        start: The first number, by default 0.
+        stop: The end, which is left out.
+        step: The distance between numbers, by default 1.
+        dtype: By default float32 if an argument is a float, and otherwise int32, or int64 where
+            needed.
+
+    Returns:
+        A 1-D array of `ceil((stop - start) / step)` numbers.
+
     >>> mi.arange(1, 2, 0.25).tolist()
     [1.0, 1.25, 1.5, 1.75]
     """
@@ -101,7 +105,7 @@ def arange(
         words = struct.unpack("2Q", struct.pack("2d", origin, _rounded(second, dtype) - origin))
     else:
         words = int(first) % _WORD, (int(second) - int(first)) % _WORD
-    return ext.arange("arange", words[0], words[1], length, dtype, stream)
+    return ext.arange("arange", words[0], words[1], length, dtype, stream=stream)
 
 
 def _stretched(a: mx.array, axis: int, times: int, stream: Stream) -> mx.array:
@@ -111,7 +115,7 @@ def _stretched(a: mx.array, axis: int, times: int, stream: Stream) -> mx.array:
     def stretch(x: mx.array) -> mx.array:
         return mx.broadcast_to(x, shape, stream=stream)
 
-    def pull_back(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
+    def vjp_in_float32(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
         wide = cotangent.astype(mx.float32, stream=stream)
         return mx.sum(wide, axis, keepdims=True, stream=stream).astype(a.dtype, stream=stream)
 
@@ -119,7 +123,7 @@ def _stretched(a: mx.array, axis: int, times: int, stream: Stream) -> mx.array:
         return stretch(a)
     # On a GPU, the derivative of MLX's broadcast would sum in half precision.
     function = mx.custom_function(stretch)
-    function.vjp(pull_back)
+    function.vjp(vjp_in_float32)
     return cast(mx.array, function(a))
 
 
@@ -132,10 +136,20 @@ def repeat(
     fill_value: ArrayLike = 0,
     stream: Stream = None,
 ) -> mx.array:
-    """Each slice along `axis`, or each element, `repeats` times: one count, or one for each.
+    """Each slice along `axis`, or each element, `repeats` times.
 
-    `size` fixes the length, by truncating or by padding with `fill_value`, and keeps the op lazy.
     One count along an axis of size 1 gives a view.
+
+    Args:
+        a: The input.
+        repeats: One count, or one for each entry along `axis`.
+        axis: The axis to repeat along. None repeats the elements of the flattened array.
+        size: The result's length, by truncating or padding. Without it an array of counts is
+            evaluated at once, which `compile` and `vmap` cannot do.
+        fill_value: What pads the result.
+
+    Returns:
+        An array of the shape of `a` but longer along `axis`, or 1-D if `axis` is None.
 
     >>> mi.repeat(mx.array([1, 2, 3]), [2, 0, 1]).tolist()
     [1, 1, 3]
@@ -148,10 +162,9 @@ def repeat(
         as_size(op, "the result's size", times * a.shape[axis])
         if (times == 1 or a.shape[axis] == 1) and not may_change_shape(a):
             return _stretched(a, axis, times, stream)
-        # A short list is quicker to make than a broadcast is to evaluate.
         zeros = (
             mx.array([0] * times)
-            if 0 < times <= 64
+            if 0 < times <= _LONGEST_LIST
             else mx.broadcast_to(mx.array(0), (times,), stream=stream)
         )
         copies = take_slices(
@@ -172,11 +185,11 @@ def repeat(
         if counts.itemsize == 8:
             # No result is longer, and the sum cannot overflow.
             counts = mx.minimum(counts, MAX_SIZE + 1)
-        entries = mx.flatten(ext.iota(op, a, 1 << axis, None))
+        entries = mx.flatten(ext.iota(op, a, dims=1 << axis, stream=None))
         counts = mx.broadcast_arrays(mx.stop_gradient(counts).astype(mx.int64), entries)[0]
         padded = mx.concatenate([mx.array([0], mx.int64), counts])
-        offsets = ext.scan(op, padded, None, None, None, SUM, 0, False, True, None)
+        offsets = ext.scan(op, padded, Fold.SUM, axis=0, stream=None)
         if size is None:
             size = as_size(op, "the result's size", concrete(op, "size", offsets[-1]))
-        ids = ext.segment_ids(op, offsets, as_size(op, "size", size), None)
+        ids = ext.segment_ids(op, offsets, entries=as_size(op, "size", size), stream=None)
         return gather(op, a, [ids], slices_map(op, a, ids, axis), DROP, fill_value, None)

@@ -6,33 +6,14 @@ into the array and kept from falling.
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import (
-    DROP,
-    FILL,
-    INEXACT,
-    MAX,
-    RAISE,
-    SUM,
-    ArrayLike,
-    Bounds,
-    Mode,
-    Reduce,
-    Stream,
-    along,
-    as_size,
-    axis_of,
-    bounds_of,
-    check_broadcasts,
-    fold_of,
-    mean_of,
-    spread,
-    widened,
-    with_rank,
-)
+from mlx_indexing._arguments import DROP, as_size, axis_of, bounds_of, check_broadcasts, fold_of
+from mlx_indexing._composition import along, mean_of, spread, widened, with_rank
 from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, check_whole, kind_of
-from mlx_indexing._index_maps import slices_map
+from mlx_indexing._ext import Bounds, BoundsMode, Fold
 from mlx_indexing._native import ext
-from mlx_indexing.gather import gather
+from mlx_indexing._types import INEXACT, ArrayLike, Mode, Reduce, Stream
+from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops.gather import gather
 
 
 def _offsets(
@@ -41,13 +22,13 @@ def _offsets(
     offsets = as_vector(op, "offsets", offsets)
     if offsets.size == 0:
         raise ValueError(f"[{op}] needs one more offset than there are segments, but got none")
-    if bounds_of(op, mode, False)[0] == RAISE:
+    if bounds_of(op, mode, wrap_negative=False).mode is BoundsMode.RAISE:
         return offsets
     wide = offsets.astype(widened(offsets.dtype), stream=stream)
     # The limit is computed from the entries, so that it follows their shape under compilation.
-    ones = spread(1, wide.dtype, ext.iota(op, entries, 1 << axis, stream), stream)
+    ones = spread(1, wide.dtype, ext.iota(op, entries, dims=1 << axis, stream=stream), stream)
     inside = mx.clip(wide, 0, mx.sum(ones, stream=stream), stream=stream)
-    return ext.scan(op, inside, None, None, None, MAX, 0, False, True, stream)
+    return ext.scan(op, inside, Fold.MAX, axis=0, stream=stream)
 
 
 def _reduce(
@@ -73,12 +54,32 @@ def _reduce(
         check_broadcasts(op, "initial", seed.shape, shape)
     if not mean or dtype in INEXACT:
         return ext.segment_reduce(
-            op, data, offsets, rows, weights, mask, seed, fold, axis, mean, bounds, stream
+            op,
+            data,
+            offsets,
+            fold,
+            axis=axis,
+            bounds=bounds,
+            rows=rows,
+            weights=weights,
+            mask=mask,
+            initial=seed,
+            mean=mean,
+            stream=stream,
         )
 
     def total(values: mx.array, factors: mx.array | None) -> mx.array:
         return ext.segment_reduce(
-            op, values, offsets, rows, factors, mask, None, SUM, axis, False, bounds, stream
+            op,
+            values,
+            offsets,
+            Fold.SUM,
+            axis=axis,
+            bounds=bounds,
+            rows=rows,
+            weights=factors,
+            mask=mask,
+            stream=stream,
         )
 
     wide = widened(dtype)
@@ -87,7 +88,7 @@ def _reduce(
         cast(op, data, wide, stream), None if weights is None else cast(op, weights, wide, stream)
     )
     means = mean_of(sums, count, dtype, stream)
-    return means if seed is None else ext.select(op, count, means, seed, stream)
+    return means if seed is None else ext.select(op, count, means, seed, stream=stream)
 
 
 def segment_reduce(
@@ -101,11 +102,20 @@ def segment_reduce(
     mode: Mode = "raise",
     stream: Stream = None,
 ) -> mx.array:
-    """Each segment's "sum", "prod", "min", "max" or "mean" (floored for integers) along `axis`.
+    """Folds each segment `data[offsets[i]:offsets[i + 1]]` into one entry.
 
-    Entries whose `mask` is false are skipped; it is 1-D along the axis, or broadcasts to `data`.
-    `initial` seeds every fold but a mean's, and is what an empty segment gives. Without it, an
-    empty segment gives the identity, or 0 for a mean.
+    Args:
+        data: The entries, along `axis`.
+        offsets: `n + 1` integers that never fall, for `n` segments.
+        reduce: "sum", "prod", "min", "max" or "mean", which is floored for integers.
+        axis: The axis that the segments divide.
+        mask: False where an entry is skipped. It is 1-D along `axis`, or broadcasts to `data`.
+        initial: Seeds every fold but a mean's, and is what an empty segment gives. It broadcasts to
+            the result. Without it, an empty segment gives the identity, or 0 for a mean.
+        mode: "raise" refuses offsets that fall or leave the array. The other modes clamp them.
+
+    Returns:
+        An array of the shape of `data`, but with size `n` along `axis`.
 
     >>> mi.segment_reduce([1, 2, 3, 4], [0, 3, 3, 4]).tolist()
     [6, 0, 4]
@@ -137,9 +147,19 @@ def embedding_bag(
 ) -> mx.array:
     """`segment_reduce` of the rows `weights[i] * table[ids[i]]`, without ever storing those rows.
 
-    Negative ids are out of bounds. `mode="drop"` skips such an id, which then does not count in a
-    mean. Given a `fill_value`, it stands for a row of that value instead, and the rows are stored.
-    An empty bag gives 0, or 1 for "prod". Float weights on an integer table give floats.
+    Args:
+        table: An array of shape `[rows, ...]`.
+        ids: 1-D integers. Negative ones are out of bounds.
+        offsets: `n + 1` integers that never fall, and divide `ids` into `n` bags.
+        reduce: "sum", "prod", "min", "max" or "mean", which is floored for integers.
+        weights: A factor for each id. Float weights on an integer table give floats.
+        mode, wrap_negative: What an id out of bounds does, as in `take`. "drop" skips it, so that
+            it does not count in a mean.
+        fill_value: With "fill" or "drop", such an id stands for a row of this value instead. The
+            rows are then stored.
+
+    Returns:
+        An array of shape `[n, ...]`. An empty bag gives 0, or 1 for "prod".
 
     >>> mi.embedding_bag(mx.array([[1, 2], [3, 4]]), [0, 1, 1], [0, 2, 3]).tolist()
     [[4, 6], [3, 4]]
@@ -159,7 +179,7 @@ def embedding_bag(
         factors = cast(op, weights, table.dtype, stream)
     offsets = _offsets(op, offsets, ids, 0, mode, stream)
     rows: mx.array | None = ids
-    if bounds[0] == FILL and fill_value is not None:
+    if bounds.mode is BoundsMode.FILL and fill_value is not None:
         table = gather(op, table, [ids], slices_map(op, table, ids, 0), bounds, fill_value, stream)
         rows = None
     bags = _reduce(
@@ -169,13 +189,13 @@ def embedding_bag(
         return bags
     # The fold's identity is infinite, and would spoil every layer after this one.
     with mx.stream(stream or mx.default_device()):
-        if (rows is not None and bounds[0] == FILL) or ext.is_tracing_shapeless():
-            ones = spread(1, mx.int32, ext.iota(op, table, 1, None), None)
+        if (rows is not None and bounds.mode is BoundsMode.FILL) or ext.is_tracing_shapeless():
+            ones = spread(1, mx.int32, ext.iota(op, table, dims=1, stream=None), None)
             sizes = _reduce(op, ones, offsets, "sum", axis, None, rows=rows, bounds=bounds)
         else:
             # No id is skipped, so the offsets say which bags are empty.
             sizes = along(mx.diff(mx.stop_gradient(offsets)), axis, bags.ndim, None)
-    return ext.select(op, sizes, bags, mx.array(0, bags.dtype), stream)
+    return ext.select(op, sizes, bags, mx.array(0, bags.dtype), stream=stream)
 
 
 def segment_softmax(
@@ -188,6 +208,15 @@ def segment_softmax(
 ) -> mx.array:
     """The softmax within each segment along `axis`. An entry that is -inf or in no segment gives 0.
 
+    Args:
+        data: Real entries, along `axis`.
+        offsets: `n + 1` integers that never fall, for `n` segments.
+        axis: The axis that the segments divide.
+        mode: "raise" refuses offsets that fall or leave the array. The other modes clamp them.
+
+    Returns:
+        An array of the shape of `data`. Integers give float32.
+
     >>> [round(p, 3) for p in mi.segment_softmax([-60.0, -61.0, 5.0], [0, 2, 3]).tolist()]
     [0.731, 0.269, 1.0]
     """
@@ -198,7 +227,7 @@ def segment_softmax(
     axis = axis_of(op, axis, data)
     offsets = _offsets(op, offsets, data, axis, mode, stream)
     data = data if data.dtype in INEXACT else cast(op, data, mx.float32, stream)
-    return ext.segment_softmax(op, data, offsets, axis, stream)
+    return ext.segment_softmax(op, data, offsets, axis=axis, stream=stream)
 
 
 def group_by(
@@ -211,8 +240,16 @@ def group_by(
 ) -> tuple[mx.array, mx.array]:
     """`(order, offsets)`, where `order[offsets[g]:offsets[g + 1]]` are the places of the id `g`.
 
-    The places count through the flattened `ids`, and ascend within each group. Ids that
-    `mode="drop"` skips come last, after `offsets[-1]`.
+    The places count through the flattened `ids`, and ascend within each group.
+
+    Args:
+        ids: Integers of any shape.
+        num_groups: The number of groups.
+        mode, wrap_negative: What an id out of bounds does, as in `take`. Those that "drop" skips
+            come last, after `offsets[-1]`.
+
+    Returns:
+        Two int32 arrays: `order` with `ids.size` entries, and `offsets` with `num_groups + 1`.
 
     >>> [part.tolist() for part in mi.group_by([2, 0, 2], 3)]
     [[1, 0, 2], [0, 1, 1, 3]]
@@ -220,9 +257,9 @@ def group_by(
     op = "group_by"
     ids, bounds = as_indices(op, ids, "ids"), bounds_of(op, mode, wrap_negative)
     groups = as_size(op, "num_groups", num_groups)
-    if ids.ndim != 1 and bounds[0] == RAISE:
+    if ids.ndim != 1 and bounds.mode is BoundsMode.RAISE:
         # Flattening makes computed ids lazy, so they are checked here, by a gather of no width.
         nothing = mx.zeros((groups, 0), stream=stream)
-        ext.gather(op, nothing, [ids], slices_map(op, nothing, ids, 0), bounds, None, stream)
-    order, offsets = ext.sort(op, mx.flatten(ids, stream=stream), groups, bounds, stream)
+        ext.gather(op, nothing, [ids], slices_map(op, nothing, ids, 0), bounds, stream=stream)
+    order, offsets = ext.sort_ids(op, mx.flatten(ids, stream=stream), groups, bounds, stream=stream)
     return order, offsets

@@ -2,16 +2,18 @@
 
 import operator
 from dataclasses import dataclass
+from enum import Enum, auto
 from types import EllipsisType
 from typing import Any, TypeGuard
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import INEXACT, IndexMap
 from mlx_indexing._conversion import as_array, as_indices
-from mlx_indexing._index_maps import check_indexed_axes, dims
+from mlx_indexing._ext import IndexMap
 from mlx_indexing._native import ext
+from mlx_indexing._types import INEXACT
+from mlx_indexing.ops._index_maps import check_indexed_axes, dims, outer_map
 
 Entry = int | slice | EllipsisType | mx.array | None
 WHOLE = slice(None)
@@ -101,7 +103,7 @@ def read_key(op: str, shape: tuple[int, ...], key: Any) -> list[tuple[int, Entry
 
 
 @dataclass
-class Selection:
+class AdvancedKey:
     """A key with a slice or an integer array on each axis.
 
     The arrays broadcast to one block of dimensions. In the result, that block comes after
@@ -143,7 +145,7 @@ class Selection:
             indexed |= 1 << number
         check_indexed_axes(op, len(spans))
         indices = [_aligned(x, (index_dims >> end).bit_count()) for x, end in spans]
-        return indices, (rank, indexed, dims(0, rank) ^ index_dims, index_dims, False, False)
+        return indices, outer_map(rank, indexed, index_dims)
 
 
 def with_trailing_axes(array: mx.array, count: int) -> mx.array:
@@ -157,13 +159,20 @@ def _aligned(index: mx.array, trailing: int) -> mx.array:
     return with_trailing_axes(index, trailing)
 
 
-def select(op: str, entries: list[Entry], mlx_rules: bool) -> Selection:
-    """Places the block of a key that has integer arrays and no masks.
+class Rules(Enum):
+    """Whose way to place the dimensions of a key's index arrays in the result.
 
-    NumPy leaves the block where the arrays are if nothing stands between them, and otherwise
-    puts it first. An integer counts as an array. MLX differs twice: an Ellipsis that takes no
-    axis does not stand between, and in an assignment integers do not count.
+    NumPy leaves them where the arrays are if nothing stands between those, and otherwise puts them
+    first. An integer counts as an array.
     """
+
+    NUMPY = auto()
+    MLX_READ = auto()  # an Ellipsis that takes no axis does not stand between
+    MLX_WRITE = auto()  # nor do integers count
+
+
+def advanced_key(op: str, entries: list[Entry], rules: Rules) -> AdvancedKey:
+    """For the entries of a key that has integer arrays and no masks."""
     axes: list[slice | mx.array] = []
     kept: list[slice | None] = []
     places: list[tuple[int, bool]] = []
@@ -171,10 +180,10 @@ def select(op: str, entries: list[Entry], mlx_rules: bool) -> Selection:
     for entry in entries:
         if isinstance(entry, mx.array | int):
             axes.append(entry if isinstance(entry, mx.array) else mx.array(entry))
-            if not (mlx_rules and op == "setitem" and isinstance(entry, int)):
+            if not (rules is Rules.MLX_WRITE and isinstance(entry, int)):
                 places.append((len(kept), after_ellipsis))
         elif isinstance(entry, EllipsisType):
-            after_ellipsis = not mlx_rules
+            after_ellipsis = rules is Rules.NUMPY
         else:
             kept.append(entry)
             axes += [] if entry is None else [entry]
@@ -188,4 +197,4 @@ def select(op: str, entries: list[Entry], mlx_rules: bool) -> Selection:
         ) from None
     place = places[0][0] if len(set(places)) == 1 else 0
     new_axes = [i + len(block) * (i >= place) for i, entry in enumerate(kept) if entry is None]
-    return Selection(axes, block, sum(entry is not None for entry in kept[:place]), new_axes)
+    return AdvancedKey(axes, block, sum(entry is not None for entry in kept[:place]), new_axes)

@@ -6,22 +6,17 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import (
-    CLIP,
-    MAX_SIZE,
-    WRAP,
-    ArrayLike,
-    Mode,
-    Stream,
-    as_int,
-    axis_of,
-    bounds_of,
-    widened,
-)
+from mlx_indexing._arguments import as_int, axis_of, bounds_of
+from mlx_indexing._composition import widened
 from mlx_indexing._conversion import as_array, as_indices
-from mlx_indexing._index_maps import dims
+from mlx_indexing._ext import BoundsMode, IndexMap
 from mlx_indexing._native import ext
-from mlx_indexing.scatter import scatter
+from mlx_indexing._types import MAX_SIZE, ArrayLike, Mode, Stream
+from mlx_indexing.ops._index_maps import dims
+from mlx_indexing.ops.scatter import scatter
+
+# No axis is this long, and a position up to it leaves room for any sum in an int64.
+_FAR = 2**61
 
 
 def _resolved(
@@ -31,9 +26,12 @@ def _resolved(
     smaller: Callable[..., Any],
     larger: Callable[..., Any],
 ) -> Any:
-    """Takes an int or an array. No axis is 2^61 long, and that limit keeps sums in range."""
-    first = smaller(first % period if period else first, 2**61)
-    first = larger(first.astype(mx.int64) if isinstance(first, mx.array) else first, -(2**61))
+    """A slice's first position, from an int or an array and that type's min and max.
+
+    It is taken modulo `period`, if there is one, and `end` is added if it is negative.
+    """
+    first = smaller(first % period if period else first, _FAR)
+    first = larger(first.astype(mx.int64) if isinstance(first, mx.array) else first, -_FAR)
     return first + (first < 0) * end
 
 
@@ -50,18 +48,29 @@ def slice_assign(
 ) -> mx.array:
     """`a` with `values` written along `axis`, at positions `start + i * step`.
 
-    `start` is one integer, or one for each entry of axis 0, as a batched KV cache needs. A negative
-    start counts from the end. A slice that does not fit is out of bounds.
+    Args:
+        a: The array to update.
+        values: They broadcast to the shape of `a`, but for `axis`, where their size is the slice's
+            length.
+        start: One integer, or one for each entry of axis 0, as a batched KV cache needs. It may be
+            a lazy array.
+        axis: The axis of the slice.
+        step: The distance between its positions.
+        mode: What a position outside the axis does, as in `index_put`.
+        wrap_negative: Whether a negative `start` counts from the end.
+
+    Returns:
+        An array with the shape and dtype of `a`.
 
     >>> mi.slice_assign(mx.zeros((2, 3), mx.int32), [[1, 2], [3, 4]], [0, 1], axis=1).tolist()
     [[1, 2, 0], [0, 3, 4]]
     """
     op = "slice_assign"
     a, start, step = as_array(op, a), as_indices(op, start, "starts"), as_int(op, "step", step)
-    axis, bounds = axis_of(op, axis, a), bounds_of(op, mode, False)
+    axis, bounds = axis_of(op, axis, a), bounds_of(op, mode, wrap_negative=False)
     a, values = (
-        ext.fix_shape(op, a, stream),
-        ext.fix_shape(op, as_array(op, values, a.dtype), stream),
+        ext.fix_shape(op, a, stream=stream),
+        ext.fix_shape(op, as_array(op, values, a.dtype), stream=stream),
     )
     if not 0 < abs(step) <= MAX_SIZE:
         raise ValueError(f"[{op}] step must be non-zero and fit in 32 bits, but is {step}")
@@ -73,7 +82,10 @@ def slice_assign(
     count = values.shape[axis - a.ndim] if values.ndim >= a.ndim - axis else 1
     size = a.shape[axis]
 
-    end, period = size if wrap_negative else 0, max(size, 1) if bounds[0] == WRAP else None
+    end, period = (
+        size if wrap_negative else 0,
+        max(size, 1) if bounds.mode is BoundsMode.WRAP else None,
+    )
     if not ext.is_ready(start):
         with mx.stream(stream or mx.default_device()):
             wide = mx.expand_dims(mx.stop_gradient(start).astype(widened(start.dtype)), -1)
@@ -88,13 +100,12 @@ def slice_assign(
     else:
         first = _resolved(start.item(), end, period, min, max)
         indices = mx.array(np.arange(first, first + count * step, step))
-    index_map = (
-        a.ndim,
-        1 << axis,
-        dims(0, a.ndim) ^ 1 << axis,
-        start.ndim | 1 << axis,
-        False,
-        False,
+    along_axis, along_rows = 1 << axis, dims(0, start.ndim)
+    index_map = IndexMap(
+        rank=a.ndim,
+        indexed_axes=along_axis,
+        array_dims=dims(0, a.ndim) ^ along_axis,
+        index_dims=along_rows | along_axis,
     )
-    unique = bounds[0] not in (CLIP, WRAP)
+    unique = bounds.mode not in (BoundsMode.CLIP, BoundsMode.WRAP)
     return scatter(op, a, [indices], values, index_map, bounds, stream, unique=unique)

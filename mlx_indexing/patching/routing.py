@@ -8,9 +8,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing import _like_mlx
-from mlx_indexing._arguments import Mode, bounds_of
-from mlx_indexing._like_mlx import Function, stock_getitem, stock_setitem
+from mlx_indexing._arguments import bounds_of
+from mlx_indexing._types import Mode
+from mlx_indexing.patching import like_mlx
+from mlx_indexing.patching.like_mlx import Function, stock_getitem, stock_setitem
 
 _ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
 
@@ -73,14 +74,14 @@ def _routed(owner: object, name: str, ours: Function, is_indexed: bool = False) 
             return stock(*args, **kwargs)
         try:
             return ours(*args, **kwargs)
-        except _like_mlx.REFUSALS as error:
-            return _like_mlx.after_refusal(error, lambda: stock(*args, **kwargs), is_indexed)
+        except like_mlx.REFUSALS as error:
+            return like_mlx.after_refusal(error, lambda: stock(*args, **kwargs), is_indexed)
 
     return route
 
 
 def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
-    read, write = _like_mlx.subscripts(mode)
+    read, write = like_mlx.subscripts(mode)
 
     def getitem(a: mx.array, key: Any) -> Any:
         return (read if _has_arrays(key) and not _thread.exporting else stock_getitem)(a, key)
@@ -88,11 +89,11 @@ def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
     def setitem(a: mx.array, key: Any, values: Any) -> None:
         (write if _has_arrays(key) and not _thread.exporting else stock_setitem)(a, key, values)
 
-    indexed, others = _like_mlx.indexed_ops(mode), _like_mlx.other_ops()
+    indexed, others = like_mlx.indexed_ops(mode), like_mlx.other_ops()
     return {
         **{(mx, name): _routed(mx, name, op, is_indexed=True) for name, op in indexed.items()},
         **{(mx, name): _routed(mx, name, op) for name, op in others.items()},
-        **{(mx.array, name): _routed(mx.array, name, others[name]) for name in _like_mlx.SCANS},
+        **{(mx.array, name): _routed(mx.array, name, others[name]) for name in like_mlx.SCANS},
         (mx.array, "__getitem__"): getitem,
         (mx.array, "__setitem__"): setitem,
         (mx, "export_function"): _exporting(_export_function),
@@ -132,7 +133,13 @@ def patch(mode: Mode = "raise") -> Patch:
     """Routes `mlx.core`'s ops of the same names, and `a[key]` with arrays, through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
-    block. `mode` says what an index out of bounds does.
+    block.
+
+    Args:
+        mode: What an index out of bounds does, as in `take`.
+
+    Returns:
+        A context manager. Leaving it restores what was there before.
 
     >>> a = mx.array([3, -1, 4])
     >>> with mi.patch():
@@ -142,7 +149,7 @@ def patch(mode: Mode = "raise") -> Patch:
     ...     a[mx.array([7])].tolist()
     [4]
     """
-    bounds_of("patch", mode, True)
+    bounds_of("patch", mode, wrap_negative=True)
     with _lock:
         _patches.append(Patch(mode))
         _apply_innermost()

@@ -5,9 +5,10 @@ from typing import Literal
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import FLOATS, INEXACT, INTEGERS, ArrayLike, Stream, widened, with_rank
+from mlx_indexing._composition import widened, with_rank
 from mlx_indexing._conversion import as_array, as_unrounded
 from mlx_indexing._native import ext
+from mlx_indexing._types import FLOATS, INEXACT, INTEGERS, ArrayLike, Stream
 
 _SIGNIFICAND_BITS = {mx.bfloat16: 8, mx.float16: 11, mx.float32: 24, mx.float64: 53}
 
@@ -61,7 +62,7 @@ def _neighbours(op: str, x: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.arr
     # Both limits are powers of two or 0, which floats hold exactly. NaN is past the end.
     is_before_end = x < float(highest + 1)
     truncated = mx.maximum(x, float(lowest)).astype(dtype)
-    near = ext.select(op, is_before_end, truncated, as_array(op, highest, dtype), None)
+    near = ext.select(op, is_before_end, truncated, as_array(op, highest, dtype), stream=None)
     back = near.astype(x.dtype)
     return near, x < back, (x > back) | ~is_before_end
 
@@ -78,10 +79,18 @@ def searchsorted(
     *,
     stream: Stream = None,
 ) -> mx.array:
-    """For each value, the uint32 place where inserting it keeps the sequence sorted.
+    """For each value, the place where inserting it keeps the sequence sorted.
 
-    Several sequences lie along the last axis. Their leading axes broadcast with those of `values`.
     The two may differ in dtype, and are compared exactly.
+
+    Args:
+        sorted_sequence: An array that ascends along its last axis. Its leading axes, if any,
+            broadcast with those of `values`.
+        values: What to look for.
+        side: Whether a value goes to the "left" or the "right" of its equals.
+
+    Returns:
+        A uint32 array of the shape of `values`, after that broadcast.
 
     >>> mi.searchsorted(mx.array([1, 2, 2, 4]), [2, 3], side="right").tolist()
     [3, 3]
@@ -97,10 +106,12 @@ def searchsorted(
         sequence = with_rank(sequence, values.ndim, stream)
         values = with_rank(values, sequence.ndim, _stream_for(values, stream))
     if not _cannot_promote(sequence, values):
-        return ext.search(op, sequence, values, side == "right", stream)
+        return ext.search(op, sequence, values, right=side == "right", stream=stream)
 
     with mx.stream(_stream_for(values, stream) or mx.default_device()):
         near, is_less, is_more = _neighbours(op, mx.stop_gradient(values), sequence.dtype)
         is_after = ~is_less if side == "right" else is_more
-    after, before = (ext.search(op, sequence, near, right, stream) for right in (True, False))
-    return ext.select(op, is_after, after, before, stream)
+    after, before = (
+        ext.search(op, sequence, near, right=right, stream=stream) for right in (True, False)
+    )
+    return ext.select(op, is_after, after, before, stream=stream)

@@ -5,25 +5,27 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import (
-    INEXACT,
-    RAISE,
-    ArrayLike,
-    Bounds,
-    Mode,
-    Stream,
-    bounds_of,
-    check_broadcasts,
-    evaluated,
-    with_rank,
-)
+from mlx_indexing._arguments import bounds_of, check_broadcasts
+from mlx_indexing._composition import with_rank
 from mlx_indexing._conversion import as_array, as_indices, cast
-from mlx_indexing._index_maps import slices_map
-from mlx_indexing._keys import WHOLE, Entry, is_mask, read_key, select, with_trailing_axes, within
+from mlx_indexing._ext import Bounds, BoundsMode
 from mlx_indexing._native import ext
-from mlx_indexing.gather import gather
-from mlx_indexing.masks import count_true, masked_scatter, masked_select, nonzero
-from mlx_indexing.scatter import scatter
+from mlx_indexing._tracing import evaluated
+from mlx_indexing._types import INEXACT, ArrayLike, Mode, Stream
+from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops._keys import (
+    WHOLE,
+    Entry,
+    Rules,
+    advanced_key,
+    is_mask,
+    read_key,
+    with_trailing_axes,
+    within,
+)
+from mlx_indexing.ops.gather import gather
+from mlx_indexing.ops.masks import count_true, masked_scatter, masked_select, nonzero
+from mlx_indexing.ops.scatter import scatter
 
 _NOT_INDICES = INEXACT | {mx.bool_}
 
@@ -53,14 +55,14 @@ def _read_one_axis(a: mx.array, key: tuple[Any, ...]) -> tuple[mx.array, mx.arra
 def _entries(op: str, a: mx.array, key: Any, bounds: Bounds) -> list[tuple[int, Entry]]:
     """`read_key`, with any integer that is out of bounds refused or left to a kernel."""
     placed = read_key(op, a.shape, key)
-    mode, wraps = bounds
+
     for i, (axis, entry) in enumerate(placed):
         if not isinstance(entry, int):
             continue
         size = a.shape[axis]
-        if -size * wraps <= entry < size:
+        if -size * bounds.wrap_negative <= entry < size:
             placed[i] = axis, entry % size
-        elif mode == RAISE:
+        elif bounds.mode is BoundsMode.RAISE:
             raise IndexError(
                 f"[{op}] index {entry} is out of bounds for axis {axis} with size {size}"
             )
@@ -95,9 +97,9 @@ def _count(op: str, mask: mx.array) -> int:
 
 
 def read(
-    a: mx.array, key: Any, bounds: Bounds, fill_value: ArrayLike = 0, like_mlx: bool = False
+    a: mx.array, key: Any, bounds: Bounds, fill_value: ArrayLike = 0, rules: Rules = Rules.NUMPY
 ) -> mx.array:
-    """`getitem`. With `like_mlx`, a key that MLX and NumPy read differently is read MLX's way."""
+    """`getitem`, by the `rules` of NumPy or of MLX."""
     op = "getitem"
     if _picks_rows(a, key):
         return gather(op, a, [key], slices_map(op, a, key, 0), bounds, fill_value, None)
@@ -113,13 +115,13 @@ def read(
         return masked_select(a, arrays[0], size=_count(op, arrays[0]))
 
     a, entries = _without_masks(op, a, placed)
-    selection = select(op, entries, like_mlx)
-    windows = [axis if isinstance(axis, slice) else WHOLE for axis in selection.axes]
+    advanced = advanced_key(op, entries, rules)
+    windows = [axis if isinstance(axis, slice) else WHOLE for axis in advanced.axes]
     if any(window is not WHOLE for window in windows):
         a = a[tuple(windows)]
-        selection.axes = [WHOLE if isinstance(axis, slice) else axis for axis in selection.axes]
-    result = gather(op, a, *selection.addressing(op, a.shape), bounds, fill_value, None)
-    return mx.expand_dims(result, selection.new_axes) if selection.new_axes else result
+        advanced.axes = [WHOLE if isinstance(axis, slice) else axis for axis in advanced.axes]
+    result = gather(op, a, *advanced.addressing(op, a.shape), bounds, fill_value, None)
+    return mx.expand_dims(result, advanced.new_axes) if advanced.new_axes else result
 
 
 def _fitted(values: mx.array, shape: list[int]) -> mx.array:
@@ -129,7 +131,7 @@ def _fitted(values: mx.array, shape: list[int]) -> mx.array:
 
 
 def _write_through_mask(
-    a: mx.array, placed: list[tuple[int, Entry]], values: mx.array, mode: Mode, like_mlx: bool
+    a: mx.array, placed: list[tuple[int, Entry]], values: mx.array, mode: Mode, rules: Rules
 ) -> mx.array | None:
     """The assignments through one mask that need not know its true positions, or else None."""
     at = next(i for i, (_, entry) in enumerate(placed) if isinstance(entry, mx.array))
@@ -147,12 +149,12 @@ def _write_through_mask(
         window = (*before, *[WHOLE] * mask.ndim, *after)
         view = a if whole else a[window]
         check_broadcasts("setitem", "values", values.shape, view.shape[view.ndim - trailing :])
-        filled = ext.select("setitem", spread, values, view, None)
+        filled = ext.select("setitem", spread, values, view, stream=None)
         return filled if whole else _write_window(a, window, filled)
     if before or not whole:
         return None
     # As in MLX, rows to spare are ignored where counting the mask would stall or stop a trace.
-    lazy = like_mlx or mode != "raise" or ext.is_tracer(mask)
+    lazy = rules is Rules.MLX_WRITE or mode != "raise" or ext.is_tracer(mask)
     shape = [len(values) if lazy else _count("setitem", mask), *a.shape[mask.ndim :]]
     source = mx.broadcast_to(_fitted(values, shape), shape)
     return masked_scatter(a, spread, source, mode=mode)
@@ -170,9 +172,9 @@ def _write_window(a: mx.array, window: tuple[Entry, ...], values: mx.array) -> m
 
 
 def write(
-    a: mx.array, key: Any, values: Any, mode: Mode, wrap_negative: bool, like_mlx: bool = False
+    a: mx.array, key: Any, values: Any, mode: Mode, wrap_negative: bool, rules: Rules = Rules.NUMPY
 ) -> mx.array:
-    """`setitem`, with `like_mlx` as in `read`."""
+    """`setitem`, by the `rules` of NumPy or of MLX."""
     op = "setitem"
     bounds = bounds_of(op, mode, wrap_negative)
     if _picks_rows(a, key):
@@ -181,25 +183,25 @@ def write(
     while values.ndim and values.shape[0] == 1:
         values = values.squeeze(0)
     if values.ndim == 0 and is_mask(key) and key.shape == a.shape:
-        return ext.select(op, key, values, a, None)
+        return ext.select(op, key, values, a, stream=None)
     placed = _entries(op, a, key, bounds)
     arrays = [entry for _, entry in placed if isinstance(entry, mx.array)]
     if not arrays:
         window = tuple(entry for _, entry in placed if entry is not Ellipsis)
         return _write_window(a, window, _fitted(values, list(a[window].shape)))
     if len(arrays) == 1 and is_mask(arrays[0]):
-        result = _write_through_mask(a, placed, values, mode, like_mlx)
+        result = _write_through_mask(a, placed, values, mode, rules)
         if result is not None:
             return result
 
     target, entries = _without_masks(op, a, placed)
-    selection = select(op, entries, like_mlx)
-    shape = selection.shape(target.shape)
-    for axis in selection.new_axes:
+    advanced = advanced_key(op, entries, rules)
+    shape = advanced.shape(target.shape)
+    for axis in advanced.new_axes:
         shape.insert(axis, 1)
-    values = mx.squeeze(_fitted(values, shape), selection.new_axes)
+    values = mx.squeeze(_fitted(values, shape), advanced.new_axes)
     # Slices become index arrays too, so that the scatter can work in place.
-    indices, index_map = selection.addressing(op, target.shape)
+    indices, index_map = advanced.addressing(op, target.shape)
     result = scatter(op, target, indices, values, index_map, bounds, None)
     return result if target is a else result.reshape(a.shape)
 
@@ -216,6 +218,14 @@ def getitem(
     """`a[key]` by NumPy's rules: integers, slices, None, Ellipsis, index arrays and masks.
 
     A mask is evaluated, because the result's shape depends on it.
+
+    Args:
+        a: The array to read.
+        key: Anything that NumPy takes between brackets.
+        mode, wrap_negative, fill_value: What an index out of bounds does, as in `take`.
+
+    Returns:
+        An array of the shape that NumPy gives.
 
     >>> a = mx.array([[1, -2, 3], [-4, 5, -6]])
     >>> mi.getitem(a, a > 0).tolist()
@@ -242,6 +252,15 @@ def setitem(
     """A copy of `a` after NumPy's `a[key] = values`. Among duplicate indices the last wins.
 
     Assigning one value, or one row, through one mask stays lazy and compiles.
+
+    Args:
+        a: The array to update.
+        key: Anything that NumPy takes between brackets.
+        values: They broadcast to the shape of `a[key]`.
+        mode, wrap_negative: What an index out of bounds does, as in `index_put`.
+
+    Returns:
+        An array with the shape and dtype of `a`.
 
     >>> a = mx.array([[1, -2, 3], [-4, 5, -6]])
     >>> mi.setitem(a, a < 0, 0).tolist()

@@ -5,29 +5,19 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import (
-    DROP,
-    FILL,
-    ArrayLike,
-    Bounds,
-    IndexMap,
-    Mode,
-    Stream,
-    as_int,
-    as_size,
-    bounds_of,
-    check_broadcasts,
-    spread,
-)
+from mlx_indexing._arguments import DROP, as_int, as_size, bounds_of, check_broadcasts
+from mlx_indexing._composition import spread
 from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, is_constant
-from mlx_indexing._index_maps import (
+from mlx_indexing._ext import Bounds, BoundsMode, IndexMap
+from mlx_indexing._native import ext
+from mlx_indexing._types import ArrayLike, Mode, Stream
+from mlx_indexing.ops._index_maps import (
     check_indexed_axes,
     coordinates_map,
-    dims,
     elements_map,
+    outer_map,
     slices_map,
 )
-from mlx_indexing._native import ext
 
 
 def gather(
@@ -39,24 +29,24 @@ def gather(
     fill_value: ArrayLike,
     stream: Stream,
 ) -> mx.array:
-    if bounds[0] != FILL:
-        return ext.gather(op, a, indices, index_map, bounds, None, stream)
+    """The Gather primitive, with a `fill_value` of any kind."""
+    if bounds.mode is not BoundsMode.FILL:
+        return ext.gather(op, a, indices, index_map, bounds, stream=stream)
     fill = cast(op, fill_value, a.dtype, stream)
     if is_constant(fill_value, fill):
-        return ext.gather(op, a, indices, index_map, bounds, fill, stream)
-    found = ext.gather(op, a, indices, index_map, bounds, None, stream)
+        return ext.gather(op, a, indices, index_map, bounds, fill=fill, stream=stream)
+    found = ext.gather(op, a, indices, index_map, bounds, stream=stream)
     check_broadcasts(op, "fill_value", fill.shape, found.shape)
-    inside = ext.gather(
-        op, spread(True, mx.bool_, a, stream), indices, index_map, bounds, None, stream
-    )
-    return ext.select(op, inside, found, fill, stream)
+    everywhere = spread(True, mx.bool_, a, stream)
+    inside = ext.gather(op, everywhere, indices, index_map, bounds, stream=stream)
+    return ext.select(op, inside, found, fill, stream=stream)
 
 
 def take_slices(
     op: str, a: mx.array, indices: mx.array, axis: int | None, stream: Stream
 ) -> mx.array:
     """`take` at indices that an op computed itself. Those out of bounds give 0."""
-    return ext.gather(op, a, [indices], slices_map(op, a, indices, axis), DROP, None, stream)
+    return ext.gather(op, a, [indices], slices_map(op, a, indices, axis), DROP, stream=stream)
 
 
 def take(
@@ -70,6 +60,19 @@ def take(
     stream: Stream = None,
 ) -> mx.array:
     """The slices of `a` at `indices` along `axis`, or elements of the flattened `a`.
+
+    Args:
+        a: The array to read.
+        indices: Integers of any shape.
+        axis: The axis that they address. None addresses the flattened array.
+        mode: What an index out of bounds does. "raise" is an `IndexError`, "fill" and "drop" give
+            `fill_value`, "clip" takes the nearer end, and "wrap" takes it modulo the size.
+        wrap_negative: Whether a negative index counts from the end.
+        fill_value: A scalar, or an array that broadcasts to the result.
+
+    Returns:
+        An array of shape `a.shape[:axis] + indices.shape + a.shape[axis + 1:]`, or of the shape of
+        `indices` if `axis` is None.
 
     >>> mi.take(mx.array([10, 20, 30]), [2, -3]).tolist()
     [30, 10]
@@ -97,7 +100,15 @@ def take_along_axis(
 ) -> mx.array:
     """One element for each index: `out[i, j] = a[i, indices[i, j]]` for `axis=1`.
 
-    `indices` has the rank of `a`, and the two broadcast on the other axes.
+    Args:
+        a: The array to read.
+        indices: Integers with the rank of `a`, or 1-D if `axis` is None. The two broadcast on the
+            other axes.
+        axis: The axis that the indices address. None addresses the flattened array.
+        mode, wrap_negative, fill_value: What an index out of bounds does, as in `take`.
+
+    Returns:
+        An array of that broadcast shape, as long as `indices` along `axis`.
 
     >>> mi.take_along_axis(mx.array([[1, 2], [3, 4]]), [[1], [0]]).tolist()
     [[2], [3]]
@@ -120,6 +131,15 @@ def index_select(
 ) -> mx.array:
     """`take` that insists on 1-D indices, so the result keeps the rank of `a`.
 
+    Args:
+        a: The array to read.
+        indices: `n` integers.
+        axis: The axis that they address.
+        mode, wrap_negative, fill_value: What an index out of bounds does, as in `take`.
+
+    Returns:
+        An array of the shape of `a`, but with size `n` along `axis`.
+
     >>> mi.index_select(mx.array([[1, 2], [3, 4]]), [1], axis=1).tolist()
     [[2], [4]]
     """
@@ -141,7 +161,14 @@ def embedding(
 ) -> mx.array:
     """The rows of `table` at `ids`. Negative ids are out of bounds.
 
-    Row `padding_idx` is read like any other, but gets no gradient.
+    Args:
+        table: An array of shape `[rows, ...]`.
+        ids: Integers of any shape.
+        padding_idx: A row that is read like any other, but gets no gradient.
+        mode, wrap_negative, fill_value: What an index out of bounds does, as in `take`.
+
+    Returns:
+        An array of shape `ids.shape + table.shape[1:]`.
 
     >>> mi.embedding(mx.array([[1, 2], [3, 4]]), [1, -1], mode="fill").tolist()
     [[3, 4], [0, 0]]
@@ -160,10 +187,10 @@ def embedding(
     if not ext.is_tracer(table):
         return rows
     if padding < 0:
-        table = ext.fix_shape(op, table, stream)
-    is_padding = mx.equal(ext.iota(op, table, 1, stream), padding % size, stream=stream)
-    frozen = ext.gather(op, is_padding, [ids], index_map, bounds, None, stream)
-    return ext.select(op, frozen, mx.stop_gradient(rows, stream=stream), rows, stream)
+        table = ext.fix_shape(op, table, stream=stream)
+    is_padding = mx.equal(ext.iota(op, table, dims=1, stream=stream), padding % size, stream=stream)
+    frozen = ext.gather(op, is_padding, [ids], index_map, bounds, stream=stream)
+    return ext.select(op, frozen, mx.stop_gradient(rows, stream=stream), rows, stream=stream)
 
 
 def gather_nd(
@@ -178,8 +205,15 @@ def gather_nd(
 ) -> mx.array:
     """The elements or slices of `a` at N-d coordinates.
 
-    The coordinates lie on the last axis of `indices`, or come as a tuple of arrays that broadcast
-    together. The first `batch_dims` axes of `a` and `indices` are matched, not indexed.
+    Args:
+        a: The array to read.
+        indices: Integers of shape `[..., k]`, with `k` coordinates on the last axis, or a tuple of
+            `k` arrays that broadcast to `[...]`.
+        batch_dims: How many leading axes of `a` and `indices` are matched, and not indexed.
+        mode, wrap_negative, fill_value: What an index out of bounds does, as in `take`.
+
+    Returns:
+        An array of shape `[...] + a.shape[batch_dims + k:]`.
 
     >>> a = mx.array([[1, 2], [3, 4]])
     >>> mi.gather_nd(a, [[1, 0], [0, 1]]).tolist()
@@ -203,7 +237,15 @@ def gather_2d(
     fill_value: ArrayLike = 0,
     stream: Stream = None,
 ) -> mx.array:
-    """`a[rows[i], cols[i]]`, where `rows` and `cols` broadcast together.
+    """`a[rows[i], cols[i]]` for each `i`.
+
+    Args:
+        a: An array with at least two axes.
+        rows, cols: Integers that broadcast together.
+        mode, wrap_negative, fill_value: What an index out of bounds does, as in `take`.
+
+    Returns:
+        An array of their broadcast shape, followed by `a.shape[2:]`.
 
     >>> mi.gather_2d(mx.array([[1, 2], [3, 4]]), [0, 1], [1, 1]).tolist()
     [2, 4]
@@ -222,16 +264,23 @@ def gather_blocks(
     *,
     stream: Stream = None,
 ) -> mx.array:
-    """An array of `shape` made of blocks of `a`: shifts, halos and periodic wraps in one pass.
+    """An array made of blocks of `a`: shifts, halos and periodic wraps in one pass.
 
-    `segments[d]` lists `(out_start, length, source_start)` for axis `d`. Each choice of one segment
-    per axis is a block. What no block covers is `fill_value`; where two overlap, the later wins.
+    Args:
+        a: The array to read.
+        shape: The result's shape, with the rank of `a`.
+        segments: For each axis, a list of `(out_start, length, source_start)`. Each choice of one
+            per axis is a block. Where two blocks overlap, the later wins.
+        fill_value: The value of what no block covers.
+
+    Returns:
+        An array of `shape`, with the dtype of `a`.
 
     >>> mi.gather_blocks(mx.array([1, 2, 3]), (5,), [[(0, 1, 2), (1, 3, 0)]]).tolist()
     [3, 1, 2, 3, 0]
     """
     op = "gather_blocks"
-    a = ext.fix_shape(op, as_array(op, a), stream)
+    a = ext.fix_shape(op, as_array(op, a), stream=stream)
     if not len(shape) == len(segments) == a.ndim:
         raise ValueError(
             f"[{op}] an array of shape {a.shape} needs {a.ndim} sizes and lists of segments, "
@@ -261,5 +310,5 @@ def gather_blocks(
         mx.array(source.reshape(source.shape + (1,) * (len(sources) - 1 - k)))
         for k, source in enumerate(sources.values())
     ]
-    index_map = (a.ndim, indexed, dims(0, a.ndim) ^ indexed, indexed, False, False)
+    index_map = outer_map(a.ndim, indexed_axes=indexed, index_dims=indexed)
     return gather(op, a, indices, index_map, DROP, fill_value, stream)

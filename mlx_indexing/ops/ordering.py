@@ -2,22 +2,15 @@
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import (
-    ASSIGN,
-    DROP,
-    SUM,
-    ArrayLike,
-    Stream,
-    as_int,
-    as_size,
-    axis_of,
-    spread,
-)
+from mlx_indexing._arguments import DROP, as_int, as_size, axis_of
+from mlx_indexing._composition import spread
 from mlx_indexing._conversion import as_array
-from mlx_indexing._index_maps import elements_map, slices_map
+from mlx_indexing._ext import Fold
 from mlx_indexing._native import ext
-from mlx_indexing.gather import take_slices
-from mlx_indexing.masks import compacted, pad_after, result_size
+from mlx_indexing._types import ArrayLike, Stream
+from mlx_indexing.ops._index_maps import elements_map, slices_map
+from mlx_indexing.ops.gather import take_slices
+from mlx_indexing.ops.masks import compacted, pad_after, result_size
 
 
 def _with_axis(op: str, a: ArrayLike, axis: int | None, stream: Stream) -> tuple[mx.array, int]:
@@ -26,44 +19,60 @@ def _with_axis(op: str, a: ArrayLike, axis: int | None, stream: Stream) -> tuple
 
 
 def _positions(
-    op: str, a: mx.array, axis: int, k: int, largest: bool, partition: bool, stream: Stream
+    op: str, a: mx.array, axis: int, k: int, stream: Stream, *, largest: bool, partition: bool
 ) -> mx.array:
-    if axis == a.ndim - 1:
-        return ext.top_k(op, a, k, largest, partition, stream)
-    found = ext.top_k(op, mx.swapaxes(a, axis, -1, stream=stream), k, largest, partition, stream)
-    return mx.swapaxes(found, axis, -1, stream=stream)
+    """The TopK primitive, along any axis."""
+    is_last = axis == a.ndim - 1
+    lines = a if is_last else mx.swapaxes(a, axis, -1, stream=stream)
+    found = ext.top_k(op, lines, k, largest=largest, partition=partition, stream=stream)
+    return found if is_last else mx.swapaxes(found, axis, -1, stream=stream)
 
 
 def _best(
-    op: str, a: ArrayLike, k: int, axis: int | None, largest: bool, stream: Stream
+    op: str, a: ArrayLike, k: int, axis: int | None, stream: Stream, *, largest: bool
 ) -> tuple[mx.array, mx.array]:
-    a, axis = _with_axis(op, a, axis, stream)
-    indices = _positions(op, a, axis, as_size(op, "k", k), bool(largest), False, stream)
-    return ext.gather(
-        op, a, [indices], elements_map(op, a, indices, axis), DROP, None, stream
-    ), indices
+    (a, axis), k = _with_axis(op, a, axis, stream), as_size(op, "k", k)
+    indices = _positions(op, a, axis, k, stream, largest=largest, partition=False)
+    values = ext.gather(op, a, [indices], elements_map(op, a, indices, axis), DROP, stream=stream)
+    return values, indices
 
 
 def top_k(
     a: ArrayLike, k: int, axis: int | None = -1, largest: bool = True, *, stream: Stream = None
 ) -> tuple[mx.array, mx.array]:
-    """The best `k` values along `axis` and their int32 indices, best first.
+    """The best `k` values along `axis` and their indices, best first. Ties go to the lower index.
 
-    Ties go to the lower index.
+    Args:
+        a: The input.
+        k: How many entries to take, from 0 to the axis's size.
+        axis: The axis to search. None searches the flattened array.
+        largest: Whether the best are the largest or the smallest.
+
+    Returns:
+        `(values, indices)`, each of the shape of `a` but with size `k` along `axis`. The indices
+        are int32.
 
     >>> [part.tolist() for part in mi.top_k(mx.array([3, 9, 1, 9]), 3)]
     [[9, 9, 3], [1, 3, 0]]
     """
-    return _best("top_k", a, k, axis, largest, stream)
+    return _best("top_k", a, k, axis, stream, largest=bool(largest))
 
 
 def topk(a: ArrayLike, k: int, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
     """The largest `k` values along `axis`, largest first.
 
+    Args:
+        a: The input.
+        k: How many entries to take, from 0 to the axis's size.
+        axis: The axis to search. None searches the flattened array.
+
+    Returns:
+        An array of the shape of `a`, but with size `k` along `axis`.
+
     >>> mi.topk(mx.array([3, 9, 1]), 2).tolist()
     [9, 3]
     """
-    return _best("topk", a, k, axis, True, stream)[0]
+    return _best("topk", a, k, axis, stream, largest=True)[0]
 
 
 def argpartition(
@@ -73,6 +82,14 @@ def argpartition(
 
     Equal entries fall on the sides where a stable sort puts them, as in MLX.
 
+    Args:
+        a: The input.
+        kth: The place that gets its sorted entry. A negative one counts from the end.
+        axis: The axis to partition. None partitions the flattened array.
+
+    Returns:
+        A uint32 array of the shape of `a`, or 1-D if `axis` is None.
+
     >>> mi.argpartition(mx.array([30, 10, 20]), 1).tolist()
     [1, 2, 0]
     """
@@ -80,20 +97,22 @@ def argpartition(
     (a, axis), kth = _with_axis(op, a, axis, stream), as_int(op, "kth", kth)
     if not -a.shape[axis] <= kth < a.shape[axis]:
         raise ValueError(f"[{op}] kth={kth} does not fit axis {axis} of shape {a.shape}")
-    return _positions(op, a, axis, kth + (kth >= 0), False, True, stream)
+    return _positions(op, a, axis, kth + (kth >= 0), stream, largest=False, partition=True)
 
 
 def _ranks(op: str, firsts: mx.array, stream: Stream) -> mx.array:
     """For sorted entries, the number of distinct smaller ones."""
     before = mx.array(-1).reshape((1,) * firsts.ndim, stream=stream)
-    return ext.scan(op, firsts, None, before, None, SUM, firsts.ndim - 1, False, True, stream)
+    return ext.scan(op, firsts, Fold.SUM, axis=firsts.ndim - 1, initial=before, stream=stream)
 
 
 def _unsorted(
     op: str, like: mx.array, order: mx.array, ranks: mx.array, axis: int | None, stream: Stream
 ) -> mx.array:
     index_map = elements_map(op, like, order, axis)
-    return ext.scatter(op, like, [order], ranks, index_map, DROP, ASSIGN, True, True, 0, stream)
+    return ext.scatter(
+        op, like, [order], ranks, index_map, DROP, Fold.ASSIGN, unique=True, stream=stream
+    )
 
 
 def _slice_keys(op: str, a: mx.array, axis: int, stream: Stream) -> mx.array:
@@ -102,10 +121,10 @@ def _slice_keys(op: str, a: mx.array, axis: int, stream: Stream) -> mx.array:
     if a.size == 0:
         return mx.zeros(count, stream=stream)
     with mx.stream(stream or mx.default_device()):
-        keys = mx.moveaxis(ext.fix_shape(op, a, None), axis, -1).reshape(-1, count)
+        keys = mx.moveaxis(ext.fix_shape(op, a, stream=None), axis, -1).reshape(-1, count)
         # Each round joins the ranks of neighbouring columns, which halves their number.
         while (columns := keys.shape[0]) > 1:
-            order, firsts = ext.sort(op, keys, -1, DROP, None)
+            order, firsts = ext.sort(op, keys, stream=None)
             ranks = _unsorted(
                 op, spread(0, mx.uint64, keys, None), order, _ranks(op, firsts, None), 1, None
             )
@@ -130,9 +149,22 @@ def unique(
 ) -> mx.array | tuple[mx.array, ...]:
     """The distinct values of `a` in ascending order, or its distinct slices along `axis`.
 
-    On request, also where each first occurs, the indices that rebuild `a`, and how often each
-    occurs. `size` fixes the length, by truncating or by padding with `fill_value` (by default the
-    smallest value), and keeps the op lazy. As in MLX, every NaN is distinct.
+    As in MLX, every NaN is distinct.
+
+    Args:
+        a: The input.
+        size: The number of values to give, by truncating or padding. Without it the count is
+            evaluated at once, which `compile` and `vmap` cannot do.
+        return_index: Whether to add where each value first occurs, as uint32.
+        return_inverse: Whether to add the uint32 indices that rebuild `a`. They have its shape, or
+            are 1-D with an `axis`.
+        return_counts: Whether to add how often each value occurs, as int32.
+        fill_value: The scalar that pads the values. By default it is the smallest of them.
+        axis: The axis whose slices are compared. None compares single elements.
+
+    Returns:
+        The values: 1-D, or `a` with fewer slices along `axis`. If more is asked for, a tuple in the
+        order above.
 
     >>> [part.tolist() for part in mi.unique(mx.array([7, 3, 7]), return_counts=True)]
     [[3, 7], [1, 2]]
@@ -141,7 +173,7 @@ def unique(
     a = as_array(op, a)
     axis = None if axis is None else axis_of(op, axis, a)
     keys = mx.flatten(a, stream=stream) if axis is None else _slice_keys(op, a, axis, stream)
-    order, firsts = ext.sort(op, keys, -1, DROP, stream)
+    order, firsts = ext.sort(op, keys, stream=stream)
     fill = None if size is None else fill_value
     size = result_size(op, firsts, size, stream)
     if keys.size == 0 and size > 0 and fill is None:
@@ -164,8 +196,6 @@ def unique(
         zeros = spread(0, mx.int32, index, stream)
         index_map = slices_map(op, zeros, ranks, 0)
         results.append(
-            ext.scatter(
-                op, zeros, [ranks], mx.array(1), index_map, DROP, SUM, True, False, 0, stream
-            )
+            ext.scatter(op, zeros, [ranks], mx.array(1), index_map, DROP, Fold.SUM, stream=stream)
         )
     return tuple(results) if len(results) > 1 else results[0]

@@ -5,33 +5,19 @@ from typing import overload
 
 import mlx.core as mx
 
-from mlx_indexing._arguments import (
-    CLIP,
-    DROP,
-    RAISE,
-    SUM,
-    WRAP,
-    ArrayLike,
-    Mode,
-    Stream,
-    as_size,
-    axis_of,
-    bounds_of,
-    broadcast_with,
-    check_broadcasts,
-    concrete,
-)
+from mlx_indexing._arguments import DROP, as_size, axis_of, bounds_of, check_broadcasts
+from mlx_indexing._composition import broadcast_with
 from mlx_indexing._conversion import as_array, as_pair, cast, is_constant
-from mlx_indexing._index_maps import slices_map
+from mlx_indexing._ext import BoundsMode, CompactOutput, Fold
 from mlx_indexing._native import ext
-from mlx_indexing.gather import take_slices
-
-# CompactJob::Output in csrc/core/jobs.h.
-_COUNT, _COORDINATES, _SELECTED, _EXPANDED = range(4)
+from mlx_indexing._tracing import concrete
+from mlx_indexing._types import ArrayLike, Mode, Stream
+from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops.gather import take_slices
 
 
 def count_true(op: str, mask: mx.array, stream: Stream, batch_dims: int = 0) -> mx.array:
-    return ext.compact(op, mask, None, None, _COUNT, batch_dims, 0, None, False, stream)
+    return ext.compact(op, mask, CompactOutput.COUNT, batch_dims=batch_dims, stream=stream)
 
 
 def result_size(op: str, mask: mx.array, size: int | None, stream: Stream) -> int:
@@ -54,9 +40,11 @@ def pad_after(
 ) -> mx.array:
     """`values` with `fill_value` after as many entries along `axis` as `mask` has true ones."""
     found = mx.less(
-        ext.iota(op, values, 1 << axis, stream), count_true(op, mask, stream), stream=stream
+        ext.iota(op, values, dims=1 << axis, stream=stream),
+        count_true(op, mask, stream),
+        stream=stream,
     )
-    return ext.select(op, found, values, cast(op, fill_value, values.dtype, stream), stream)
+    return ext.select(op, found, values, cast(op, fill_value, values.dtype, stream), stream=stream)
 
 
 def compacted(
@@ -68,10 +56,11 @@ def compacted(
     stream: Stream,
 ) -> mx.array:
     """`values` at the true entries of `mask` or, without values, their coordinates as columns."""
-    output, dtype = (_COORDINATES, mx.int32) if values is None else (_SELECTED, values.dtype)
+    output = CompactOutput.COORDINATES if values is None else CompactOutput.COMPACTED
+    dtype = mx.int32 if values is None else values.dtype
     fill = _fill_constant(op, fill_value, dtype, stream)
     size = result_size(op, mask, size, stream)
-    result = ext.compact(op, mask, values, None, output, 0, size, fill, False, stream)
+    result = ext.compact(op, mask, output, values=values, size=size, fill=fill, stream=stream)
     return (
         pad_after(op, result, mask, fill_value, stream, result.ndim - 1) if fill is None else result
     )
@@ -100,6 +89,14 @@ def where(
 ) -> mx.array | tuple[mx.array, ...]:
     """`x` where `condition` is true and `y` elsewhere. With a condition alone, `nonzero`.
 
+    Args:
+        condition: The mask.
+        x, y: The two choices. They broadcast with `condition`, and promote as in MLX.
+        size, fill_value: For a condition alone, as in `nonzero`.
+
+    Returns:
+        An array of the broadcast shape, or what `nonzero` gives.
+
     >>> mi.where([True, False], [1, 2], -1).tolist()
     [1, -1]
     """
@@ -108,15 +105,21 @@ def where(
         return _nonzero(op, condition, size, fill_value, stream)
     if x is None or y is None or size is not None:
         raise ValueError(f"[{op}] takes either both x and y, or neither and perhaps a size")
-    return ext.select(op, as_array(op, condition), *as_pair(op, x, y), stream)
+    return ext.select(op, as_array(op, condition), *as_pair(op, x, y), stream=stream)
 
 
 def masked_fill(
     a: ArrayLike, mask: ArrayLike, value: ArrayLike, *, stream: Stream = None
 ) -> mx.array:
-    """`a` with `value` where `mask` is true. It keeps the dtype of `a`.
+    """`a` with `value` where `mask` is true.
 
-    `a` and `mask` broadcast together.
+    Args:
+        a: The input.
+        mask: It broadcasts with `a`.
+        value: A scalar, or an array that broadcasts to the result.
+
+    Returns:
+        An array of the broadcast shape, with the dtype of `a`.
 
     >>> mi.masked_fill(mx.array([1.0, 2.0]), [False, True], float("-inf")).tolist()
     [1.0, -inf]
@@ -124,7 +127,7 @@ def masked_fill(
     op = "masked_fill"
     a, mask = as_array(op, a), as_array(op, mask)
     value = cast(op, value, a.dtype, stream)
-    result = ext.select(op, mask, value, a, stream)
+    result = ext.select(op, mask, value, a, stream=stream)
     if result.shape != a.shape:
         check_broadcasts(op, "value", value.shape, mx.broadcast_shapes(a.shape, mask.shape))
     return result
@@ -134,6 +137,14 @@ def masked_count(
     mask: ArrayLike, axis: int | Sequence[int] | None = None, *, stream: Stream = None
 ) -> mx.array:
     """The number of true entries, in all or along `axis`.
+
+    Args:
+        mask: An array of any shape.
+        axis: The axis or axes to count along. None counts along all.
+
+    Returns:
+        An int32 array of the shape of `mask` without those axes. It is int64 if a count could reach
+        2^31.
 
     >>> mi.masked_count([[True, False], [True, True]], axis=1).tolist()
     [1, 2]
@@ -149,7 +160,7 @@ def masked_count(
         # Adding whole rows reads the mask in memory order.
         flags, whole = cast(op, mask, mx.bool_, stream), mx.array([0, mask.shape[axes[0]]])
         counts = ext.segment_reduce(
-            op, flags, whole, None, None, None, None, SUM, axes[0], False, DROP, stream
+            op, flags, whole, Fold.SUM, axis=axes[0], bounds=DROP, stream=stream
         )
         return mx.squeeze(counts, axes[0], stream=stream)
     kept = [d for d in range(mask.ndim) if d not in axes]
@@ -164,9 +175,17 @@ def masked_select(
     fill_value: ArrayLike = 0,
     stream: Stream = None,
 ) -> mx.array:
-    """The entries of `a` where `mask` is true, in row-major order. The two broadcast together.
+    """The entries of `a` where `mask` is true, in row-major order.
 
-    `size` fixes the length, by truncating or by padding with `fill_value`, and keeps the op lazy.
+    Args:
+        a: The input.
+        mask: It broadcasts with `a`.
+        size: The number of entries to give, by truncating or padding. Without it the count is
+            evaluated at once, which `compile` and `vmap` cannot do.
+        fill_value: The scalar that pads the result.
+
+    Returns:
+        A 1-D array with the dtype of `a`.
 
     >>> mi.masked_select(mx.array([1, 2, 3]), [True, False, True], size=3).tolist()
     [1, 3, 0]
@@ -181,22 +200,32 @@ def masked_scatter(
 ) -> mx.array:
     """`a` with its true places filled, in row-major order, from the flattened `source`.
 
-    `a` and `mask` broadcast together. Reading past the end of `source` is out of bounds.
+    Args:
+        a: The array to update.
+        mask: It broadcasts with `a`.
+        source: An array of any shape, with an entry for each true one of `mask`. The rest are
+            ignored.
+        mode: What running out of `source` does, as in `index_put`.
+
+    Returns:
+        An array of the broadcast shape, with the dtype of `a`.
 
     >>> mi.masked_scatter(mx.array([1, 2, 3]), [True, False, True], [8, 9]).tolist()
     [8, 2, 9]
     """
     op = "masked_scatter"
-    a, mask, bounds = as_array(op, a), as_array(op, mask), bounds_of(op, mode, False)
+    a, mask, bounds = as_array(op, a), as_array(op, mask), bounds_of(op, mode, wrap_negative=False)
     source = mx.flatten(cast(op, source, a.dtype, stream), stream=stream)
-    if bounds[0] in (CLIP, WRAP):
-        places = ext.iota(
-            op, mx.flatten(broadcast_with(op, mask, a, stream), stream=stream), 1, stream
-        )
-        source = ext.gather(
-            op, source, [places], slices_map(op, source, places, 0), bounds, None, stream
-        )
-    return ext.compact(op, mask, a, source, _EXPANDED, 0, 0, None, bounds[0] == RAISE, stream)
+    if bounds.mode in (BoundsMode.CLIP, BoundsMode.WRAP):
+        # The source is stretched to as many entries as the mask could ask for.
+        every_entry = mx.flatten(broadcast_with(op, mask, a, stream), stream=stream)
+        places = ext.iota(op, every_entry, dims=1, stream=stream)
+        index_map = slices_map(op, source, places, 0)
+        source = ext.gather(op, source, [places], index_map, bounds, stream=stream)
+    raises = bounds.mode is BoundsMode.RAISE
+    return ext.compact(
+        op, mask, CompactOutput.EXPANDED, values=a, source=source, raises=raises, stream=stream
+    )
 
 
 def _nonzero(
@@ -217,7 +246,16 @@ def _nonzero(
 def nonzero(
     a: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0, stream: Stream = None
 ) -> tuple[mx.array, ...]:
-    """The positions of the non-zero entries: one int32 array for each axis.
+    """The positions of the non-zero entries: one array for each axis.
+
+    Args:
+        a: An array with at least one axis.
+        size: The number of entries to give, by truncating or padding. Without it the count is
+            evaluated at once, which `compile` and `vmap` cannot do.
+        fill_value: The scalar that pads the result.
+
+    Returns:
+        A tuple of `a.ndim` 1-D int32 arrays, in row-major order of the entries.
 
     >>> [axis.tolist() for axis in mi.nonzero([[0, 5], [7, 0]])]
     [[0, 1], [1, 0]]
@@ -228,7 +266,16 @@ def nonzero(
 def argwhere(
     a: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0, stream: Stream = None
 ) -> mx.array:
-    """The positions of the non-zero entries: one int32 row for each entry.
+    """The positions of the non-zero entries: one row for each entry.
+
+    Args:
+        a: An array of any shape.
+        size: The number of entries to give, by truncating or padding. Without it the count is
+            evaluated at once, which `compile` and `vmap` cannot do.
+        fill_value: The scalar that pads the result.
+
+    Returns:
+        An int32 array of shape `[count, a.ndim]`.
 
     >>> mi.argwhere([[0, 5], [7, 0]], size=3, fill_value=-1).tolist()
     [[0, 1], [1, 0], [-1, -1]]

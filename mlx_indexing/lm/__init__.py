@@ -1,0 +1,1 @@
+"""What plugs into mlx-lm's generation loop. Nothing here imports mlx-lm."""

@@ -1,0 +1,1 @@
+"""`patch` and `unpatch`, which send MLX's own names through our ops."""
