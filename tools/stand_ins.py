@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_indexing import _ext
-from tools.emulator import Emulator
+from tools.emulator import Counts, Emulator
 
 # The widest access that a kernel makes. A plan depends on addresses only modulo this.
 ALIGNMENT = 16
@@ -84,6 +84,9 @@ class Emulated(PlanExecutor):
             for address, low, high, offset in operands
         ]
         self.counts.append(self.emulator.run(plan, placed))
+
+    def total_counts(self):
+        return Counts(*map(sum, zip(*self.counts, strict=True)))
 
 
 @contextlib.contextmanager

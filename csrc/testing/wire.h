@@ -1,4 +1,4 @@
-// A job as a list of integers, so that it can run in another process or without MLX.
+// A job as a list of integers, so that it can run in another process.
 #pragma once
 
 #include "core/jobs.h"
@@ -86,7 +86,7 @@ inline Job displaced(Job job, int64_t bytes) {
   return job;
 }
 
-// `arrays` holds the address of each slot's first element, or is null where none is needed.
+// `arrays` holds the address of each slot's first element.
 template <size_t kIndex = 0>
 Job decode(const int64_t* words, char* const* arrays) {
   if constexpr (kIndex + 1 < std::variant_size_v<Job>) {
@@ -97,7 +97,7 @@ Job decode(const int64_t* words, char* const* arrays) {
     char* const* arrays;
     int64_t operator()(int64_t) { return *++words; }
     void locate(Tensor& tensor) {
-      if (tensor && arrays) tensor.data = arrays[tensor.slot] + tensor.shift;
+      if (tensor) tensor.data = arrays[tensor.slot] + tensor.shift;
     }
   } reader{words, arrays};
   std::variant_alternative_t<kIndex, Job> job{};

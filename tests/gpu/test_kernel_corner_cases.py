@@ -1,8 +1,8 @@
 """The Metal kernels agree with the CPU's on tools/corner_cases.py."""
 
-import mlx.core as mx
 import pytest
 
+from tests.support.backends import BACKENDS, use
 from tests.support.marks import METAL_TOOLING
 from tools.corner_cases import CASES, assert_agrees, check, on_cpu, outcome
 from tools.stand_ins import Emulated
@@ -21,10 +21,11 @@ class TestInTheEmulator:
         check(case, Emulated(displacement=0))
 
 
-if mx.metal.is_available():
+if REAL_GPUS := [gpu for gpu in BACKENDS if gpu.values[0] in ("gpu", "cuda")]:
 
+    @pytest.mark.parametrize("gpu", REAL_GPUS)
     @pytest.mark.parametrize("case", CASES)
-    def test_the_gpu_agrees_with_the_cpu(case):
+    def test_the_gpu_agrees_with_the_cpu(case, gpu):
         expected = on_cpu(case)
-        with mx.stream(mx.gpu):
+        with use(gpu):
             assert_agrees(outcome(case), expected)

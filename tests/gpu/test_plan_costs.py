@@ -7,9 +7,23 @@ import pytest
 import mlx_indexing as mi
 from tests.support.marks import METAL_TOOLING
 from tools.emulator import counts
-from tools.emulator.counts import run_counted
+from tools.stand_ins import Emulated, PlanExecutor, standing_in
+from tools.workloads import recipes
 
 pytestmark = METAL_TOOLING
+
+
+def most_scratch(executor):
+    return max(sum(plan["scratch"]) for plan in executor.plans)
+
+
+def run_counted(op, *arrays, **options):
+    """Returns the result, the sum of the counts, and the most scratch bytes that one plan takes."""
+    mx.eval(arrays)
+    with standing_in(Emulated()) as emulated:
+        result = op(*arrays, **options)
+        mi.eval(result)
+    return result, emulated.total_counts(), most_scratch(emulated)
 
 
 def logits(rows, vocabulary, dtype):
@@ -79,21 +93,17 @@ def test_a_small_top_k_spares_the_later_reads(order, reads):
 
 
 def test_segment_scratch_stops_growing():
-    from tools.cuda.jobs import DROP, SUM, Job
-
     def scratch(rows):
-        data = np.broadcast_to(np.zeros(1, "f4"), (64, rows))
-        offsets, out = np.broadcast_to(np.array([0, rows]), (64, 2)), np.empty((1, 64), "f4")
-        job = Job("Segment", data, offsets, None, None, None, None, out.T, SUM, False, DROP)
-        return sum(job.plan["scratch"])
+        with standing_in(PlanExecutor()) as gpu:
+            mx.eval(mi.segment_reduce(mx.broadcast_to(mx.array(0.0), (rows, 64)), [0, rows]))
+        return most_scratch(gpu)
 
-    assert scratch(2**30) <= scratch(2**20) < 16 * 2**20
+    assert 0 < scratch(2**30) <= scratch(2**20) < 16 * 2**20
 
 
-def test_the_counts_command_has_a_row_for_each_call(monkeypatch, capsys):
-    monkeypatch.setattr(counts, "SIZE", 2**12)
-    monkeypatch.setattr(counts, "VOCABULARY", 2**12)
-    counts.main()
+def test_the_counts_command_has_a_row_for_each_workload(capsys):
+    size = 2**12
+    counts.main(size)
     rows = capsys.readouterr().out.splitlines()[2:]
-    assert len(rows) == len(counts.calls())
-    assert "| where | 1 | 4 | 36 | 36 | 16 | 16 |" in rows
+    assert len(rows) == len(recipes(size))
+    assert "| select, float32 | 1 | 4 | 36 | 36 | 16 | 16 |" in rows

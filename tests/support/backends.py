@@ -9,6 +9,8 @@ import pytest
 
 from mlx_indexing import _ext
 from tests.support.marks import METAL_TOOLING
+from tools.cuda.copying import Copying
+from tools.cuda.devices import CudaDevice, has_gpu
 from tools.native.build import neon_runner, thread_sanitizer_runner
 from tools.native.remote import Remote
 from tools.stand_ins import Emulated, standing_in
@@ -17,13 +19,14 @@ BACKENDS = [
     *(pytest.param(level) for level in _ext.simd_levels()),
     pytest.param("emulator", marks=METAL_TOOLING),
     *([pytest.param("gpu")] if mx.metal.is_available() else []),
+    *([pytest.param("cuda", marks=pytest.mark.cuda)] if has_gpu() else []),
     *([pytest.param("neon", marks=pytest.mark.neon)] if "neon" not in _ext.simd_levels() else []),
     pytest.param("tsan", marks=[pytest.mark.tsan, pytest.mark.slow]),
 ]
 
 
 def has_float64(name):
-    return name not in ("emulator", "gpu")
+    return name not in ("emulator", "gpu", "cuda")
 
 
 def is_slow(name):
@@ -52,11 +55,18 @@ def _remote(name):
     return Remote("qemu-aarch64", neon_runner())
 
 
+@functools.cache
+def _cuda_device():
+    return CudaDevice()
+
+
 def use(name):
     if name in ("neon", "tsan") and name not in _ext.simd_levels():
         return standing_in(_remote(name))
     if name == "gpu":
         return mx.stream(mx.gpu)
+    if name == "cuda":
+        return standing_in(Copying(_cuda_device()))
     if name == "emulator":
         return standing_in(Emulated())
     return _at_level(name)

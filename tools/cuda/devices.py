@@ -1,57 +1,90 @@
-"""Where a case runs: an NVIDIA GPU, or the Metal emulator in its place."""
+"""Where plans run: an NVIDIA GPU, or the Metal emulator in its place.
 
-import itertools
+A device allocates memory, whose `ptr` is aligned; copies between addresses, target first; and
+prepares a plan, given the address of each operand's first element, as a function that launches it.
+"""
 
-import numpy as np
+import ctypes
+import weakref
 
-
-class Emulated:
-    name = "the Metal emulator"
-
-    def __init__(self):
-        from tools.emulator import Emulator
-
-        self._emulator = Emulator()
-
-    def load(self, job):
-        """Returns a function that runs the job, and one that reads a slot."""
-        arrays = [*job.arrays, np.zeros(1, np.uint32)]
-        operands = [(array.ctypes.data, 0, array.nbytes, 0) for array in arrays]
-        return lambda: self._emulator.run(job.plan, operands), lambda slot: arrays[slot].copy("K")
+from mlx_indexing import _ext
+from tools.stand_ins import ALIGNMENT, shared_emulator
 
 
-class Cuda:
+def has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):  # The second means no driver or no card.
+        return False
+
+
+class CudaDevice:
     def __init__(self):
         import cupy
 
-        from mlx_indexing import _ext
         from tools.cuda.executor import CudaExecutor
 
-        self._cupy, self._executor = cupy, CudaExecutor()
+        self._cuda, self._executor = cupy.cuda, CudaExecutor()
         self.name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-        # Without a pool, compute-sanitizer sees where each array ends.
-        cupy.cuda.set_allocator(None)
         self._executor.compile_all(_ext.metal_libraries())
 
-    def load(self, job):
-        arrays = [*job.arrays, np.zeros(1, np.uint32)]
-        copies = [self._cupy.asarray(array.ravel("K")) for array in arrays]
-        launch = self._executor.prepare(job.plan, [copy.data.ptr for copy in copies])
-        return launch, lambda slot: copies[slot].get().reshape(arrays[slot].shape)
+    def compile(self, library):
+        self._executor.compile_all([library])
+
+    def allocate(self, size):
+        # Not from CuPy's pool, inside which compute-sanitizer could not see an overrun.
+        return self._cuda.Memory(size)
+
+    def upload(self, target, source, size):
+        runtime = self._cuda.runtime
+        runtime.memcpy(target, source, size, runtime.memcpyHostToDevice)
+        runtime.deviceSynchronize()
+
+    def download(self, target, source, size):
+        runtime = self._cuda.runtime
+        runtime.deviceSynchronize()
+        runtime.memcpy(target, source, size, runtime.memcpyDeviceToHost)
+
+    def prepare(self, plan, addresses):
+        return self._executor.prepare(plan, addresses)
 
 
-def gpu_seconds(torch, *steps, repeats=9):
-    """Each step's median time on the GPU. A queued wait hides the cost of launching."""
-    for step in steps:
-        step()
-    times = []
-    while len(times) < repeats and np.sum(times) < 0.2:
-        start, *ends = (torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1))
-        torch.cuda._sleep(2_000_000)
-        start.record()
-        for step, end in zip(steps, ends, strict=True):
-            step()
-            end.record()
-        ends[-1].synchronize()
-        times.append([a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise([start, *ends])])
-    return np.median(times, axis=0)
+class _HostMemory:
+    def __init__(self, size):
+        self._buffer = ctypes.create_string_buffer(size + ALIGNMENT)
+        start = ctypes.addressof(self._buffer)
+        self.ptr, self.size = start + -start % ALIGNMENT, size
+
+
+class EmulatedDevice:
+    """Its memory is apart from MLX's, so a wrong copy shows as it would on a GPU."""
+
+    name = "the Metal emulator"
+
+    def __init__(self):
+        self._allocations = weakref.WeakSet()
+
+    def compile(self, library):
+        shared_emulator().compile(library)
+
+    def allocate(self, size):
+        self._allocations.add(memory := _HostMemory(size))
+        return memory
+
+    def upload(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    download = upload
+
+    def prepare(self, plan, addresses):
+        operands = [self._operand_at(address) for address in addresses]
+        return lambda: shared_emulator().run(plan, operands)
+
+    def _operand_at(self, address):
+        """As on a GPU, a kernel may touch the whole allocation that holds the address."""
+        for memory in self._allocations:
+            if 0 <= (offset := address - memory.ptr) < memory.size:
+                return address, -offset, memory.size - offset, offset
+        return 0, 0, 0, 0

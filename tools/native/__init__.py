@@ -1,1 +1,1 @@
-"""Parts of csrc that need no MLX, built on their own."""
+"""The CPU kernels in a process of their own, built for arm64 or with ThreadSanitizer."""

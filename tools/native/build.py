@@ -1,4 +1,4 @@
-"""Compiles the planner and the job runner, once for each state of their sources."""
+"""Compiles the job runner, once for each state of its sources."""
 
 import functools
 import os
@@ -14,7 +14,8 @@ _FLAGS = [
 _CXX = os.environ.get("CXX", "c++")
 
 
-def _build(name, command, sources, *link_flags):
+def _runner(name, *command):
+    sources = [HERE / "runner.cpp", *sorted(ROOT.glob("csrc/cpu/**/*.cpp"))]
     headers = sorted(ROOT.glob("csrc/**/*.h"))
     state = digest(*command, *(path.read_text() for path in headers))
 
@@ -24,21 +25,7 @@ def _build(name, command, sources, *link_flags):
 
     objects = parallel_map(compile_one, sources)
     target = BUILD / "native" / f"{digest(*map(str, objects))}-{name}"
-    return cached(target, lambda path: run_tool(*command, *objects, *link_flags, "-o", path))
-
-
-@functools.cache
-def planner():
-    sources = [
-        HERE / "planner.cpp",
-        ROOT / "csrc/gpu/libraries.cpp",
-        *sorted(ROOT.glob("csrc/gpu/plan*.cpp")),
-    ]
-    return _build("planner.so", [_CXX, "-O1"], sources, "-shared")
-
-
-def _runner(name, *command):
-    return _build(name, command, [HERE / "runner.cpp", *sorted(ROOT.glob("csrc/cpu/**/*.cpp"))])
+    return cached(target, lambda path: run_tool(*command, *objects, "-o", path))
 
 
 @functools.cache
