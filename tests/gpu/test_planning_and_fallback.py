@@ -12,7 +12,6 @@ import mlx_indexing as mi
 from mlx_indexing import _ext
 from tests.support.arrays import lazy
 from tests.support.marks import METAL_TOOLING
-from tests.table import BY_NAME
 from tools.stand_ins import Emulated, PlanExecutor, standing_in
 
 # A 70B model, on a batch of 8,192 tokens or 64 requests. These arrays stay lazy and take no memory.
@@ -91,13 +90,8 @@ LARGE_CALLS = {
 }
 
 
-def test_every_op_has_a_large_call():
-    assert set(BY_NAME) <= set(LARGE_CALLS)
-
-
-@pytest.mark.parametrize("name", LARGE_CALLS)
-def test_a_70b_model_stays_on_the_gpu(name):
-    """Falling back to the CPU is an error in every test."""
+def libraries_planned(name):
+    """Those of a large call and its derivatives. Falling back to the CPU is an error."""
     shape, call = LARGE_CALLS[name]
 
     def first_output(x):
@@ -109,7 +103,22 @@ def test_a_70b_model_stays_on_the_gpu(name):
         if mx.issubdtype((y := first_output(x)).dtype, mx.floating):
             mx.vjp(first_output, [x], [y])
             mx.jvp(first_output, [x], [x])
-    assert gpu.built
+    return {library for library, _ in gpu.built}
+
+
+@pytest.mark.parametrize("name", LARGE_CALLS)
+def test_a_70b_model_stays_on_the_gpu(name):
+    assert libraries_planned(name)
+
+
+def test_every_metal_file_has_a_large_call():
+    """The limits are the kernels', so an op that is composed of others needs no call of its own."""
+
+    def files(libraries):
+        return {library.partition(":")[0] for library in libraries}
+
+    planned = set().union(*map(libraries_planned, LARGE_CALLS))
+    assert files(planned) == files(_ext.metal_libraries())
 
 
 @contextmanager
