@@ -201,8 +201,8 @@ def sample(
         top_k: Keeps this many of the likeliest tokens. 0 keeps all.
         top_p: Keeps the fewest likeliest tokens whose probabilities add up to this.
         min_p: Keeps the tokens that are at least this share as likely as the likeliest.
-        min_tokens_to_keep: How many tokens `min_p` must spare, and in transformers' order `top_p`
-            too.
+        min_tokens_to_keep: How many tokens `min_p` must spare. In transformers' order, the other
+            filters spare them too.
         order: Whose order of filters to follow: "mlx_lm" or "transformers".
         key: A key of `mx.random.key`, or one for each row, of shape `[..., 2]`. None follows
             `mx.random.seed`.
