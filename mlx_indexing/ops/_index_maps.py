@@ -39,7 +39,7 @@ def outer_map(rank: int, indexed_axes: int, index_dims: int) -> IndexMap:
     )
 
 
-# These three are cached, because looking a map up is quicker than making it.
+# These four are cached, because looking a map up is quicker than making it.
 @functools.cache
 def _flat_map(array_rank: int, index_rank: int) -> IndexMap:
     return IndexMap(
@@ -60,6 +60,18 @@ def _slices_map(rank: int, index_rank: int, axis: int) -> IndexMap:
 def _elements_map(rank: int, axis: int) -> IndexMap:
     every, indexed = dims(0, rank), 1 << axis
     return IndexMap(rank=rank, indexed_axes=indexed, array_dims=every ^ indexed, index_dims=every)
+
+
+@functools.cache
+def positions_map(rank: int, axis: int, per_row: bool) -> IndexMap:
+    """The indices list positions along `axis`, perhaps other ones for each entry of axis 0."""
+    indexed, rows = 1 << axis, dims(0, 1) if per_row else 0
+    return IndexMap(
+        rank=rank,
+        indexed_axes=indexed,
+        array_dims=dims(0, rank) ^ indexed,
+        index_dims=indexed | rows,
+    )
 
 
 def slices_map(op: str, a: mx.array, indices: mx.array, axis: int | None) -> IndexMap:

@@ -49,32 +49,57 @@ def scatter(
     rank = index_map.rank
     if updates.ndim > rank and math.prod(updates.shape[: updates.ndim - rank]) == 1:
         updates = mx.squeeze(updates, list(range(updates.ndim - rank)), stream=stream)
+    if reduce == "mean":
+        return _scatter_mean(
+            op, a, indices, updates, index_map, bounds, stream, include_self, broadcasts
+        )
     fold = Fold.ASSIGN if reduce is None else fold_of(op, reduce)
+    return ext.scatter(
+        op,
+        a,
+        indices,
+        updates,
+        index_map,
+        bounds,
+        fold,
+        include_self=bool(include_self),
+        unique=unique,
+        growing=dims(0, rank) if broadcasts else 0,
+        stream=stream,
+    )
 
-    def into(base: mx.array, terms: mx.array) -> mx.array:
-        return ext.scatter(
+
+def _scatter_mean(
+    op: str,
+    a: mx.array,
+    indices: Sequence[mx.array],
+    updates: mx.array,
+    index_map: IndexMap,
+    bounds: Bounds,
+    stream: Stream,
+    include_self: bool,
+    broadcasts: bool,
+) -> mx.array:
+    def sum_into(base: mx.array, terms: mx.array) -> mx.array:
+        return scatter(
             op,
             base,
             indices,
             terms,
             index_map,
             bounds,
-            fold,
-            include_self=bool(include_self),
-            unique=unique,
-            growing=dims(0, rank) if broadcasts else 0,
-            stream=stream,
+            stream,
+            reduce="sum",
+            include_self=include_self,
+            broadcasts=broadcasts,
         )
 
-    if reduce != "mean":
-        return into(a, updates)
-
     updates = cast(op, updates, a.dtype, stream)
-    total = into(cast(op, a, widened(a.dtype), stream), updates)
+    total = sum_into(cast(op, a, widened(a.dtype), stream), updates)
     # All elements of a slice share one count.
     slots = a if broadcasts else ext.iota(op, a, dims=index_map.indexed_axes, stream=stream)
     ones = spread(1, mx.int32, updates, stream) if broadcasts else mx.array(1)
-    return mean_of(total, into(spread(1, mx.int32, slots, stream), ones), a.dtype, stream)
+    return mean_of(total, sum_into(spread(1, mx.int32, slots, stream), ones), a.dtype, stream)
 
 
 def put_along_axis(

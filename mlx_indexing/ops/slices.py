@@ -9,10 +9,9 @@ import numpy as np
 from mlx_indexing._arguments import as_int, axis_of, bounds_of
 from mlx_indexing._composition import widened
 from mlx_indexing._conversion import as_array, as_indices
-from mlx_indexing._ext import BoundsMode, IndexMap
 from mlx_indexing._native import ext
 from mlx_indexing._types import MAX_SIZE, ArrayLike, Mode, Stream
-from mlx_indexing.ops._index_maps import dims
+from mlx_indexing.ops._index_maps import positions_map
 from mlx_indexing.ops.scatter import scatter
 
 # No axis is this long, and a position up to it leaves room for any sum in an int64.
@@ -84,7 +83,7 @@ def slice_assign(
 
     end, period = (
         size if wrap_negative else 0,
-        max(size, 1) if bounds.mode is BoundsMode.WRAP else None,
+        max(size, 1) if mode == "wrap" else None,
     )
     if not ext.is_ready(start):
         with mx.stream(stream or mx.default_device()):
@@ -100,12 +99,6 @@ def slice_assign(
     else:
         first = _resolved(start.item(), end, period, min, max)
         indices = mx.array(np.arange(first, first + count * step, step))
-    along_axis, along_rows = 1 << axis, dims(0, start.ndim)
-    index_map = IndexMap(
-        rank=a.ndim,
-        indexed_axes=along_axis,
-        array_dims=dims(0, a.ndim) ^ along_axis,
-        index_dims=along_rows | along_axis,
-    )
-    unique = bounds.mode not in (BoundsMode.CLIP, BoundsMode.WRAP)
+    index_map = positions_map(a.ndim, axis, per_row=start.ndim > 0)
+    unique = mode not in ("clip", "wrap")
     return scatter(op, a, [indices], values, index_map, bounds, stream, unique=unique)
