@@ -3,9 +3,7 @@
 #include "runs.h"
 
 using namespace mi;
-
-enum Operand { kOut, kMask, kValues, kSource };
-enum Output { kCount, kCoordinates, kSelected, kExpanded };
+using namespace operand::compact;
 
 // Flags are small, so a thread takes twice the usual run.
 MI_CONSTANT int kFlags = 2 * kRun;
@@ -31,7 +29,7 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
                         uint2 group [[threadgroup_position_in_grid]],
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
-  long batch = locate<2>(args.batches, group.y).of[kMask];
+  long batch = offset_of(args.batches, kMask, group.y);
   long end = (group.x + 1) * args.span;
   uint count = 0;
   for (long first = group.x * args.span + tid * kFlags; first < end; first += kFlagTile) {
@@ -63,7 +61,7 @@ struct Tile {
 template <bool kFlat>
 inline const device char* origin_of(const device char* values, const device char* source,
                                     constant CompactArgs& args, Tile tile, uint i) {
-  bool expands = args.output == kExpanded;
+  bool expands = args.output == CompactOutput::expanded;
   uint place = tile.places[i];
   if (expands && place != kUnmoved && tile.rank + place < args.capacity)
     return source + (tile.rank + place) * args.source_step;
@@ -89,12 +87,12 @@ inline void move_tile(device char* out, const device char* values, const device 
 
 inline void write_tile(device char* out, const device char* values, const device char* source,
                        constant CompactArgs& args, Tile tile, uint tid) {
-  if (args.output == kCoordinates) {
+  if (args.output == CompactOutput::coordinates) {
     for (uint i = tid; i < tile.count; i += kThreads)
       store_coordinates(out, args, tile.rank + i, tile.first + tile.places[i]);
     return;
   }
-  out += (args.output == kExpanded ? tile.first : tile.rank) * args.width;
+  out += (args.output == CompactOutput::expanded ? tile.first : tile.rank) * args.width;
   if (args.entries.rank > 1) {
     for (uint i = tid; i < tile.count; i += kThreads) {
       store_bits(out + i * args.width, args.width,
@@ -122,11 +120,11 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
   threadgroup ulong sums[kSimdgroups];
   threadgroup uint totals[kSimdgroups];
   threadgroup ushort places[kFlagTile];
-  Offsets<4> at = locate<4>(args.batches, group.y);
+  Offsets<kOperandCount> at = locate<kOperandCount>(args.batches, group.y);
   out += at.of[kOut];
   counts += group.y * args.spans;
   long total = long(sum_of(counts, args.spans, sums, tid));
-  if (args.output == kCount) {
+  if (args.output == CompactOutput::count) {
     store_bits(out, args.width, ulong(total));
     return;
   }
@@ -134,7 +132,7 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
 
   long before = long(sum_of(counts, group.x, sums, tid));
   long end = min((group.x + 1) * args.span, args.length);
-  bool expands = args.output == kExpanded;
+  bool expands = args.output == CompactOutput::expanded;
   for (long first = group.x * args.span; first < end; first += kFlagTile) {
     long room = expands ? end - first : args.capacity - before;
     if (room <= 0) break;
@@ -154,7 +152,7 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
     before += prefix.total;
   }
   if (expands) return;
-  int arrays = args.output == kCoordinates ? args.rank : 1;
+  int arrays = args.output == CompactOutput::coordinates ? args.rank : 1;
   for (long rank = total + group.x * kThreads + tid; rank < args.capacity;
        rank += args.spans * kThreads) {
     for (int d = 0; d < arrays; ++d)

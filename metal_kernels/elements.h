@@ -96,18 +96,4 @@ inline T load(const device char* line, constant Strand& strand, long index) {
   return Codec<T>::decode(load_bits(line + index * strand.step, strand.width), strand.type);
 }
 
-// How many of the ascending offsets are at most `entry`, given that it is from `low` to `high`.
-inline long offsets_up_to(const device char* offsets, constant Strand& strand, long low, long high,
-                          long entry) {
-  while (low < high) {
-    long middle = (low + high) >> 1;
-    if (load<long>(offsets, strand, middle) <= entry) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
 }  // namespace mi

@@ -3,6 +3,7 @@
 #include "runs.h"
 
 using namespace mi;
+using namespace operand::indexing;
 
 struct Indices {
   const device char* arrays[kMaxIndexedAxes];
@@ -24,14 +25,14 @@ inline Addresses addresses_of(constant IndexArgs& args, thread const Indices& in
   addresses.present = within<kQuad>((args.total - first + kThreads - 1) / kThreads);
   addresses.inside = addresses.present;
   MI_UNROLL for (int j = 0; j < kQuad; ++j) {
-    Offsets<3> at = locate<3>(args.walk, first + j * kThreads);
-    addresses.dense.of[j] = at.of[0];
-    addresses.addressed.of[j] = at.of[1];
-    places.of[j] = at.of[2];
+    Offsets<kFirstIndex + 1> at = locate<kFirstIndex + 1>(args.walk, first + j * kThreads);
+    addresses.dense.of[j] = at.of[kDense];
+    addresses.addressed.of[j] = at.of[kAddressed];
+    places.of[j] = at.of[kFirstIndex];
   }
   for (int k = 0; k < kMost && k < args.count; ++k) {
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
-      if (k > 0) places.of[j] = offset_of(args.walk, k + 2, first + j * kThreads);
+      if (k > 0) places.of[j] = offset_of(args.walk, kFirstIndex + k, first + j * kThreads);
     }
     Run<long, kQuad> index =
         load_values_at<long>(indices.arrays[k], args.type[k], places, addresses.present);

@@ -1,5 +1,8 @@
 // SegmentReduce. A thread folds one cell of one segment. MI_VARIANT is the operator.
+#include "offsets.h"
 #include "pyramid.h"
+
+using namespace operand::segment;
 
 // One line of the data.
 struct PlainEntries {
@@ -10,12 +13,12 @@ struct PlainEntries {
 };
 
 inline PlainEntries plain_entries(const device char* data, constant SegmentArgs& args, long line) {
-  constant Strand& strand = args.on.strand[kSegmentData];
-  return {data, &args, offset_of(args.on.lines, kSegmentData, line), strand.step == strand.width};
+  constant Strand& strand = args.on.strand[kData];
+  return {data, &args, offset_of(args.on.lines, kData, line), strand.step == strand.width};
 }
 
 inline Batch batch_at(thread const PlainEntries& entries, long first, uint wanted) {
-  constant Strand& strand = entries.args->on.strand[kSegmentData];
+  constant Strand& strand = entries.args->on.strand[kData];
   uint loaded = entries.aligns ? within<kRun>(entries.args->entries - first) : wanted;
   return {Cell::along(entries.data, strand, entries.offset + first * strand.step, loaded), wanted};
 }
@@ -33,31 +36,30 @@ struct SegmentEntries {
 inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
   constant SegmentArgs& args = *entries.plain.args;
   constant Strand* strands = args.on.strand;
-  Run<long, kRun> rows = load_values<long>(entries.rows, strands[kSegmentRows],
-                                           offset_of(args.on, kSegmentRows, piece), piece.wanted);
+  Run<long, kRun> rows = load_values<long>(entries.rows, strands[kRows],
+                                           offset_of(args.on, kRows, piece), piece.wanted);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    long row = resolve(rows.of[j], strands[kSegmentRows].type, args.rows, bounds_of(args.bounds));
+    long row = resolve(rows.of[j], strands[kRows].type, args.rows, bounds_of(args.bounds));
     if (row < 0) piece.wanted &= ~(1U << j);
-    rows.of[j] = row * strands[kSegmentData].step;
+    rows.of[j] = row * strands[kData].step;
   }
   const device char* line = entries.plain.data + entries.plain.offset;
-  return {Cell::at(line, strands[kSegmentData].type, rows, piece.wanted), piece.wanted};
+  return {Cell::at(line, strands[kData].type, rows, piece.wanted), piece.wanted};
 }
 
 inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wanted) {
   constant SegmentArgs& args = *entries.plain.args;
   constant Strand* strands = args.on.strand;
   Piece piece = {entries.line, first, wanted};
-  if (is_present(strands[kSegmentMask])) {
-    piece.wanted = load_flags<kRun>(entries.mask, strands[kSegmentMask],
-                                    offset_of(args.on, kSegmentMask, piece), wanted);
+  if (is_present(strands[kMask])) {
+    piece.wanted =
+        load_flags<kRun>(entries.mask, strands[kMask], offset_of(args.on, kMask, piece), wanted);
   }
-  Batch batch = is_present(strands[kSegmentRows]) ? gather_rows(entries, piece)
-                                                  : batch_at(entries.plain, first, piece.wanted);
-  if (is_present(strands[kSegmentWeights])) {
-    Run<Scalar, kRun> weights =
-        load_values<Scalar>(entries.weights, strands[kSegmentWeights],
-                            offset_of(args.on, kSegmentWeights, piece), wanted);
+  Batch batch = is_present(strands[kRows]) ? gather_rows(entries, piece)
+                                           : batch_at(entries.plain, first, piece.wanted);
+  if (is_present(strands[kWeights])) {
+    Run<Scalar, kRun> weights = load_values<Scalar>(entries.weights, strands[kWeights],
+                                                    offset_of(args.on, kWeights, piece), wanted);
     MI_UNROLL for (int j = 0; j < kRun; ++j) batch.values.of[j] =
         batch.values.of[j] * Cell::spread(weights.of[j]);
   }
@@ -67,8 +69,8 @@ inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wan
 template <typename Entries>
 inline Partial fold_tile(thread const Entries& entries, const device char* offsets,
                          constant SegmentArgs& args, constant PyramidArgs& shape, Split item) {
-  constant Strand& strand = args.on.strand[kSegmentOffsets];
-  offsets += offset_of(args.on.lines, kSegmentOffsets, item.remainder);
+  constant Strand& strand = args.on.strand[kOffsets];
+  offsets += offset_of(args.on.lines, kOffsets, item.remainder);
   long begin = item.quotient * shape.tile;
   long next = offsets_up_to(offsets, strand, 0, args.on.length, begin);
   if (load<long>(offsets, strand, next) < begin + shape.tile) return nothing();
@@ -109,26 +111,26 @@ inline void fold_segment(thread const Entries& entries, device char* out,
                          const device Partial* pyramid, constant SegmentArgs& args,
                          constant PyramidArgs& shape, Spot spot, device atomic_uint* flag) {
   constant Strand* strands = args.on.strand;
-  Offsets<4> at = locate<4>(args.on.lines, spot.line);
+  Offsets<kOffsets + 1> at = locate<kOffsets + 1>(args.on.lines, spot.line);
   long s = spot.step;
-  long begin = load<long>(offsets + at.of[kSegmentOffsets], strands[kSegmentOffsets], s);
-  long end = load<long>(offsets + at.of[kSegmentOffsets], strands[kSegmentOffsets], s + 1);
-  Type type = strands[kSegmentOut].type;
-  out += at.of[kSegmentOut] + s * strands[kSegmentOut].step;
+  long begin = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s);
+  long end = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s + 1);
+  Type type = strands[kOut].type;
+  out += at.of[kOut] + s * strands[kOut].step;
   if (begin < 0 || !is_valid_offset(begin, end, args.entries)) {
     Cell::put(out, type, Value{});
     raise_flag(flag);
     return;
   }
   Partial total = fold_range(entries, pyramid, shape, spot.line, begin, end);
-  if (is_present(strands[kSegmentRows]) && raises(args.bounds.mode)) {
+  if (is_present(strands[kRows]) && raises(args.bounds.mode)) {
     // A skipped entry may be a bad row, and so may one that lies in no segment.
     bool leaves_out = (s == 0 && begin > 0) || (s + 1 == args.on.length && end < args.entries);
     if (total.second != end - begin || leaves_out) raise_flag(flag);
   }
   bool divides = args.mean != 0 && total.second > 0;
-  if (!divides && is_present(strands[kSegmentInitial])) {
-    Scalar seed = load<Scalar>(initial + at.of[kSegmentInitial], strands[kSegmentInitial], s);
+  if (!divides && is_present(strands[kInitial])) {
+    Scalar seed = load<Scalar>(initial + at.of[kInitial], strands[kInitial], s);
     total.first = Op::combine(lifted(Cell::spread(seed)), total.first);
   }
   Value result = Op::lower(total.first);

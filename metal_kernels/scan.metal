@@ -9,6 +9,7 @@
 #include "runs.h"
 
 using namespace mi;
+using namespace operand::scan;
 
 using Op = OnGpu<MI_VARIANT>::Operator;
 using Value = Op::Value;
@@ -57,7 +58,7 @@ inline Pair<Scaled<V>, Scaled<V>> times_kept(Pair<Scaled<V>, Scaled<V>> map,
 }
 
 inline long paired_offset(constant ScanArgs& args, Piece piece, int j) {
-  return offset_of(args.on, kScanPaired, piece) + j * args.on.strand[kScanPaired].step;
+  return offset_of(args.on, kPaired, piece) + j * args.on.strand[kPaired].step;
 }
 
 // Consecutive elements of one line, ready to fold. Bit j of `restarts` goes with state j.
@@ -79,10 +80,10 @@ inline Run<Value, kRun> load_operand(const device char* data, constant ScanArgs&
 
 inline Steps load_steps(thread const Inputs& in, constant ScanArgs& args, Piece piece) {
   constant Strand* strands = args.on.strand;
-  Run<Value, kRun> x = load_operand(in.x, args, kScanX, piece);
+  Run<Value, kRun> x = load_operand(in.x, args, kX, piece);
   Run<Value, kRun> coefficients = {};
-  if (is_present(strands[kScanCoefficients]))
-    coefficients = load_operand(in.coefficients, args, kScanCoefficients, piece);
+  if (is_present(strands[kCoefficients]))
+    coefficients = load_operand(in.coefficients, args, kCoefficients, piece);
   Steps steps;
   MI_UNROLL for (int j = 0; j < kRun; ++j) steps.states[j] = Op::lift(x.of[j], coefficients.of[j]);
   if (args.pairing == Pairing::scales_terms) {
@@ -93,13 +94,13 @@ inline Steps load_steps(thread const Inputs& in, constant ScanArgs& args, Piece 
   }
   steps.seed = identity<Op>();
   steps.restarts = 0;
-  if (is_present(strands[kScanResets])) {
-    steps.restarts = load_flags<kRun>(in.resets, strands[kScanResets],
-                                      offset_of(args.on, kScanResets, piece), piece.wanted);
+  if (is_present(strands[kResets])) {
+    steps.restarts = load_flags<kRun>(in.resets, strands[kResets],
+                                      offset_of(args.on, kResets, piece), piece.wanted);
   }
-  if (piece.first == 0 && is_present(strands[kScanInitial]) && !has_bit(steps.restarts, 0)) {
+  if (piece.first == 0 && is_present(strands[kInitial]) && !has_bit(steps.restarts, 0)) {
     Value initial =
-        load<Value>(in.initial + offset_of(args.on, kScanInitial, piece), strands[kScanInitial], 0);
+        load<Value>(in.initial + offset_of(args.on, kInitial, piece), strands[kInitial], 0);
     steps.seed = Op::lift(initial, Number<Value>::of(1));
     steps.states[0] = Op::combine(steps.seed, steps.states[0]);
   }
@@ -176,8 +177,7 @@ inline void store_steps(thread const Inputs& in, device char* out, constant Scan
     results.of[j] = Op::lower(shown);
   }
   if (args.pairing == Pairing::keeps_results) return;
-  store_values(out, args.on.strand[kScanOut], offset_of(args.on, kScanOut, piece), piece.wanted,
-               results);
+  store_values(out, args.on.strand[kOut], offset_of(args.on, kOut, piece), piece.wanted, results);
 }
 
 // A fold over many links. Its sums are compensated.

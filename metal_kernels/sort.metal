@@ -4,6 +4,7 @@
 #include "rows.h"
 
 using namespace mi;
+using namespace operand::search;
 
 using Key = MI_VARIANT;
 
@@ -225,11 +226,11 @@ kernel void search_sorted(device char* out [[buffer(0)]], const device char* seq
                           uint tid [[thread_index_in_threadgroup]]) {
   Split item = split(thread_number(group, tid), args.on.length);
   if (item.quotient >= args.on.count) return;
-  Offsets<3> at = locate<3>(args.on.lines, item.quotient);
+  Offsets<kOperandCount> at = locate<kOperandCount>(args.on.lines, item.quotient);
   Key key = Key(item.remainder);
-  if (is_present(args.on.strand[2]))
-    key = load_key<Key>(values + at.of[2], args.on.strand[2], item.remainder);
-  store_as(out + at.of[0] + item.remainder * args.on.strand[0].step,
-           count_below(sequence + at.of[1], args.on.strand[1], uint(args.sequence_length), key,
-                       args.right != 0));
+  if (is_present(args.on.strand[kValues]))
+    key = load_key<Key>(values + at.of[kValues], args.on.strand[kValues], item.remainder);
+  store_as(out + at.of[kOut] + item.remainder * args.on.strand[kOut].step,
+           count_below(sequence + at.of[kSequence], args.on.strand[kSequence],
+                       uint(args.sequence_length), key, args.right != 0));
 }

@@ -5,9 +5,13 @@
 
 #include "core/space.h"
 #include "shared/bounds.h"
+#include "shared/operands.h"
 #include "shared/sampling.h"
 
 namespace mi {
+
+// In the order that shared/operands.h gives them.
+using OperandList = std::vector<const Tensor*>;
 
 // The part that Gather and Scatter share. `dense` and `indices` span the iteration space.
 // `addressed` has those dimensions too, followed by one axis for each index array.
@@ -16,16 +20,20 @@ struct Indexing {
   std::vector<Tensor> indices;
   Bounds bounds;
 
-  enum Operand { kDense, kAddressed, kFirstIndex };
+  using Operand = operand::indexing::Operand;
+  // `using enum` would do this, but inside a struct it crashes GCC 12.
+  static constexpr Operand kDense = Operand::kDense, kAddressed = Operand::kAddressed,
+                           kFirstIndex = Operand::kFirstIndex;
 
   int64_t axis_size(size_t k) const { return addressed.shape[dense.rank() + k]; }
   int64_t axis_stride(size_t k) const { return addressed.strides[dense.rank() + k]; }
 
-  Space space() const {
-    std::vector<const Tensor*> operands = {&dense, &addressed};
-    for (const Tensor& index : indices) operands.push_back(&index);
-    return collapse(space_of(operands, 0, dense.rank()));
+  OperandList operands() const {
+    OperandList all = {&dense, &addressed};
+    for (const Tensor& index : indices) all.push_back(&index);
+    return all;
   }
+  Space space() const { return collapse(space_of(operands(), 0, dense.rank())); }
 
   static bool moves_index(const Dim& dim) {
     return std::any_of(dim.step.begin() + kFirstIndex,
@@ -52,6 +60,8 @@ struct ScatterJob {
 // `out` has no gaps, but its dimensions may lie in any order.
 struct SelectJob {
   Tensor condition, x, y, out;
+
+  OperandList operands() const { return {&out, &condition, &x, &y}; }
 };
 
 // Scans the last dimension.
@@ -59,6 +69,8 @@ struct ScanJob {
   Tensor x, coefficients, initial, resets, out;
   Fold fold;
   bool reverse, inclusive;
+
+  OperandList operands() const { return {&out, &x, &coefficients, &initial, &resets}; }
 };
 
 // Two scans of products over the same lines, for derivatives. Each result of `inner` multiplies a
@@ -83,12 +95,11 @@ struct SegmentJob {
   bool mean;
   Bounds bounds;
 
-  enum Operand { kOut, kData, kInitial, kOffsets, kRows, kWeights, kMask };
+  using Operand = operand::segment::Operand;
 
+  OperandList operands() const { return {&out, &data, &initial, &offsets, &rows, &weights, &mask}; }
+  Space lines() const { return lines_of(operands()); }
   int64_t entries() const { return rows ? rows.length() : data.length(); }
-  Space lines() const {
-    return lines_of({&out, &data, &initial, &offsets, &rows, &weights, &mask});
-  }
 };
 
 // Along the last dimension, out[e] is the segment that holds entry e: -1 before the first segment,
@@ -96,6 +107,8 @@ struct SegmentJob {
 struct SegmentIdsJob {
   Tensor offsets, out;
   int64_t limit;
+
+  OperandList operands() const { return {&out, &offsets}; }
 };
 
 // Along the last dimension, the softmax within each segment, and 0 outside them. `out` is row-major
@@ -107,23 +120,18 @@ struct SegmentSoftmaxJob {
 // Visits the non-zero entries of `mask` in row-major order, once for each entry of its first
 // `batch_dims` dimensions. `out` is row-major.
 struct CompactJob {
-  enum class Output : int32_t {
-    count,
-    coordinates,  // [batch..., dimension, size], padded with `fill`
-    selected,     // [batch..., size] from `values`, padded with `fill`
-    expanded,     // `values`, with those entries replaced from source [batch..., n]
-  };
+  using Output = CompactOutput;
+
   Tensor mask, values, source, out;
   Output output;
   int batch_dims;
   uint64_t fill;
   bool checked;  // more entries than `size` or `n` are a fault
 
-  enum Operand { kOut, kMask, kValues, kSource };
+  using Operand = operand::compact::Operand;
 
-  Space batches() const {
-    return collapse(space_of({&out, &mask, &values, &source}, 0, batch_dims));
-  }
+  OperandList operands() const { return {&out, &mask, &values, &source}; }
+  Space batches() const { return collapse(space_of(operands(), 0, batch_dims)); }
   int64_t length() const { return product(mask.shape, batch_dims); }
   int64_t capacity() const {
     return output == Output::count ? 0 : source ? source.length() : out.length();
@@ -151,6 +159,8 @@ struct SortJob {
 struct SearchJob {
   Tensor sequence, values, out;
   bool right;
+
+  OperandList operands() const { return {&out, &sequence, &values}; }
 };
 
 // Gives either `tokens` and `logprobs`, or `removed`, which flags the tokens that cannot be drawn.
@@ -161,9 +171,11 @@ struct SampleJob {
   FilterOrder order;
   int32_t known_top_k;  // unless 0, the top_k of every row, whose temperature is known not to be 0
 
-  enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey };
+  using Operand = operand::sample::Operand;
+  static constexpr Operand kKey = Operand::kKey;
 
-  Space rows() const { return lines_of({&logits, &temperature, &top_k, &top_p, &min_p, &key}); }
+  OperandList operands() const { return {&logits, &temperature, &top_k, &top_p, &min_p, &key}; }
+  Space rows() const { return lines_of(operands()); }
 };
 
 using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,

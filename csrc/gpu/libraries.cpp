@@ -60,8 +60,9 @@ std::string key_library(const char* file, Type type) {
 }
 
 std::vector<std::string> all_libraries() {
-  std::set<std::string> names = {"gather", "elementwise",          "compact",
-                                 "sample", quad_library("reduce"), quad_library("scatter")};
+  std::set<std::string> names = {"compact",     "elementwise",     "gather", "sample",
+                                 "segment_ids", "segment_softmax", "select"};
+  for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
     for (const char* file : {"sort", "top_k"}) names.insert(key_library(file, type));
     for (Fold fold : {Fold::sum, Fold::prod, Fold::min, Fold::max}) {

@@ -13,9 +13,7 @@ using enum Indexing::Operand;
 struct Rows {
   // A row moves in the largest units, up to `widest` bytes, that its size and alignment allow.
   Rows(const Indexing& at, int widest) : unit(at.dense.width()) {
-    Operands operands = {&at.dense, &at.addressed};
-    for (const Tensor& index : at.indices) operands.push_back(&index);
-    positions = in_bytes(at.space(), operands);
+    positions = in_bytes(at.space(), at.operands());
     if (Indexing::moves_index(positions.back()) || positions.back().step[kAddressed] != unit)
       return;
     row = take_dim(positions, positions.size() - 1);

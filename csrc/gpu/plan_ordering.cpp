@@ -13,7 +13,7 @@ int key_width(Type type) { return width_of(type) == 8 ? 8 : 4; }
 // A float16's key is that of its float32, where it fills 19 bits.
 int key_bits(Type type) { return type == Type::f16 ? 24 : 8 * width_of(type); }
 
-RowArgs row_args(const Operands& operands, const Space& rows, bool flip) {
+RowArgs row_args(const OperandList& operands, const Space& rows, bool flip) {
   const Tensor& data = *operands[0];
   // Spans this long keep the histograms to half the size of even 16-bit keys, and one
   // threadgroup has a thread for each.
@@ -147,7 +147,7 @@ void add(Planner& planner, const SortJob& job) {
                             args.length, 0, int(std::bit_width(uint64_t(job.groups())))});
   Tensor sorted = job.order, none;
   sorted.type = Type::u32;
-  Operands operands = {&job.offsets, &sorted, &none};
+  OperandList operands = {&job.offsets, &sorted, &none};
   planner.per_thread(
       "sort:uint", "search_sorted", job.offsets.size(),
       {output(job.offsets), input(keys), unused(),
@@ -156,7 +156,7 @@ void add(Planner& planner, const SortJob& job) {
 
 void add(Planner& planner, const SearchJob& job) {
   require_supported(job.values);
-  Operands operands = {&job.out, &job.sequence, &job.values};
+  OperandList operands = job.operands();
   SearchArgs args{line_args<3>(operands, lines_of(operands)), job.sequence.length(), job.right};
   planner.per_thread(key_library("sort", job.sequence.type), "search_sorted", job.out.size(),
                      {output(job.out), input(job.sequence), input(job.values), constants(args)});
@@ -208,7 +208,7 @@ void add(Planner& planner, const TopKJob& job) {
 
 void add(Planner& planner, const SampleJob& job) {
   require_supported(job.logits);
-  Operands operands = {&job.logits, &job.temperature, &job.top_k, &job.top_p, &job.min_p, &job.key};
+  OperandList operands = job.operands();
   RowArgs args = row_args(operands, job.rows(), false);
   int64_t rows = args.count, spans = args.spans;
   // The masses of a whole row must fit in 63 bits.

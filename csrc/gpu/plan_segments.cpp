@@ -34,7 +34,7 @@ bool has_quads(const SegmentJob& job, const Space& lines) {
   for (const Tensor* tensor : {&job.out, &job.data})
     elements |= tensor->address() / tensor->width();
   for (size_t d = 0; d + 1 < lines.size(); ++d)
-    elements |= lines[d].step[kSegmentOut] | lines[d].step[kSegmentData];
+    elements |= lines[d].step[operand::segment::kOut] | lines[d].step[operand::segment::kData];
   return lines.back().step == side_by_side && elements % kQuad == 0;
 }
 
@@ -43,8 +43,7 @@ bool has_quads(const SegmentJob& job, const Space& lines) {
 void add(Planner& planner, const SegmentJob& job) {
   require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
-  Operands operands = {&job.out,  &job.data,    &job.initial, &job.offsets,
-                       &job.rows, &job.weights, &job.mask};
+  OperandList operands = job.operands();
   Space lines = job.lines();
   int columns = folds_quads(job.fold, job.out.type) && has_quads(job, lines) ? kQuad : 1;
   lines.back().size /= columns;
@@ -69,10 +68,10 @@ void add(Planner& planner, const SegmentJob& job) {
 void add(Planner& planner, const SegmentIdsJob& job) {
   require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
-  Operands operands = {&job.out, &job.offsets};
+  OperandList operands = job.operands();
   SegmentIdsArgs args{line_args<2>(operands, lines_of(operands)), job.offsets.length(), job.limit};
   args.on.pieces = std::max(args.on.pieces, args.offsets);
-  planner.per_thread("elementwise", "find_segments", args.on.count * args.on.pieces,
+  planner.per_thread("segment_ids", "find_segments", args.on.count * args.on.pieces,
                      {output(job.out), input(job.offsets), constants(args), planner.flag()});
 }
 
@@ -96,10 +95,10 @@ void add(Planner& planner, const SegmentSoftmaxJob& job) {
   auto step = [&](Fold fold, const Tensor& from, const char* kernel, const Tensor& to) {
     add(planner,
         SegmentJob{from, job.offsets, {}, {}, {}, {}, folded, fold, false, {Mode::fill, false}});
-    Operands operands = {&to, &from, &job.offsets, &folded};
+    OperandList operands = {&to, &from, &job.offsets, &folded};
     SoftmaxArgs args{line_args<4>(operands, lines_of(operands)), folded.length(), job.out.step()};
     planner.per_thread(
-        "elementwise", kernel, args.on.count * args.on.pieces,
+        "segment_softmax", kernel, args.on.count * args.on.pieces,
         {output(to), input(from), input(job.offsets), input(folded), constants(args)});
   };
   step(Fold::max, job.data, "weigh_entries", weights);

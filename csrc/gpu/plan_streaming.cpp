@@ -29,10 +29,10 @@ int64_t cut_columns(ScanArgs& args) {
 
 // Lines that follow one another are scanned as one, whose runs are full and aligned.
 void join_lines(ScanArgs& args) {
-  LineArgs<kScanOperands>& on = args.on;
+  LineArgs<operand::scan::kOperandCount>& on = args.on;
   bool joins = on.length % kRun != 0 && on.count > 1 && on.lines.rank == 1 &&
-               on.strand[kScanInitial].width == 0;
-  for (int i = 0; i < kScanOperands; ++i)
+               on.strand[operand::scan::kInitial].width == 0;
+  for (int i = 0; i < operand::scan::kOperandCount; ++i)
     joins &= on.lines.step[0][i] == on.strand[i].step * on.length;
   if (!joins) return;
   args.period = on.length;
@@ -57,13 +57,14 @@ void add_scan(Planner& planner, const ScanJob& job, Pairing pairing, const Tenso
   require_supported(job.out);
   if (job.out.size() == 0) return;
   std::vector<Tensor> tensors = {job.out, job.x, job.coefficients, job.initial, job.resets, paired};
-  Operands operands;
+  OperandList operands;
   for (Tensor& tensor : tensors) {
     if (job.reverse) tensor = reversed(tensor);
     operands.push_back(&tensor);
   }
   Space lines = in_memory_order(space_of(operands, 0, job.out.rank() - 1));
-  ScanArgs args{line_args<kScanOperands>(operands, lines), 0, 0, 0, job.inclusive, pairing};
+  ScanArgs args{
+      line_args<operand::scan::kOperandCount>(operands, lines), 0, 0, 0, job.inclusive, pairing};
   int64_t count = args.on.count;
 
   bool by_columns = job.out.step() != 1 && lines.back().size >= 8;
@@ -71,9 +72,10 @@ void add_scan(Planner& planner, const ScanJob& job, Pairing pairing, const Tenso
 
   std::string library = fold_library("scan", job.fold, job.out.type);
   std::vector<Binding> bindings = {unused()};
-  for (int i = kScanX; i <= kScanResets; ++i) bindings.push_back(input(tensors[i]));
+  for (int i = operand::scan::kX; i <= operand::scan::kResets; ++i)
+    bindings.push_back(input(tensors[i]));
   bool keeps = pairing == Pairing::keeps_results;
-  bindings.push_back(keeps ? unused() : input(tensors[kScanPaired]));
+  bindings.push_back(keeps ? unused() : input(tensors[operand::scan::kPaired]));
   bindings.push_back(constants(args));
   if (args.has_totals) {
     bindings[0] = planner.scratch((spans - 1) * (by_columns ? count : 1) * kLinkBytes);
@@ -81,7 +83,7 @@ void add_scan(Planner& planner, const ScanJob& job, Pairing pairing, const Tenso
                : planner.per_span(library, "fold_spans", spans - 1, 1, bindings);
   }
   bindings.push_back(input(bindings[0]));
-  bindings[0] = output(tensors[keeps ? kScanPaired : kScanOut]);
+  bindings[0] = output(tensors[keeps ? operand::scan::kPaired : operand::scan::kOut]);
   by_columns ? planner.per_thread(library, "scan_columns", spans * count, bindings)
              : planner.per_span(library, "scan_spans", spans, 1, bindings);
 }
@@ -91,13 +93,13 @@ void add_scan(Planner& planner, const ScanJob& job, Pairing pairing, const Tenso
 void add(Planner& planner, const SelectJob& job) {
   require_supported(job.out);
   if (job.out.size() == 0) return;
-  Operands operands = {&job.out, &job.condition, &job.x, &job.y};
+  OperandList operands = job.operands();
   Space lines = in_memory_order(space_of(operands, 0, job.out.rank()));
   Dim along = take_dim(lines, lines.size() - 1);
   SelectArgs args = line_args<4>(operands, lines, along);
   args.pieces = ceil_div(args.length, kVectorBytes / job.out.width());
   planner.per_thread(
-      "elementwise", "select_pieces", args.count * args.pieces,
+      "select", "select_pieces", args.count * args.pieces,
       {output(job.out), input(job.condition), input(job.x), input(job.y), constants(args)});
 }
 
@@ -137,15 +139,15 @@ void add(Planner& planner, const CompactJob& job) {
   Space batches = job.batches();
   Space entries =
       collapse(space_of({&none, &job.mask, &job.values}, job.batch_dims, job.mask.rank()));
-  Operands operands = {&job.out, &job.mask, &job.values, &job.source};
+  OperandList operands = job.operands();
   int64_t rows = size_of(batches);
   Spans spans(rows, job.length(), 2 * kTile, kFullGrid);
 
   CompactArgs args{};
   args.batches = walk_of(in_bytes(batches, operands));
   args.entries = walk_of(in_bytes(entries, operands));
-  args.mask = strand_of(job.mask, entries.back().step[CompactJob::kMask]);
-  args.values = strand_of(job.values, entries.back().step[CompactJob::kValues]);
+  args.mask = strand_of(job.mask, entries.back().step[operand::compact::kMask]);
+  args.values = strand_of(job.values, entries.back().step[operand::compact::kValues]);
   args.length = job.length();
   args.span = spans.size;
   args.spans = spans.count;
@@ -155,7 +157,7 @@ void add(Planner& planner, const CompactJob& job) {
   args.fill = job.fill;
   args.rank = job.mask.rank() - job.batch_dims;
   args.width = job.out.width();
-  args.output = int32_t(job.output);
+  args.output = job.output;
   args.checked = job.checked;
 
   Binding counts = planner.scratch(8 * rows * spans.count);

@@ -82,10 +82,8 @@ inline Binding input(Binding binding) {
 
 inline Binding output(const Tensor& tensor) { return {tensor.slot, tensor.shift, true, {}}; }
 
-using Operands = std::vector<const Tensor*>;
-
 // Turns steps in elements into steps in bytes.
-inline Space in_bytes(Space space, const Operands& operands) {
+inline Space in_bytes(Space space, const OperandList& operands) {
   for (Dim& dim : space) {
     for (size_t i = 0; i < operands.size(); ++i) dim.step[i] *= operands[i]->width();
   }
@@ -108,7 +106,7 @@ inline Strand strand_of(const Tensor& tensor, int64_t step) {
 
 // Lines of `length` elements, along which the operands take the steps of `along`.
 template <int kCount>
-LineArgs<kCount> line_args(const Operands& operands, const Space& lines, const Dim& along) {
+LineArgs<kCount> line_args(const OperandList& operands, const Space& lines, const Dim& along) {
   LineArgs<kCount> args{walk_of(in_bytes(lines, operands)),
                         {},
                         size_of(lines),
@@ -120,7 +118,7 @@ LineArgs<kCount> line_args(const Operands& operands, const Space& lines, const D
 
 // The same, along the operands' last dimension, with as many elements as the first has.
 template <int kCount>
-LineArgs<kCount> line_args(const Operands& operands, const Space& lines) {
+LineArgs<kCount> line_args(const OperandList& operands, const Space& lines) {
   Dim along{operands[0]->length()};
   for (int i = 0; i < kCount; ++i) along.step[i] = operands[i]->step();
   return line_args<kCount>(operands, lines, along);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/bounds.h"
+#include "shared/operands.h"
 #include "shared/sampling.h"
 
 namespace mi {
@@ -19,7 +20,7 @@ MI_CONSTANT int kRun = 8;
 MI_CONSTANT uint32_t kTile = kThreads * kRun;
 MI_CONSTANT int kVectorBytes = 16;
 MI_CONSTANT int kMaxRank = 12;
-MI_CONSTANT int kMaxOperands = kMaxIndexedAxes + 2;
+MI_CONSTANT int kMaxOperands = operand::indexing::kFirstIndex + kMaxIndexedAxes;
 MI_CONSTANT uint32_t kNoSlot = 0xffffffffU;
 // Each level of partial results folds this many of the level below.
 MI_CONSTANT uint32_t kFanIn = 32;
@@ -60,7 +61,6 @@ struct Strand {
   int64_t origin;  // of the bound pointer within its buffer, which decides alignment
 };
 
-// The walk's operands are those of Indexing in csrc/core/jobs.h.
 struct IndexArgs {
   Walk walk;
   int64_t total;
@@ -93,8 +93,7 @@ struct LineArgs {
   int64_t count, length, pieces;
 };
 
-enum SelectOperand { kSelectOut, kSelectCondition, kSelectX, kSelectY };
-using SelectArgs = LineArgs<4>;
+using SelectArgs = LineArgs<operand::select::kOperandCount>;
 
 struct ArangeArgs {
   int64_t size;
@@ -103,17 +102,8 @@ struct ArangeArgs {
   int32_t unused;
 };
 
-enum ScanOperand {
-  kScanOut,
-  kScanX,
-  kScanCoefficients,
-  kScanInitial,
-  kScanResets,
-  kScanPaired,
-  kScanOperands
-};
 struct ScanArgs {
-  LineArgs<kScanOperands> on;
+  LineArgs<operand::scan::kOperandCount> on;
   int64_t span;    // the pieces of a threadgroup, or the steps of a thread
   int64_t period;  // unless 0, a line joins several of this length
   int32_t has_totals, inclusive;
@@ -127,17 +117,8 @@ struct PyramidArgs {
   int64_t below;  // the tiles of all lower levels
 };
 
-enum SegmentOperand {
-  kSegmentOut,
-  kSegmentData,
-  kSegmentInitial,
-  kSegmentOffsets,
-  kSegmentRows,
-  kSegmentWeights,
-  kSegmentMask
-};
 struct SegmentArgs {
-  LineArgs<7> on;  // `length` counts the segments
+  LineArgs<operand::segment::kOperandCount> on;  // `length` counts the segments
   int64_t entries, rows;
   int64_t inner;  // lines that lie side by side in the output
   Bounds bounds;
@@ -146,25 +127,25 @@ struct SegmentArgs {
 
 // `on.length` counts the entries.
 struct SegmentIdsArgs {
-  LineArgs<2> on;
+  LineArgs<operand::segment_ids::kOperandCount> on;
   int64_t offsets, limit;
 };
 
-// The operands are the output, the entries, the offsets, and a float for each segment.
 struct SoftmaxArgs {
-  LineArgs<4> on;
+  LineArgs<operand::segment_softmax::kOperandCount> on;
   int64_t segments;
   int64_t inner;  // lines that lie side by side in the output
 };
 
-// The operands of both walks are those of CompactJob, and `output` is its Output.
 struct CompactArgs {
   Walk batches, entries;
   Strand mask, values;
   int64_t length, span, spans, capacity, source_step;
   int64_t shape[kMaxRank];
   uint64_t fill;
-  int32_t rank, width, output, checked;
+  int32_t rank, width;
+  CompactOutput output;
+  int32_t checked;
 };
 
 // Rows of keys. The walk's first operand is the data.
@@ -193,7 +174,7 @@ struct GroupArgs {
 };
 
 struct SearchArgs {
-  LineArgs<3> on;  // out, sequence, values
+  LineArgs<operand::search::kOperandCount> on;
   int64_t sequence_length, right;
 };
 

@@ -1,0 +1,58 @@
+// The order of each job's operands. It indexes the steps of an iteration space on the CPU, and
+// those of a Walk in the Metal kernels. A job's operands() in core/jobs.h lists them in this order.
+#pragma once
+
+#include "shared/portable.h"
+
+namespace mi {
+namespace operand {
+
+namespace indexing {
+enum Operand { kDense, kAddressed, kFirstIndex };
+}
+
+namespace select {
+enum Operand { kOut, kCondition, kX, kY, kOperandCount };
+}
+
+// kPaired is the GPU's scratch between the two scans of a PairedScanJob.
+namespace scan {
+enum Operand { kOut, kX, kCoefficients, kInitial, kResets, kPaired, kOperandCount };
+}
+
+namespace segment {
+enum Operand { kOut, kData, kInitial, kOffsets, kRows, kWeights, kMask, kOperandCount };
+}
+
+namespace segment_ids {
+enum Operand { kOut, kOffsets, kOperandCount };
+}
+
+// kFolded is the GPU's scratch for each segment's maximum, and then for its sum.
+namespace segment_softmax {
+enum Operand { kOut, kData, kOffsets, kFolded, kOperandCount };
+}
+
+namespace compact {
+enum Operand { kOut, kMask, kValues, kSource, kOperandCount };
+}
+
+namespace search {
+enum Operand { kOut, kSequence, kValues, kOperandCount };
+}
+
+namespace sample {
+enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey, kOperandCount };
+}
+
+}  // namespace operand
+
+// What the `out` operand of a CompactJob holds.
+enum class CompactOutput : int32_t {
+  count,
+  coordinates,  // [batch..., dimension, size], padded with `fill`
+  selected,     // [batch..., size] from `values`, padded with `fill`
+  expanded,     // `values`, replaced from source [batch..., n] where the mask is non-zero
+};
+
+}  // namespace mi

@@ -1,0 +1,28 @@
+// SegmentIds.
+#include "offsets.h"
+
+using namespace mi;
+using namespace operand::segment_ids;
+
+// Each line has enough threads for a run of its entries and for one of its offsets each.
+kernel void find_segments(device char* out [[buffer(0)]], const device char* offsets [[buffer(1)]],
+                          constant SegmentIdsArgs& args [[buffer(2)]],
+                          device atomic_uint* flag [[buffer(3)]],
+                          uint2 group [[threadgroup_position_in_grid]],
+                          uint tid [[thread_index_in_threadgroup]]) {
+  long number = thread_number(group, tid);
+  if (number >= args.on.count * args.on.pieces) return;
+  Piece piece = piece_of<kRun>(args.on, number);
+  constant Strand& strand = args.on.strand[kOffsets];
+  long line = offset_of(args.on.lines, kOffsets, piece.line);
+  long i = piece.first / kRun;
+  if (i < args.offsets) {
+    long previous = i == 0 ? 0 : load<long>(offsets + line, strand, i - 1);
+    if (!is_valid_offset(previous, load<long>(offsets + line, strand, i), args.limit))
+      raise_flag(flag);
+  }
+  if (piece.wanted != 0) {
+    store_values(out, args.on.strand[kOut], offset_of(args.on, kOut, piece), piece.wanted,
+                 segments_of(offsets, strand, line, args.offsets, piece.first));
+  }
+}

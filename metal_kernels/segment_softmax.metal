@@ -1,0 +1,60 @@
+// The elementwise steps of SegmentSoftmax.
+#include "offsets.h"
+
+using namespace mi;
+using namespace operand::segment_softmax;
+
+// A segment of nothing but -inf gives zeros. Bad offsets may pair an entry with another segment's
+// maximum or sum, and its result stays finite too.
+inline float weight_below(float value, float maximum) {
+  if (value == -infinity()) return 0.0f;
+  return math::exp(value > maximum ? 0.0f : value - maximum);
+}
+inline float share_of_sum(float weight, float sum) { return sum == 0.0f ? 0.0f : weight / sum; }
+
+// The two elementwise steps of a segment softmax: against each segment's maximum, then its sum.
+template <bool kNormalizes>
+inline void relate_to_segment(device char* out, const device char* data, const device char* offsets,
+                              const device char* folded, constant SoftmaxArgs& args, long number) {
+  Spot spot = spot_of(number, args.on.pieces, args.inner);
+  if (spot.line >= args.on.count) return;
+  constant Strand* strands = args.on.strand;
+  Offsets<kOperandCount> at = locate<kOperandCount>(args.on.lines, spot.line);
+  long first = spot.step * kRun;
+  uint wanted = within<kRun>(args.on.length - first);
+  Run<int, kRun> segments =
+      segments_of(offsets, strands[kOffsets], at.of[kOffsets], args.segments + 1, first);
+  Run<long, kRun> places;
+  uint inside = 0;
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    places.of[j] = at.of[kFolded] + segments.of[j] * strands[kFolded].step;
+    inside |= uint(is_inside(segments.of[j], args.segments)) << j;
+  }
+  Run<float, kRun> folds = load_values_at<float>(folded, Type::f32, places, inside);
+  Run<float, kRun> run =
+      load_values<float>(data, strands[kData], at.of[kData] + first * strands[kData].step, wanted);
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    float result =
+        kNormalizes ? share_of_sum(run.of[j], folds.of[j]) : weight_below(run.of[j], folds.of[j]);
+    run.of[j] = has_bit(inside, j) ? result : 0.0f;
+  }
+  store_values(out, strands[kOut], at.of[kOut] + first * strands[kOut].step, wanted, run);
+}
+
+kernel void weigh_entries(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
+                          const device char* offsets [[buffer(2)]],
+                          const device char* folded [[buffer(3)]],
+                          constant SoftmaxArgs& args [[buffer(4)]],
+                          uint2 group [[threadgroup_position_in_grid]],
+                          uint tid [[thread_index_in_threadgroup]]) {
+  relate_to_segment<false>(out, data, offsets, folded, args, thread_number(group, tid));
+}
+
+kernel void normalize_entries(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
+                              const device char* offsets [[buffer(2)]],
+                              const device char* folded [[buffer(3)]],
+                              constant SoftmaxArgs& args [[buffer(4)]],
+                              uint2 group [[threadgroup_position_in_grid]],
+                              uint tid [[thread_index_in_threadgroup]]) {
+  relate_to_segment<true>(out, data, offsets, folded, args, thread_number(group, tid));
+}
