@@ -10,13 +10,13 @@ template <typename T>
 struct Cells {
   using Scalar = T;
   static inline T spread(T value) { return value; }
-  static inline Run<T, kRun> along(const device char* data, constant Strand& strand, long offset,
+  static inline Run<T, kRun> along(const device char* data, constant Strand& strand, long location,
                                    uint wanted) {
-    return load_values<T>(data, strand, offset, wanted);
+    return load_values<T>(data, strand, location, wanted);
   }
-  static inline Run<T, kRun> at(const device char* data, Type type, Run<long, kRun> offsets,
+  static inline Run<T, kRun> at(const device char* data, Type type, Run<long, kRun> locations,
                                 uint wanted) {
-    return load_values_at<T>(data, type, offsets, wanted);
+    return load_values_at<T>(data, type, locations, wanted);
   }
   static inline void put(device char* to, Type type, T value) { store(to, type, value); }
 };
@@ -46,12 +46,12 @@ struct Number<Floats> {
 };
 
 template <typename Quad>
-inline Run<Floats, kRun> load_quads(const device char* data, Type type, Run<long, kRun> offsets,
+inline Run<Floats, kRun> load_quads(const device char* data, Type type, Run<long, kRun> locations,
                                     uint wanted) {
   Quad quads[kRun];
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     quads[j] = Quad(0);
-    if (has_bit(wanted, j)) quads[j] = load_as<Quad>(data + offsets.of[j]);
+    if (has_bit(wanted, j)) quads[j] = load_as<Quad>(data + locations.of[j]);
   }
   Run<Floats, kRun> run;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
@@ -67,16 +67,16 @@ template <>
 struct Cells<Floats> {
   using Scalar = float;
   static inline Floats spread(float value) { return {value, value, value, value}; }
-  static inline Run<Floats, kRun> at(const device char* data, Type type, Run<long, kRun> offsets,
+  static inline Run<Floats, kRun> at(const device char* data, Type type, Run<long, kRun> locations,
                                      uint wanted) {
-    if (type == Type::f32) return load_quads<uint4>(data, Type::f32, offsets, wanted);
-    return load_quads<ushort4>(data, type, offsets, wanted);
+    if (type == Type::f32) return load_quads<uint4>(data, Type::f32, locations, wanted);
+    return load_quads<ushort4>(data, type, locations, wanted);
   }
   static inline Run<Floats, kRun> along(const device char* data, constant Strand& strand,
-                                        long offset, uint wanted) {
-    Run<long, kRun> offsets;
-    MI_UNROLL for (int j = 0; j < kRun; ++j) offsets.of[j] = offset + j * strand.step;
-    return at(data, strand.type, offsets, wanted);
+                                        long location, uint wanted) {
+    Run<long, kRun> locations;
+    MI_UNROLL for (int j = 0; j < kRun; ++j) locations.of[j] = location + j * strand.step;
+    return at(data, strand.type, locations, wanted);
   }
   static inline void put(device char* to, Type type, Floats value) {
     Run<float, kQuad> run = {{value.x, value.y, value.z, value.w}};

@@ -18,7 +18,7 @@ inline uint true_entries(const device char* mask, constant CompactArgs& args, lo
     return load_flags<kFlags>(mask, args.mask, batch + first * args.mask.step, wanted);
   uint flags = 0;
   for (int j = 0; has_bit(wanted, j); ++j) {
-    flags |= load_flags<1>(mask, args.mask, batch + offset_of(args.entries, kMask, first + j), 1)
+    flags |= load_flags<1>(mask, args.mask, batch + location_of(args.entries, kMask, first + j), 1)
              << j;
   }
   return flags;
@@ -29,7 +29,7 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
                         uint2 group [[threadgroup_position_in_grid]],
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
-  long batch = offset_of(args.batches, kMask, group.y);
+  long batch = location_of(args.batches, kMask, group.y);
   long end = (group.x + 1) * args.span;
   uint count = 0;
   for (long first = group.x * args.span + tid * kFlags; first < end; first += kFlagTile) {
@@ -66,7 +66,7 @@ inline const device char* origin_of(const device char* values, const device char
   if (expands && place != kUnmoved && tile.rank + place < args.capacity)
     return source + (tile.rank + place) * args.source_step;
   long entry = tile.first + (expands ? i : place);
-  return values + (kFlat ? entry * args.values.step : offset_of(args.entries, kValues, entry));
+  return values + (kFlat ? entry * args.values.step : location_of(args.entries, kValues, entry));
 }
 
 template <typename Part>
@@ -120,7 +120,7 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
   threadgroup ulong sums[kSimdgroups];
   threadgroup uint totals[kSimdgroups];
   threadgroup ushort places[kFlagTile];
-  Offsets<kOperandCount> at = locate<kOperandCount>(args.batches, group.y);
+  Locations<kOperandCount> at = locate<kOperandCount>(args.batches, group.y);
   out += at.of[kOut];
   counts += group.y * args.spans;
   long total = long(sum_of(counts, args.spans, sums, tid));

@@ -21,21 +21,22 @@ struct Addresses {
 template <int kMost>
 inline Addresses addresses_of(constant IndexArgs& args, thread const Indices& indices, long first) {
   Addresses addresses;
-  Run<long, kQuad> places;
+  Run<long, kQuad> index_locations;
   addresses.present = within<kQuad>((args.total - first + kThreads - 1) / kThreads);
   addresses.inside = addresses.present;
   MI_UNROLL for (int j = 0; j < kQuad; ++j) {
-    Offsets<kFirstIndex + 1> at = locate<kFirstIndex + 1>(args.walk, first + j * kThreads);
+    Locations<kFirstIndex + 1> at = locate<kFirstIndex + 1>(args.walk, first + j * kThreads);
     addresses.dense.of[j] = at.of[kDense];
     addresses.addressed.of[j] = at.of[kAddressed];
-    places.of[j] = at.of[kFirstIndex];
+    index_locations.of[j] = at.of[kFirstIndex];
   }
   for (int k = 0; k < kMost && k < args.count; ++k) {
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
-      if (k > 0) places.of[j] = offset_of(args.walk, kFirstIndex + k, first + j * kThreads);
+      if (k > 0)
+        index_locations.of[j] = location_of(args.walk, kFirstIndex + k, first + j * kThreads);
     }
     Run<long, kQuad> index =
-        load_values_at<long>(indices.arrays[k], args.type[k], places, addresses.present);
+        load_values_at<long>(indices.arrays[k], args.type[k], index_locations, addresses.present);
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       long position = resolve(index.of[j], args.type[k], args.size[k], bounds_of(args.bounds));
       if (position < 0) addresses.inside &= ~(1U << j);
@@ -174,7 +175,7 @@ kernel void write_winners(const device uint* slots [[buffer(0)]],
   long winner = long(winners[slot]) - 1;
   if (args.slots != 0 ? winner < 0 : winner != item.quotient) return;
   const device char* from =
-      updates + offset_of(args.walk, 0, winner) + item.remainder * args.column_step;
+      updates + location_of(args.walk, 0, winner) + item.remainder * args.column_step;
   device char* to = out + (slot * args.columns + item.remainder) * args.unit;
   if (args.unit == 16) {
     store_as(to, load_as<uint4>(from));

@@ -61,14 +61,14 @@ inline Spot spot_of(long number, long steps, long inner) {
 }
 
 template <int kCount>
-struct Offsets {
+struct Locations {
   long of[kCount];
 };
 
-// The offsets of the first kCount operands at a position of the walk.
+// The locations of the first kCount operands at a position of the walk.
 template <int kCount>
-inline Offsets<kCount> locate(constant Walk& walk, long position) {
-  Offsets<kCount> at = {};
+inline Locations<kCount> locate(constant Walk& walk, long position) {
+  Locations<kCount> at = {};
   for (int d = int(walk.rank) - 1; d > 0; --d) {
     Split parts = split(position, walk.size[d]);
     for (int i = 0; i < kCount; ++i) at.of[i] += parts.remainder * walk.step[d][i];
@@ -79,14 +79,14 @@ inline Offsets<kCount> locate(constant Walk& walk, long position) {
 }
 
 // The same for one operand.
-inline long offset_of(constant Walk& walk, int operand, long position) {
-  long offset = 0;
+inline long location_of(constant Walk& walk, int operand, long position) {
+  long location = 0;
   for (int d = int(walk.rank) - 1; d > 0; --d) {
     Split parts = split(position, walk.size[d]);
-    offset += parts.remainder * walk.step[d][operand];
+    location += parts.remainder * walk.step[d][operand];
     position = parts.quotient;
   }
-  return offset + position * walk.step[0][operand];
+  return location + position * walk.step[0][operand];
 }
 
 inline Bounds bounds_of(constant Bounds& bounds) { return {bounds.mode, bounds.wrap_negative}; }

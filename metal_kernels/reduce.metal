@@ -8,19 +8,20 @@ using namespace operand::segment;
 struct PlainEntries {
   const device char* data;
   constant SegmentArgs* args;
-  long offset;
+  long location;
   bool aligns;
 };
 
 inline PlainEntries plain_entries(const device char* data, constant SegmentArgs& args, long line) {
   constant Strand& strand = args.on.strand[kData];
-  return {data, &args, offset_of(args.on.lines, kData, line), strand.step == strand.width};
+  return {data, &args, location_of(args.on.lines, kData, line), strand.step == strand.width};
 }
 
 inline Batch batch_at(thread const PlainEntries& entries, long first, uint wanted) {
   constant Strand& strand = entries.args->on.strand[kData];
   uint loaded = entries.aligns ? within<kRun>(entries.args->entries - first) : wanted;
-  return {Cell::along(entries.data, strand, entries.offset + first * strand.step, loaded), wanted};
+  return {Cell::along(entries.data, strand, entries.location + first * strand.step, loaded),
+          wanted};
 }
 
 // The same with rows, weights or a mask. These take more registers, so they have their own kernels.
@@ -37,13 +38,13 @@ inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
   constant SegmentArgs& args = *entries.plain.args;
   constant Strand* strands = args.on.strand;
   Run<long, kRun> rows = load_values<long>(entries.rows, strands[kRows],
-                                           offset_of(args.on, kRows, piece), piece.wanted);
+                                           location_of(args.on, kRows, piece), piece.wanted);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     long row = resolve(rows.of[j], strands[kRows].type, args.rows, bounds_of(args.bounds));
     if (row < 0) piece.wanted &= ~(1U << j);
     rows.of[j] = row * strands[kData].step;
   }
-  const device char* line = entries.plain.data + entries.plain.offset;
+  const device char* line = entries.plain.data + entries.plain.location;
   return {Cell::at(line, strands[kData].type, rows, piece.wanted), piece.wanted};
 }
 
@@ -53,13 +54,13 @@ inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wan
   Piece piece = {entries.line, first, wanted};
   if (is_present(strands[kMask])) {
     piece.wanted =
-        load_flags<kRun>(entries.mask, strands[kMask], offset_of(args.on, kMask, piece), wanted);
+        load_flags<kRun>(entries.mask, strands[kMask], location_of(args.on, kMask, piece), wanted);
   }
   Batch batch = is_present(strands[kRows]) ? gather_rows(entries, piece)
                                            : batch_at(entries.plain, first, piece.wanted);
   if (is_present(strands[kWeights])) {
     Run<Scalar, kRun> weights = load_values<Scalar>(entries.weights, strands[kWeights],
-                                                    offset_of(args.on, kWeights, piece), wanted);
+                                                    location_of(args.on, kWeights, piece), wanted);
     MI_UNROLL for (int j = 0; j < kRun; ++j) batch.values.of[j] =
         batch.values.of[j] * Cell::spread(weights.of[j]);
   }
@@ -70,7 +71,7 @@ template <typename Entries>
 inline Partial fold_tile(thread const Entries& entries, const device char* offsets,
                          constant SegmentArgs& args, constant PyramidArgs& shape, Split item) {
   constant Strand& strand = args.on.strand[kOffsets];
-  offsets += offset_of(args.on.lines, kOffsets, item.remainder);
+  offsets += location_of(args.on.lines, kOffsets, item.remainder);
   long begin = item.quotient * shape.tile;
   long next = offsets_up_to(offsets, strand, 0, args.on.length, begin);
   if (load<long>(offsets, strand, next) < begin + shape.tile) return nothing();
@@ -111,7 +112,7 @@ inline void fold_segment(thread const Entries& entries, device char* out,
                          const device Partial* pyramid, constant SegmentArgs& args,
                          constant PyramidArgs& shape, Spot spot, device atomic_uint* flag) {
   constant Strand* strands = args.on.strand;
-  Offsets<kOffsets + 1> at = locate<kOffsets + 1>(args.on.lines, spot.line);
+  Locations<kOffsets + 1> at = locate<kOffsets + 1>(args.on.lines, spot.line);
   long s = spot.step;
   long begin = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s);
   long end = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s + 1);

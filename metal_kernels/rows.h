@@ -34,12 +34,12 @@ inline Key load_key(const device char* line, constant Strand& strand, long index
 
 struct Row {
   const device char* data;
-  long offset;
+  long location;
   constant RowArgs* args;
 };
 
 inline Row row_at(const device char* data, constant RowArgs& args, long row) {
-  return {data, offset_of(args.rows, 0, row), &args};
+  return {data, location_of(args.rows, 0, row), &args};
 }
 
 // The bits after the leading `key_bits` are cleared, so a search can stop there.
@@ -52,7 +52,7 @@ inline Key key_in(Row row, ulong bits, Type type) {
 template <typename Key>
 inline Key key_at(Row row, uint position) {
   constant Strand& data = row.args->data;
-  return key_in<Key>(row, load_bits(row.data + row.offset + position * data.step, data.width),
+  return key_in<Key>(row, load_bits(row.data + row.location + position * data.step, data.width),
                      data.type);
 }
 
@@ -78,7 +78,7 @@ inline KeyRun<Key, kCount> keys_at(Row row, uint first) {
   constant Strand& data = row.args->data;
   uint present = within<kCount>(long(row.args->length) - first);
   Run<Key, kCount> run =
-      load_run<Key, kCount>(row.data, data, row.offset + first * data.step, present);
+      load_run<Key, kCount>(row.data, data, row.location + first * data.step, present);
   // The types of logits get code without branches.
   if (sizeof(Key) == 4 && data.type == Type::f32) return keys_in(row, run, present, Type::f32);
   if (sizeof(Key) == 4 && data.type == Type::bf16) return keys_in(row, run, present, Type::bf16);

@@ -28,9 +28,9 @@ inline uint within(long left) {
 
 // 1 or -1 where a run is made of aligned vectors, which go forwards or backwards, and otherwise 0.
 template <int kCount>
-inline int direction_of(constant Strand& strand, long offset, uint wanted) {
+inline int direction_of(constant Strand& strand, long location, uint wanted) {
   int direction = strand.step == strand.width ? 1 : strand.step == -strand.width ? -1 : 0;
-  int edge = int(strand.origin + offset) + (direction < 0 ? strand.width : 0);
+  int edge = int(strand.origin + location) + (direction < 0 ? strand.width : 0);
   bool is_aligned = (edge & (kQuad * strand.width - 1)) == 0;
   return kCount % kQuad == 0 && wanted == within<kCount>(kCount) && is_aligned ? direction : 0;
 }
@@ -82,10 +82,10 @@ inline void store_parts(device char* at, long step, int direction, uint wanted,
 }
 
 template <typename Bits, int kCount>
-inline Run<Bits, kCount> load_run(const device char* data, constant Strand& strand, long offset,
+inline Run<Bits, kCount> load_run(const device char* data, constant Strand& strand, long location,
                                   uint wanted) {
-  int direction = direction_of<kCount>(strand, offset, wanted);
-  data += offset;
+  int direction = direction_of<kCount>(strand, location, wanted);
+  data += location;
   if (strand.width == sizeof(Bits))
     return load_parts<Bits, Bits, kCount>(data, strand.step, direction, wanted);
   if (sizeof(Bits) == 8 && strand.width == 4)
@@ -97,17 +97,18 @@ inline Run<Bits, kCount> load_run(const device char* data, constant Strand& stra
 
 // Bit j says whether element j is true.
 template <int kCount>
-inline uint load_flags(const device char* data, constant Strand& strand, long offset, uint wanted) {
+inline uint load_flags(const device char* data, constant Strand& strand, long location,
+                       uint wanted) {
   uint flags = 0;
   if (strand.width == 1) {
     Run<uint, kCount> run = load_parts<uchar, uint, kCount>(
-        data + offset, strand.step, direction_of<kCount>(strand, offset, wanted), wanted);
+        data + location, strand.step, direction_of<kCount>(strand, location, wanted), wanted);
     MI_UNROLL for (int j = 0; j < kCount; ++j) flags |= uint(run.of[j] != 0) << j;
     return flags;
   }
   for (; wanted != 0; wanted &= wanted - 1) {
     uint j = ctz(wanted);
-    flags |= uint(is_true(load_bits(data + offset + j * strand.step, strand.width), strand.type))
+    flags |= uint(is_true(load_bits(data + location + j * strand.step, strand.width), strand.type))
              << j;
   }
   return flags;
@@ -135,19 +136,19 @@ inline Run<BitsOf<T>, kCount> encoded(Run<T, kCount> values, Type type) {
 }
 
 template <typename T>
-inline Run<T, kRun> load_values(const device char* data, constant Strand& strand, long offset,
+inline Run<T, kRun> load_values(const device char* data, constant Strand& strand, long location,
                                 uint wanted) {
-  Run<BitsOf<T>, kRun> run = load_run<BitsOf<T>, kRun>(data, strand, offset, wanted);
+  Run<BitsOf<T>, kRun> run = load_run<BitsOf<T>, kRun>(data, strand, location, wanted);
   if (strand.width == sizeof(T)) return decoded<T, kRun>(run, full_type<T>());
   return decoded<T, kRun>(run, strand.type);
 }
 
 // Only 32-bit accumulators are stored in narrower types.
 template <typename T>
-inline void store_values(device char* data, constant Strand& strand, long offset, uint wanted,
+inline void store_values(device char* data, constant Strand& strand, long location, uint wanted,
                          Run<T, kRun> values) {
-  int direction = direction_of<kRun>(strand, offset, wanted);
-  data += offset;
+  int direction = direction_of<kRun>(strand, location, wanted);
+  data += location;
   if (sizeof(T) == 8 || strand.width == 4) {
     store_parts<BitsOf<T>>(data, strand.step, direction, wanted, encoded(values, full_type<T>()));
   } else if (is_same_v<T, float> || strand.width == 2) {
@@ -158,30 +159,30 @@ inline void store_values(device char* data, constant Strand& strand, long offset
 }
 
 template <typename Part, typename Bits, int kCount>
-inline Run<Bits, kCount> load_parts_at(const device char* data, Run<long, kCount> offsets,
+inline Run<Bits, kCount> load_parts_at(const device char* data, Run<long, kCount> locations,
                                        uint wanted) {
   Run<Bits, kCount> run = {};
   MI_UNROLL for (int j = 0; j < kCount; ++j) {
-    if (has_bit(wanted, j)) run.of[j] = load_as<Part>(data + offsets.of[j]);
+    if (has_bit(wanted, j)) run.of[j] = load_as<Part>(data + locations.of[j]);
   }
   return run;
 }
 
 // For elements that are no neighbours.
 template <typename T, int kCount>
-inline Run<T, kCount> load_values_at(const device char* data, Type type, Run<long, kCount> offsets,
-                                     uint wanted) {
+inline Run<T, kCount> load_values_at(const device char* data, Type type,
+                                     Run<long, kCount> locations, uint wanted) {
   using Bits = BitsOf<T>;
   if (is_same_v<T, long> && type == Type::i32)
-    return decoded<T, kCount>(load_parts_at<uint, Bits>(data, offsets, wanted), Type::i32);
+    return decoded<T, kCount>(load_parts_at<uint, Bits>(data, locations, wanted), Type::i32);
   if (is_same_v<T, long> && type == Type::u32)
-    return decoded<T, kCount>(load_parts_at<uint, Bits>(data, offsets, wanted), Type::u32);
+    return decoded<T, kCount>(load_parts_at<uint, Bits>(data, locations, wanted), Type::u32);
   int width = width_of(type);
   if (width == sizeof(T))
-    return decoded<T, kCount>(load_parts_at<Bits, Bits>(data, offsets, wanted), full_type<T>());
+    return decoded<T, kCount>(load_parts_at<Bits, Bits>(data, locations, wanted), full_type<T>());
   if (is_same_v<T, float> || width == 2)
-    return decoded<T, kCount>(load_parts_at<ushort, Bits>(data, offsets, wanted), type);
-  return decoded<T, kCount>(load_parts_at<uchar, Bits>(data, offsets, wanted), type);
+    return decoded<T, kCount>(load_parts_at<ushort, Bits>(data, locations, wanted), type);
+  return decoded<T, kCount>(load_parts_at<uchar, Bits>(data, locations, wanted), type);
 }
 
 // Some neighbours on one of several lines.
@@ -200,8 +201,8 @@ inline Piece piece_of(constant LineArgs<kOperands>& on, long number) {
 }
 
 template <int kOperands>
-inline long offset_of(constant LineArgs<kOperands>& on, int operand, Piece piece) {
-  return offset_of(on.lines, operand, piece.line) + piece.first * on.strand[operand].step;
+inline long location_of(constant LineArgs<kOperands>& on, int operand, Piece piece) {
+  return location_of(on.lines, operand, piece.line) + piece.first * on.strand[operand].step;
 }
 
 }  // namespace mi

@@ -103,7 +103,7 @@ kernel void open_rows(
   if (tid < args.spans) top = tops[row * args.spans + tid];
   top = group_scan<Largest>(top, top, totals, tid).total;
   if (tid != 0) return;
-  Offsets<kOperandCount> at = locate<kOperandCount>(args.rows, row);
+  Locations<kOperandCount> at = locate<kOperandCount>(args.rows, row);
   Filters filters = {1.0f, 0, 1.0f, 0.0f, sample.min_tokens, sample.order};
   if (sample.present[kTemperature] != 0)
     filters.temperature = load_as<float>(temperature + at.of[kTemperature]);
@@ -274,7 +274,7 @@ kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* lo
   if (state.listed == 0 && tid < args.spans) mine = span_masses[long(group.y) * args.spans + tid];
   Prefix<ulong> prefix = group_sum(mine, sums, tid);
   ulong total = prefix.total;
-  const device char* key = keys + offset_of(args.rows, kKey, group.y);
+  const device char* key = keys + location_of(args.rows, kKey, group.y);
   ulong random = random_bits(load_as<uint>(key), load_as<uint>(key + sample.key_step));
   ulong wanted = share_of(total, uint(random >> 32)) + (share_of(total, uint(random)) >> 32) + 1;
   uint token = crosses(prefix.before, mine, wanted) ? listed.position : kAllTies;

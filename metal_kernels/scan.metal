@@ -57,8 +57,8 @@ inline Pair<Scaled<V>, Scaled<V>> times_kept(Pair<Scaled<V>, Scaled<V>> map,
   return {map.first, times(map.second, load_as<Scaled<V>>(kept))};
 }
 
-inline long paired_offset(constant ScanArgs& args, Piece piece, int j) {
-  return offset_of(args.on, kPaired, piece) + j * args.on.strand[kPaired].step;
+inline long paired_location(constant ScanArgs& args, Piece piece, int j) {
+  return location_of(args.on, kPaired, piece) + j * args.on.strand[kPaired].step;
 }
 
 // Consecutive elements of one line, ready to fold. Bit j of `restarts` goes with state j.
@@ -74,7 +74,7 @@ inline Link link_at(thread const Steps& steps, int j) {
 
 inline Run<Value, kRun> load_operand(const device char* data, constant ScanArgs& args, int operand,
                                      Piece piece) {
-  return load_values<Value>(data, args.on.strand[operand], offset_of(args.on, operand, piece),
+  return load_values<Value>(data, args.on.strand[operand], location_of(args.on, operand, piece),
                             piece.wanted);
 }
 
@@ -89,18 +89,18 @@ inline Steps load_steps(thread const Inputs& in, constant ScanArgs& args, Piece 
   if (args.pairing == Pairing::scales_terms) {
     MI_UNROLL for (int j = 0; j < kRun; ++j) {
       if (has_bit(piece.wanted, j))
-        steps.states[j] = times_kept(steps.states[j], in.paired + paired_offset(args, piece, j));
+        steps.states[j] = times_kept(steps.states[j], in.paired + paired_location(args, piece, j));
     }
   }
   steps.seed = identity<Op>();
   steps.restarts = 0;
   if (is_present(strands[kResets])) {
     steps.restarts = load_flags<kRun>(in.resets, strands[kResets],
-                                      offset_of(args.on, kResets, piece), piece.wanted);
+                                      location_of(args.on, kResets, piece), piece.wanted);
   }
   if (piece.first == 0 && is_present(strands[kInitial]) && !has_bit(steps.restarts, 0)) {
     Value initial =
-        load<Value>(in.initial + offset_of(args.on, kInitial, piece), strands[kInitial], 0);
+        load<Value>(in.initial + location_of(args.on, kInitial, piece), strands[kInitial], 0);
     steps.seed = Op::lift(initial, Number<Value>::of(1));
     steps.states[0] = Op::combine(steps.seed, steps.states[0]);
   }
@@ -171,13 +171,13 @@ inline void store_steps(thread const Inputs& in, device char* out, constant Scan
     previous = states.of[j];
     if (args.inclusive != 0) shown = previous;
     if (args.pairing == Pairing::keeps_results && has_bit(piece.wanted, j))
-      keep(out + paired_offset(args, piece, j), shown);
+      keep(out + paired_location(args, piece, j), shown);
     if (args.pairing == Pairing::scales_results && has_bit(piece.wanted, j))
-      shown = times_kept(shown, in.paired + paired_offset(args, piece, j));
+      shown = times_kept(shown, in.paired + paired_location(args, piece, j));
     results.of[j] = Op::lower(shown);
   }
   if (args.pairing == Pairing::keeps_results) return;
-  store_values(out, args.on.strand[kOut], offset_of(args.on, kOut, piece), piece.wanted, results);
+  store_values(out, args.on.strand[kOut], location_of(args.on, kOut, piece), piece.wanted, results);
 }
 
 // A fold over many links. Its sums are compensated.

@@ -16,10 +16,10 @@ inline Run<T, kRun> load_numbers(const device uint* numbers, long first, uint wa
 }
 
 inline Batch batch_at(thread const SortedUpdates& updates, long first, uint wanted) {
-  Run<long, kRun> offsets = load_numbers<long>(updates.order, first, wanted);
+  Run<long, kRun> locations = load_numbers<long>(updates.order, first, wanted);
   constant Walk& walk = updates.args->walk;
-  MI_UNROLL for (int j = 0; j < kRun; ++j) offsets.of[j] = offset_of(walk, 0, offsets.of[j]);
-  return {Cell::at(updates.column, updates.args->type, offsets, wanted), wanted};
+  MI_UNROLL for (int j = 0; j < kRun; ++j) locations.of[j] = location_of(walk, 0, locations.of[j]);
+  return {Cell::at(updates.column, updates.args->type, locations, wanted), wanted};
 }
 
 kernel void fold_update_tiles(
@@ -90,15 +90,15 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
     if (has_bit(starts, j)) fold = identity<Op>();
   }
 
-  Run<long, kRun> places;
+  Run<long, kRun> locations;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     if (run.of[j] == kNoSlot) starts &= ~(1U << j);
-    places.of[j] = (run.of[j] * args.columns + item.remainder) * args.unit;
+    locations.of[j] = (run.of[j] * args.columns + item.remainder) * args.unit;
   }
-  Run<Value, kRun> own = Cell::at(out, args.type, places, args.include_self != 0 ? starts : 0);
+  Run<Value, kRun> own = Cell::at(out, args.type, locations, args.include_self != 0 ? starts : 0);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     fold = folds[j];
     if (args.include_self != 0) fold = Op::combine(lifted(own.of[j]), fold);
-    if (has_bit(starts, j)) Cell::put(out + places.of[j], args.type, Op::lower(fold));
+    if (has_bit(starts, j)) Cell::put(out + locations.of[j], args.type, Op::lower(fold));
   }
 }

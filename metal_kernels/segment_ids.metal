@@ -14,7 +14,7 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
   if (number >= args.on.count * args.on.pieces) return;
   Piece piece = piece_of<kRun>(args.on, number);
   constant Strand& strand = args.on.strand[kOffsets];
-  long line = offset_of(args.on.lines, kOffsets, piece.line);
+  long line = location_of(args.on.lines, kOffsets, piece.line);
   long i = piece.first / kRun;
   if (i < args.offsets) {
     long previous = i == 0 ? 0 : load<long>(offsets + line, strand, i - 1);
@@ -22,7 +22,7 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
       raise_flag(flag);
   }
   if (piece.wanted != 0) {
-    store_values(out, args.on.strand[kOut], offset_of(args.on, kOut, piece), piece.wanted,
+    store_values(out, args.on.strand[kOut], location_of(args.on, kOut, piece), piece.wanted,
                  segments_of(offsets, strand, line, args.offsets, piece.first));
   }
 }

@@ -19,18 +19,18 @@ inline void relate_to_segment(device char* out, const device char* data, const d
   Spot spot = spot_of(number, args.on.pieces, args.inner);
   if (spot.line >= args.on.count) return;
   constant Strand* strands = args.on.strand;
-  Offsets<kOperandCount> at = locate<kOperandCount>(args.on.lines, spot.line);
+  Locations<kOperandCount> at = locate<kOperandCount>(args.on.lines, spot.line);
   long first = spot.step * kRun;
   uint wanted = within<kRun>(args.on.length - first);
   Run<int, kRun> segments =
       segments_of(offsets, strands[kOffsets], at.of[kOffsets], args.segments + 1, first);
-  Run<long, kRun> places;
+  Run<long, kRun> locations;
   uint inside = 0;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    places.of[j] = at.of[kFolded] + segments.of[j] * strands[kFolded].step;
+    locations.of[j] = at.of[kFolded] + segments.of[j] * strands[kFolded].step;
     inside |= uint(is_inside(segments.of[j], args.segments)) << j;
   }
-  Run<float, kRun> folds = load_values_at<float>(folded, Type::f32, places, inside);
+  Run<float, kRun> folds = load_values_at<float>(folded, Type::f32, locations, inside);
   Run<float, kRun> run =
       load_values<float>(data, strands[kData], at.of[kData] + first * strands[kData].step, wanted);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {

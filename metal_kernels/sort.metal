@@ -28,7 +28,7 @@ kernel void read_groups(device Key* keys [[buffer(0)]], const device char* data 
   long number = thread_number(group, tid);
   Split item = split(number, args.length);
   if (item.quotient >= args.count) return;
-  long id = load<long>(data + offset_of(args.rows, 0, item.quotient), args.data, item.remainder);
+  long id = load<long>(data + location_of(args.rows, 0, item.quotient), args.data, item.remainder);
   long position = resolve(id, args.data.type, groups.groups, bounds_of(groups.bounds));
   keys[number] = Key(position);
   if (position < 0 && raises(groups.bounds.mode)) raise_flag(flag);
@@ -226,7 +226,7 @@ kernel void search_sorted(device char* out [[buffer(0)]], const device char* seq
                           uint tid [[thread_index_in_threadgroup]]) {
   Split item = split(thread_number(group, tid), args.on.length);
   if (item.quotient >= args.on.count) return;
-  Offsets<kOperandCount> at = locate<kOperandCount>(args.on.lines, item.quotient);
+  Locations<kOperandCount> at = locate<kOperandCount>(args.on.lines, item.quotient);
   Key key = Key(item.remainder);
   if (is_present(args.on.strand[kValues]))
     key = load_key<Key>(values + at.of[kValues], args.on.strand[kValues], item.remainder);

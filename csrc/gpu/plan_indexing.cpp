@@ -20,10 +20,10 @@ struct Rows {
     if (row.step[kDense] != unit) return;
 
     int64_t bytes = row.size * unit;
-    uint64_t offsets = widest | bytes | at.dense.address() | at.addressed.address();
-    for (const Dim& dim : positions) offsets |= dim.step[kDense] | dim.step[kAddressed];
-    for (size_t k = 0; k < at.indices.size(); ++k) offsets |= at.axis_stride(k) * unit;
-    unit = std::max(unit, 1 << std::countr_zero(offsets));
+    uint64_t locations = widest | bytes | at.dense.address() | at.addressed.address();
+    for (const Dim& dim : positions) locations |= dim.step[kDense] | dim.step[kAddressed];
+    for (size_t k = 0; k < at.indices.size(); ++k) locations |= at.axis_stride(k) * unit;
+    unit = std::max(unit, 1 << std::countr_zero(locations));
     row = {bytes / unit, {unit, unit}};
   }
 

@@ -1,5 +1,5 @@
 // The constants that launch plans pass to kernels. Both sides compile these same structs.
-// Steps and offsets count bytes.
+// Steps and locations count bytes.
 #pragma once
 
 #include "shared/bounds.h"

@@ -40,7 +40,7 @@ MI_FUNC float float_of(uint32_t key) {
   return MI_BITS_AS(float, bits);
 }
 
-// The boundary of a selection: every key above `key`, and the ties up to position `last`.
+// Which entries of a row are kept: every key above `key`, and its ties up to position `last`.
 template <typename Key>
 struct Cut {
   Key key;
