@@ -5,17 +5,14 @@
 using namespace mi;
 using namespace operand::compact;
 
-// Flags are small, so a thread takes twice the usual run.
-MI_CONSTANT int kFlags = 2 * kRun;
-MI_CONSTANT uint kFlagTile = kThreads * kFlags;
 MI_CONSTANT ushort kUnmoved = 0xffff;
 
 // Bit j says whether entry first + j is true.
 inline uint true_entries(const device char* mask, constant CompactArgs& args, long batch,
                          long first) {
-  uint wanted = within<kFlags>(args.length - first);
+  uint wanted = within<kMaskRun>(args.length - first);
   if (args.entries.rank == 1)
-    return load_flags<kFlags>(mask, args.mask, batch + first * args.mask.step, wanted);
+    return load_flags<kMaskRun>(mask, args.mask, batch + first * args.mask.step, wanted);
   uint flags = 0;
   for (int j = 0; has_bit(wanted, j); ++j) {
     flags |= load_flags<1>(mask, args.mask, batch + location_of(args.entries, kMask, first + j), 1)
@@ -32,7 +29,7 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
   long batch = location_of(args.batches, kMask, group.y);
   long end = (group.x + 1) * args.span;
   uint count = 0;
-  for (long first = group.x * args.span + tid * kFlags; first < end; first += kFlagTile) {
+  for (long first = group.x * args.span + tid * kMaskRun; first < end; first += kMaskTile) {
     count += popcount(true_entries(mask, args, batch, first));
   }
   count = group_count(count, totals, tid);
@@ -40,7 +37,7 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
 }
 
 inline void store_coordinates(device char* out, constant CompactArgs& args, long rank, long entry) {
-  for (int d = args.rank - 1; d >= 0; --d) {
+  for (int d = args.dimensions - 1; d >= 0; --d) {
     Split parts = {0, entry};
     if (d > 0) parts = split(entry, args.shape[d]);
     store_as(out + (d * args.capacity + rank) * args.width, int(parts.remainder));
@@ -119,7 +116,7 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup uint totals[kSimdgroups];
-  threadgroup ushort places[kFlagTile];
+  threadgroup ushort places[kMaskTile];
   Locations<kOperandCount> at = locate<kOperandCount>(args.batches, group.y);
   out += at.of[kOut];
   counts += group.y * args.spans;
@@ -133,26 +130,26 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
   long before = long(sum_of(counts, group.x, sums, tid));
   long end = min((group.x + 1) * args.span, args.length);
   bool expands = args.output == CompactOutput::expanded;
-  for (long first = group.x * args.span; first < end; first += kFlagTile) {
+  for (long first = group.x * args.span; first < end; first += kMaskTile) {
     long room = expands ? end - first : args.capacity - before;
     if (room <= 0) break;
-    uint flags = true_entries(mask, args, at.of[kMask], first + tid * kFlags);
+    uint flags = true_entries(mask, args, at.of[kMask], first + tid * kMaskRun);
     Prefix<uint> prefix = group_sum(popcount(flags), totals, tid);
     uint rank = prefix.before;
     if (expands) {
-      for (int j = 0; j < kFlags; ++j)
-        places[tid * kFlags + j] = has_bit(flags, j) ? ushort(rank++) : ushort(kUnmoved);
+      for (int j = 0; j < kMaskRun; ++j)
+        places[tid * kMaskRun + j] = has_bit(flags, j) ? ushort(rank++) : ushort(kUnmoved);
     } else {
-      for (; flags != 0; flags &= flags - 1) places[rank++] = ushort(tid * kFlags + ctz(flags));
+      for (; flags != 0; flags &= flags - 1) places[rank++] = ushort(tid * kMaskRun + ctz(flags));
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    long count = expands ? kFlagTile : prefix.total;
+    long count = expands ? kMaskTile : prefix.total;
     Tile tile = {first, before, uint(min(room, count)), places};
     write_tile(out, values + at.of[kValues], source + at.of[kSource], args, tile, tid);
     before += prefix.total;
   }
   if (expands) return;
-  int arrays = args.output == CompactOutput::coordinates ? args.rank : 1;
+  int arrays = args.output == CompactOutput::coordinates ? args.dimensions : 1;
   for (long rank = total + group.x * kThreads + tid; rank < args.capacity;
        rank += args.spans * kThreads) {
     for (int d = 0; d < arrays; ++d)

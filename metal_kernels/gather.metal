@@ -30,17 +30,18 @@ inline Addresses addresses_of(constant IndexArgs& args, thread const Indices& in
     addresses.addressed.of[j] = at.of[kAddressed];
     index_locations.of[j] = at.of[kFirstIndex];
   }
-  for (int k = 0; k < kMost && k < args.count; ++k) {
+  for (int k = 0; k < kMost && k < args.indexed_axes; ++k) {
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       if (k > 0)
         index_locations.of[j] = location_of(args.walk, kFirstIndex + k, first + j * kThreads);
     }
-    Run<long, kQuad> index =
-        load_values_at<long>(indices.arrays[k], args.type[k], index_locations, addresses.present);
+    Run<long, kQuad> index = load_values_at<long>(indices.arrays[k], args.index_type[k],
+                                                  index_locations, addresses.present);
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
-      long position = resolve(index.of[j], args.type[k], args.size[k], bounds_of(args.bounds));
+      long position =
+          resolve(index.of[j], args.index_type[k], args.axis_size[k], bounds_of(args.bounds));
       if (position < 0) addresses.inside &= ~(1U << j);
-      addresses.addressed.of[j] += position * args.stride[k];
+      addresses.addressed.of[j] += position * args.axis_step[k];
     }
   }
   return addresses;
@@ -122,8 +123,8 @@ kernel void find_slots(device uint* slots [[buffer(0)]], device atomic_uint* fla
                        uint tid [[thread_index_in_threadgroup]]) {
   long first = first_item(group, tid);
   Indices indices = {{i0, i1, i2, i3, i4, i5, i6, i7}};
-  Addresses at = args.count == 1 ? addresses_of<1>(args, indices, first)
-                                 : addresses_of<kMaxIndexedAxes>(args, indices, first);
+  Addresses at = args.indexed_axes == 1 ? addresses_of<1>(args, indices, first)
+                                        : addresses_of<kMaxIndexedAxes>(args, indices, first);
   MI_UNROLL for (int j = 0; j < kQuad; ++j) {
     uint slot = kNoSlot;
     if (has_bit(at.inside, j)) slot = uint(split(at.addressed.of[j], args.slot_bytes).quotient);

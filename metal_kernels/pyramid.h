@@ -96,7 +96,7 @@ kernel void raise_pyramid(device Partial* pyramid [[buffer(0)]],
   long number = thread_number(group, tid);
   Split item = split(number, shape.lines);
   if (item.quotient >= shape.tiles / kFanIn) return;
-  device Partial* level = pyramid + shape.below * shape.lines;
+  device Partial* level = pyramid + shape.tiles_below * shape.lines;
   level[shape.tiles * shape.lines + number] = fold_partials(
       level + item.remainder, shape.lines, item.quotient * kFanIn, (item.quotient + 1) * kFanIn);
 }

@@ -13,12 +13,12 @@ struct PlainEntries {
 };
 
 inline PlainEntries plain_entries(const device char* data, constant SegmentArgs& args, long line) {
-  constant Strand& strand = args.on.strand[kData];
-  return {data, &args, location_of(args.on.lines, kData, line), strand.step == strand.width};
+  constant Strand& strand = args.lines.strand[kData];
+  return {data, &args, location_of(args.lines.walk, kData, line), strand.step == strand.width};
 }
 
 inline Batch batch_at(thread const PlainEntries& entries, long first, uint wanted) {
-  constant Strand& strand = entries.args->on.strand[kData];
+  constant Strand& strand = entries.args->lines.strand[kData];
   uint loaded = entries.aligns ? within<kRun>(entries.args->entries - first) : wanted;
   return {Cell::along(entries.data, strand, entries.location + first * strand.step, loaded),
           wanted};
@@ -36,9 +36,9 @@ struct SegmentEntries {
 
 inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
   constant SegmentArgs& args = *entries.plain.args;
-  constant Strand* strands = args.on.strand;
+  constant Strand* strands = args.lines.strand;
   Run<long, kRun> rows = load_values<long>(entries.rows, strands[kRows],
-                                           location_of(args.on, kRows, piece), piece.wanted);
+                                           location_of(args.lines, kRows, piece), piece.wanted);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     long row = resolve(rows.of[j], strands[kRows].type, args.rows, bounds_of(args.bounds));
     if (row < 0) piece.wanted &= ~(1U << j);
@@ -50,17 +50,17 @@ inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
 
 inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wanted) {
   constant SegmentArgs& args = *entries.plain.args;
-  constant Strand* strands = args.on.strand;
+  constant Strand* strands = args.lines.strand;
   Piece piece = {entries.line, first, wanted};
   if (is_present(strands[kMask])) {
-    piece.wanted =
-        load_flags<kRun>(entries.mask, strands[kMask], location_of(args.on, kMask, piece), wanted);
+    piece.wanted = load_flags<kRun>(entries.mask, strands[kMask],
+                                    location_of(args.lines, kMask, piece), wanted);
   }
   Batch batch = is_present(strands[kRows]) ? gather_rows(entries, piece)
                                            : batch_at(entries.plain, first, piece.wanted);
   if (is_present(strands[kWeights])) {
-    Run<Scalar, kRun> weights = load_values<Scalar>(entries.weights, strands[kWeights],
-                                                    location_of(args.on, kWeights, piece), wanted);
+    Run<Scalar, kRun> weights = load_values<Scalar>(
+        entries.weights, strands[kWeights], location_of(args.lines, kWeights, piece), wanted);
     MI_UNROLL for (int j = 0; j < kRun; ++j) batch.values.of[j] =
         batch.values.of[j] * Cell::spread(weights.of[j]);
   }
@@ -70,10 +70,10 @@ inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wan
 template <typename Entries>
 inline Partial fold_tile(thread const Entries& entries, const device char* offsets,
                          constant SegmentArgs& args, constant PyramidArgs& shape, Split item) {
-  constant Strand& strand = args.on.strand[kOffsets];
-  offsets += location_of(args.on.lines, kOffsets, item.remainder);
+  constant Strand& strand = args.lines.strand[kOffsets];
+  offsets += location_of(args.lines.walk, kOffsets, item.remainder);
   long begin = item.quotient * shape.tile;
-  long next = offsets_up_to(offsets, strand, 0, args.on.length, begin);
+  long next = offsets_up_to(offsets, strand, 0, args.lines.length, begin);
   if (load<long>(offsets, strand, next) < begin + shape.tile) return nothing();
   return fold_entries(entries, begin, begin + shape.tile);
 }
@@ -111,8 +111,8 @@ inline void fold_segment(thread const Entries& entries, device char* out,
                          const device char* offsets, const device char* initial,
                          const device Partial* pyramid, constant SegmentArgs& args,
                          constant PyramidArgs& shape, Spot spot, device atomic_uint* flag) {
-  constant Strand* strands = args.on.strand;
-  Locations<kOffsets + 1> at = locate<kOffsets + 1>(args.on.lines, spot.line);
+  constant Strand* strands = args.lines.strand;
+  Locations<kOffsets + 1> at = locate<kOffsets + 1>(args.lines.walk, spot.line);
   long s = spot.step;
   long begin = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s);
   long end = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s + 1);
@@ -126,7 +126,7 @@ inline void fold_segment(thread const Entries& entries, device char* out,
   Partial total = fold_range(entries, pyramid, shape, spot.line, begin, end);
   if (is_present(strands[kRows]) && raises(args.bounds.mode)) {
     // A skipped entry may be a bad row, and so may one that lies in no segment.
-    bool leaves_out = (s == 0 && begin > 0) || (s + 1 == args.on.length && end < args.entries);
+    bool leaves_out = (s == 0 && begin > 0) || (s + 1 == args.lines.length && end < args.entries);
     if (total.second != end - begin || leaves_out) raise_flag(flag);
   }
   bool divides = args.mean != 0 && total.second > 0;
@@ -145,8 +145,8 @@ kernel void fold_plain_segments(
     constant PyramidArgs& shape [[buffer(7)]], const device Partial* pyramid [[buffer(8)]],
     const device char* initial [[buffer(9)]], device atomic_uint* flag [[buffer(10)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
-  Spot spot = spot_of(thread_number(group, tid), args.on.length, args.inner);
-  if (spot.line >= args.on.count) return;
+  Spot spot = spot_of(thread_number(group, tid), args.lines.length, args.side_by_side);
+  if (spot.line >= args.lines.count) return;
   PlainEntries entries = plain_entries(data, args, spot.line);
   fold_segment(entries, out, offsets, initial, pyramid, args, shape, spot, flag);
 }
@@ -159,8 +159,8 @@ kernel void fold_segments(
     const device Partial* pyramid [[buffer(8)]], const device char* initial [[buffer(9)]],
     device atomic_uint* flag [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  Spot spot = spot_of(thread_number(group, tid), args.on.length, args.inner);
-  if (spot.line >= args.on.count) return;
+  Spot spot = spot_of(thread_number(group, tid), args.lines.length, args.side_by_side);
+  if (spot.line >= args.lines.count) return;
   SegmentEntries entries = {
       plain_entries(data, args, spot.line), rows, weights, mask, spot.line, false};
   fold_segment(entries, out, offsets, initial, pyramid, args, shape, spot, flag);

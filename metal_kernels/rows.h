@@ -39,7 +39,7 @@ struct Row {
 };
 
 inline Row row_at(const device char* data, constant RowArgs& args, long row) {
-  return {data, location_of(args.rows, 0, row), &args};
+  return {data, location_of(args.walk, 0, row), &args};
 }
 
 // The bits after the leading `key_bits` are cleared, so a search can stop there.

@@ -30,7 +30,7 @@ inline uint within(long left) {
 template <int kCount>
 inline int direction_of(constant Strand& strand, long location, uint wanted) {
   int direction = strand.step == strand.width ? 1 : strand.step == -strand.width ? -1 : 0;
-  int edge = int(strand.origin + location) + (direction < 0 ? strand.width : 0);
+  int edge = int(strand.first_address + location) + (direction < 0 ? strand.width : 0);
   bool is_aligned = (edge & (kQuad * strand.width - 1)) == 0;
   return kCount % kQuad == 0 && wanted == within<kCount>(kCount) && is_aligned ? direction : 0;
 }
@@ -193,16 +193,16 @@ struct Piece {
 };
 
 template <int kCount, int kOperands>
-inline Piece piece_of(constant LineArgs<kOperands>& on, long number) {
+inline Piece piece_of(constant LineArgs<kOperands>& lines, long number) {
   Split parts = {0, number};
-  if (on.count != 1) parts = split(number, on.pieces);
+  if (lines.count != 1) parts = split(number, lines.pieces);
   long first = parts.remainder * kCount;
-  return {parts.quotient, first, within<kCount>(on.length - first)};
+  return {parts.quotient, first, within<kCount>(lines.length - first)};
 }
 
 template <int kOperands>
-inline long location_of(constant LineArgs<kOperands>& on, int operand, Piece piece) {
-  return location_of(on.lines, operand, piece.line) + piece.first * on.strand[operand].step;
+inline long location_of(constant LineArgs<kOperands>& lines, int operand, Piece piece) {
+  return location_of(lines.walk, operand, piece.line) + piece.first * lines.strand[operand].step;
 }
 
 }  // namespace mi

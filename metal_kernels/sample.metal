@@ -26,12 +26,12 @@ inline ulong weight(thread const Masses& masses, uint key, uint position) {
 
 inline Masses masses_of(Row row, thread const RowState& state, Cut<uint> cut, float scale,
                         constant SampleArgs& sample) {
-  return {row, cut, float_of(state.top), scale, sample.mass_scale};
+  return {row, cut, float_of(state.top), scale, sample.top_mass};
 }
 
 inline Masses kept_masses(Row row, thread const RowState& state, constant SampleArgs& sample) {
   Cut<uint> cut = final_cut(state.filters, float_of(state.top), state.cuts[kTopKSearch],
-                            state.cuts[kTopPSearch], state.cuts[kLeastSearch]);
+                            state.cuts[kTopPSearch], state.cuts[kMinTokensSearch]);
   return masses_of(row, state, cut, draw_scale(state.filters), sample);
 }
 
@@ -54,7 +54,7 @@ inline bool needs_search(thread const RowState& state, uint search, uint vocabul
   if (!is_valid(state) || state.filters.temperature == 0.0f) return false;
   if (search == kTopKSearch)
     return state.listed != 0 || top_k_count(state.filters, vocabulary) < vocabulary;
-  return search == kLeastSearch || state.filters.top_p < 1.0f;
+  return search == kMinTokensSearch || state.filters.top_p < 1.0f;
 }
 
 inline Target target_of(Filters filters, uint search, uint vocabulary) {
@@ -90,7 +90,7 @@ kernel void find_span_tops(device Largest::State* tops [[buffer(0)]],
   if (tid == 0) tops[long(group.y) * args.spans + group.x] = top;
 }
 
-kernel void open_rows(
+kernel void init_row_states(
     device RowState* states [[buffer(0)]], const device Largest::State* tops [[buffer(1)]],
     constant RowArgs& args [[buffer(2)]], constant SampleArgs& sample [[buffer(3)]],
     const device char* temperature [[buffer(4)]], const device char* top_k [[buffer(5)]],
@@ -103,7 +103,7 @@ kernel void open_rows(
   if (tid < args.spans) top = tops[row * args.spans + tid];
   top = group_scan<Largest>(top, top, totals, tid).total;
   if (tid != 0) return;
-  Locations<kOperandCount> at = locate<kOperandCount>(args.rows, row);
+  Locations<kOperandCount> at = locate<kOperandCount>(args.walk, row);
   Filters filters = {1.0f, 0, 1.0f, 0.0f, sample.min_tokens, sample.order};
   if (sample.present[kTemperature] != 0)
     filters.temperature = load_as<float>(temperature + at.of[kTemperature]);
@@ -165,7 +165,7 @@ inline Token listed_token(Row row, const device uint* list, uint listed, uint ti
 }
 
 inline long lists_before(constant RowArgs& args, long row) {
-  return row * min(args.length, uint(kThreads));
+  return row * min(args.length, uint(kLongestShortlist));
 }
 
 kernel void finish_cut(device ulong* histograms [[buffer(0)]],
@@ -179,7 +179,7 @@ kernel void finish_cut(device ulong* histograms [[buffer(0)]],
                        uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
-  threadgroup uint list[kThreads];
+  threadgroup uint list[kLongestShortlist];
   threadgroup uint totals[kSimdgroups];
   threadgroup Pair<uint, ulong> entries[kThreads];
   RowState state = states[group.y];
@@ -274,7 +274,7 @@ kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* lo
   if (state.listed == 0 && tid < args.spans) mine = span_masses[long(group.y) * args.spans + tid];
   Prefix<ulong> prefix = group_sum(mine, sums, tid);
   ulong total = prefix.total;
-  const device char* key = keys + location_of(args.rows, kKey, group.y);
+  const device char* key = keys + location_of(args.walk, kKey, group.y);
   ulong random = random_bits(load_as<uint>(key), load_as<uint>(key + sample.key_step));
   ulong wanted = share_of(total, uint(random >> 32)) + (share_of(total, uint(random)) >> 32) + 1;
   uint token = crosses(prefix.before, mine, wanted) ? listed.position : kAllTies;

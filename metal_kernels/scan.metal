@@ -58,7 +58,7 @@ inline Pair<Scaled<V>, Scaled<V>> times_kept(Pair<Scaled<V>, Scaled<V>> map,
 }
 
 inline long paired_location(constant ScanArgs& args, Piece piece, int j) {
-  return location_of(args.on, kPaired, piece) + j * args.on.strand[kPaired].step;
+  return location_of(args.lines, kPaired, piece) + j * args.lines.strand[kPaired].step;
 }
 
 // Consecutive elements of one line, ready to fold. Bit j of `restarts` goes with state j.
@@ -74,12 +74,12 @@ inline Link link_at(thread const Steps& steps, int j) {
 
 inline Run<Value, kRun> load_operand(const device char* data, constant ScanArgs& args, int operand,
                                      Piece piece) {
-  return load_values<Value>(data, args.on.strand[operand], location_of(args.on, operand, piece),
-                            piece.wanted);
+  return load_values<Value>(data, args.lines.strand[operand],
+                            location_of(args.lines, operand, piece), piece.wanted);
 }
 
 inline Steps load_steps(thread const Inputs& in, constant ScanArgs& args, Piece piece) {
-  constant Strand* strands = args.on.strand;
+  constant Strand* strands = args.lines.strand;
   Run<Value, kRun> x = load_operand(in.x, args, kX, piece);
   Run<Value, kRun> coefficients = {};
   if (is_present(strands[kCoefficients]))
@@ -96,11 +96,11 @@ inline Steps load_steps(thread const Inputs& in, constant ScanArgs& args, Piece 
   steps.restarts = 0;
   if (is_present(strands[kResets])) {
     steps.restarts = load_flags<kRun>(in.resets, strands[kResets],
-                                      location_of(args.on, kResets, piece), piece.wanted);
+                                      location_of(args.lines, kResets, piece), piece.wanted);
   }
   if (piece.first == 0 && is_present(strands[kInitial]) && !has_bit(steps.restarts, 0)) {
     Value initial =
-        load<Value>(in.initial + location_of(args.on, kInitial, piece), strands[kInitial], 0);
+        load<Value>(in.initial + location_of(args.lines, kInitial, piece), strands[kInitial], 0);
     steps.seed = Op::lift(initial, Number<Value>::of(1));
     steps.states[0] = Op::combine(steps.seed, steps.states[0]);
   }
@@ -177,7 +177,8 @@ inline void store_steps(thread const Inputs& in, device char* out, constant Scan
     results.of[j] = Op::lower(shown);
   }
   if (args.pairing == Pairing::keeps_results) return;
-  store_values(out, args.on.strand[kOut], location_of(args.on, kOut, piece), piece.wanted, results);
+  store_values(out, args.lines.strand[kOut], location_of(args.lines, kOut, piece), piece.wanted,
+               results);
 }
 
 // A fold over many links. Its sums are compensated.
@@ -209,10 +210,10 @@ template <bool kWrites>
 inline Link scan_span(thread const Inputs& in, device char* out, constant ScanArgs& args,
                       Earlier earlier, threadgroup Link* totals, uint span, uint tid) {
   Chain chain = empty_chain();
-  long end = min((span + 1) * args.span, args.on.count * args.on.pieces);
+  long end = min((span + 1) * args.span, args.lines.count * args.lines.pieces);
   for (long tile = span * args.span; tile < end; tile += kThreads) {
     Piece piece = {0, 0, 0};
-    if (tile + tid < end) piece = piece_of<kRun>(args.on, tile + tid);
+    if (tile + tid < end) piece = piece_of<kRun>(args.lines, tile + tid);
     Steps steps = load_steps(in, args, piece);
     Prefix<Link> prefix = group_scan<Restarting>(fold_steps(steps), empty_link(), totals, tid);
     if (kWrites) {
@@ -247,21 +248,19 @@ inline Earlier fold_earlier_spans(const device Link* span_totals, uint span,
   return {before, {{own.first, Value{}}, own.second}};
 }
 
-kernel void fold_spans(device Link* span_totals [[buffer(0)]], const device char* x [[buffer(1)]],
-                       const device char* coefficients [[buffer(2)]],
-                       const device char* initial [[buffer(3)]],
-                       const device char* resets [[buffer(4)]],
-                       const device char* paired [[buffer(5)]],
-                       constant ScanArgs& args [[buffer(6)]],
-                       uint2 group [[threadgroup_position_in_grid]],
-                       uint tid [[thread_index_in_threadgroup]]) {
+kernel void fold_contiguous(
+    device Link* span_totals [[buffer(0)]], const device char* x [[buffer(1)]],
+    const device char* coefficients [[buffer(2)]], const device char* initial [[buffer(3)]],
+    const device char* resets [[buffer(4)]], const device char* paired [[buffer(5)]],
+    constant ScanArgs& args [[buffer(6)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Link totals[kSimdgroups];
   Inputs in = {x, coefficients, initial, resets, paired};
   Link link = scan_span<false>(in, nullptr, args, nothing_earlier(), totals, group.x, tid);
   if (tid == 0) span_totals[group.x] = link;
 }
 
-kernel void scan_spans(
+kernel void scan_contiguous(
     device char* out [[buffer(0)]], const device char* x [[buffer(1)]],
     const device char* coefficients [[buffer(2)]], const device char* initial [[buffer(3)]],
     const device char* resets [[buffer(4)]], const device char* paired [[buffer(5)]],
@@ -281,7 +280,7 @@ template <bool kWrites>
 inline Link walk_span(thread const Inputs& in, device char* out, constant ScanArgs& args,
                       Earlier earlier, Split item) {
   Chain chain = empty_chain();
-  long end = min((item.quotient + 1) * args.span, args.on.length);
+  long end = min((item.quotient + 1) * args.span, args.lines.length);
   for (long first = item.quotient * args.span; first < end; first += kRun) {
     Piece piece = {item.remainder, first, within<kRun>(end - first)};
     Steps steps = load_steps(in, args, piece);
@@ -293,7 +292,7 @@ inline Link walk_span(thread const Inputs& in, device char* out, constant ScanAr
   return link_of(chain);
 }
 
-kernel void fold_columns(device Link* span_totals [[buffer(0)]], const device char* x [[buffer(1)]],
+kernel void fold_strided(device Link* span_totals [[buffer(0)]], const device char* x [[buffer(1)]],
                          const device char* coefficients [[buffer(2)]],
                          const device char* initial [[buffer(3)]],
                          const device char* resets [[buffer(4)]],
@@ -302,24 +301,24 @@ kernel void fold_columns(device Link* span_totals [[buffer(0)]], const device ch
                          uint2 group [[threadgroup_position_in_grid]],
                          uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
-  Split item = split(number, args.on.count);
+  Split item = split(number, args.lines.count);
   // The last span has no reader.
-  if ((item.quotient + 1) * args.span >= args.on.length) return;
+  if ((item.quotient + 1) * args.span >= args.lines.length) return;
   Inputs in = {x, coefficients, initial, resets, paired};
   span_totals[number] = walk_span<false>(in, nullptr, args, nothing_earlier(), item);
 }
 
-kernel void scan_columns(
+kernel void scan_strided(
     device char* out [[buffer(0)]], const device char* x [[buffer(1)]],
     const device char* coefficients [[buffer(2)]], const device char* initial [[buffer(3)]],
     const device char* resets [[buffer(4)]], const device char* paired [[buffer(5)]],
     constant ScanArgs& args [[buffer(6)]], const device Link* span_totals [[buffer(7)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
-  Split item = split(thread_number(group, tid), args.on.count);
-  if (item.quotient * args.span >= args.on.length) return;
+  Split item = split(thread_number(group, tid), args.lines.count);
+  if (item.quotient * args.span >= args.lines.length) return;
   Earlier earlier = nothing_earlier();
   for (long span = 0; span < item.quotient; ++span) {
-    Link link = span_totals[span * args.on.count + item.remainder];
+    Link link = span_totals[span * args.lines.count + item.remainder];
     earlier.spans = extended(earlier.spans, link);
   }
   Inputs in = {x, coefficients, initial, resets, paired};

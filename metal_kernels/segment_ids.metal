@@ -11,10 +11,10 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
                           uint2 group [[threadgroup_position_in_grid]],
                           uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
-  if (number >= args.on.count * args.on.pieces) return;
-  Piece piece = piece_of<kRun>(args.on, number);
-  constant Strand& strand = args.on.strand[kOffsets];
-  long line = location_of(args.on.lines, kOffsets, piece.line);
+  if (number >= args.lines.count * args.lines.pieces) return;
+  Piece piece = piece_of<kRun>(args.lines, number);
+  constant Strand& strand = args.lines.strand[kOffsets];
+  long line = location_of(args.lines.walk, kOffsets, piece.line);
   long i = piece.first / kRun;
   if (i < args.offsets) {
     long previous = i == 0 ? 0 : load<long>(offsets + line, strand, i - 1);
@@ -22,7 +22,7 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
       raise_flag(flag);
   }
   if (piece.wanted != 0) {
-    store_values(out, args.on.strand[kOut], location_of(args.on, kOut, piece), piece.wanted,
+    store_values(out, args.lines.strand[kOut], location_of(args.lines, kOut, piece), piece.wanted,
                  segments_of(offsets, strand, line, args.offsets, piece.first));
   }
 }

@@ -16,12 +16,12 @@ inline float share_of_sum(float weight, float sum) { return sum == 0.0f ? 0.0f :
 template <bool kNormalizes>
 inline void relate_to_segment(device char* out, const device char* data, const device char* offsets,
                               const device char* folded, constant SoftmaxArgs& args, long number) {
-  Spot spot = spot_of(number, args.on.pieces, args.inner);
-  if (spot.line >= args.on.count) return;
-  constant Strand* strands = args.on.strand;
-  Locations<kOperandCount> at = locate<kOperandCount>(args.on.lines, spot.line);
+  Spot spot = spot_of(number, args.lines.pieces, args.side_by_side);
+  if (spot.line >= args.lines.count) return;
+  constant Strand* strands = args.lines.strand;
+  Locations<kOperandCount> at = locate<kOperandCount>(args.lines.walk, spot.line);
   long first = spot.step * kRun;
-  uint wanted = within<kRun>(args.on.length - first);
+  uint wanted = within<kRun>(args.lines.length - first);
   Run<int, kRun> segments =
       segments_of(offsets, strands[kOffsets], at.of[kOffsets], args.segments + 1, first);
   Run<long, kRun> locations;

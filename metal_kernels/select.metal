@@ -5,8 +5,8 @@ using namespace mi;
 using namespace operand::select;
 
 inline bool is_vector(constant Strand& strand, long location) {
-  return strand.step == 0 ||
-         (strand.step == strand.width && (int(strand.origin + location) & (kVectorBytes - 1)) == 0);
+  return strand.step == 0 || (strand.step == strand.width &&
+                              (int(strand.first_address + location) & (kVectorBytes - 1)) == 0);
 }
 
 template <typename Part>
@@ -21,7 +21,7 @@ template <typename Part, int kCount>
 inline void select_piece(device char* out, const device char* condition, const device char* x,
                          const device char* y, constant SelectArgs& args, long number) {
   Piece piece = piece_of<kCount>(args, number);
-  Locations<kOperandCount> at = locate<kOperandCount>(args.lines, piece.line);
+  Locations<kOperandCount> at = locate<kOperandCount>(args.walk, piece.line);
   MI_UNROLL for (int i = 0; i < kOperandCount; ++i) at.of[i] += piece.first * args.strand[i].step;
   constant Strand* strands = args.strand;
   out += at.of[kOut];

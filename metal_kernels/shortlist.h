@@ -8,11 +8,8 @@
 
 namespace mi {
 
-inline uint buckets_of(constant RowArgs& args) { return (args.length + kBucket - 1) / kBucket; }
-
-// Each row's maxima start at a multiple of kQuad, so that they load as vectors.
 inline long maxima_before(constant RowArgs& args, long row) {
-  return row * ((buckets_of(args) + kQuad - 1) / kQuad * kQuad);
+  return row * maxima_per_row(args.length);
 }
 
 // A threadgroup stores the maxima of one tile. Returns that of the thread's own run.
@@ -74,9 +71,9 @@ inline void list_best(thread const KeyRun<Key, kBucket>& keys, uint first, uint 
 template <typename Key>
 inline void shortlist(Row row, const device Key* maxima, uint k, threadgroup uint* list,
                       threadgroup uint* totals, uint tid) {
-  uint buckets = buckets_of(*row.args);
+  uint buckets = buckets_in(row.args->length);
   uint first = tid * kBucket;
-  if (buckets > kThreads) {
+  if (row.args->length > kLongestThreadgroupRow) {
     KeyRun<Key, kBucket> keys;
     keys.present = within<kBucket>(long(buckets) - first);
     Run<Key, kBucket> run =

@@ -14,7 +14,7 @@ kernel void read_keys(device Key* keys [[buffer(0)]], const device char* data [[
                       uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, args.length);
-  if (item.quotient >= args.count) return;
+  if (item.quotient >= args.rows) return;
   keys[number] = key_at<Key>(row_at(data, args, item.quotient), uint(item.remainder));
 }
 
@@ -27,8 +27,8 @@ kernel void read_groups(device Key* keys [[buffer(0)]], const device char* data 
                         uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, args.length);
-  if (item.quotient >= args.count) return;
-  long id = load<long>(data + location_of(args.rows, 0, item.quotient), args.data, item.remainder);
+  if (item.quotient >= args.rows) return;
+  long id = load<long>(data + location_of(args.walk, 0, item.quotient), args.data, item.remainder);
   long position = resolve(id, args.data.type, groups.groups, bounds_of(groups.bounds));
   keys[number] = Key(position);
   if (position < 0 && raises(groups.bounds.mode)) raise_flag(flag);
@@ -42,23 +42,23 @@ kernel void sort_by_rank(device Key* sorted_keys [[buffer(0)]],
                          constant SortArgs& args [[buffer(4)]],
                          uint2 group [[threadgroup_position_in_grid]],
                          uint tid [[thread_index_in_threadgroup]]) {
-  long number = thread_number(group, tid) >> ctz(args.lanes);
+  long number = thread_number(group, tid) >> ctz(args.threads_per_key);
   Split item = split(number, args.length);
   if (item.quotient >= args.rows) return;
   const device Key* row = keys + item.quotient * args.length;
   uint place = uint(item.remainder);
   Key key = row[place];
   uint rank = 0;
-  for (uint i = tid % args.lanes; i < args.length; i += args.lanes) {
+  for (uint i = tid % args.threads_per_key; i < args.length; i += args.threads_per_key) {
     Key other = row[i];
     rank += uint(other < key || (other == key && i < place));
   }
-  if (args.lanes > 1) rank = simd_sum(rank);
-  if (tid % args.lanes != 0) return;
+  if (args.threads_per_key > 1) rank = simd_sum(rank);
+  if (tid % args.threads_per_key != 0) return;
   sorted_keys[item.quotient * args.length + rank] = key;
   if (rank < args.kept)
     sorted_positions[item.quotient * args.kept + rank] =
-        args.numbered != 0 ? place : positions[number];
+        args.makes_positions != 0 ? place : positions[number];
 }
 
 inline uint digit_of(Key key, constant SortArgs& args) { return uint(key >> args.shift) % kBins; }
@@ -104,7 +104,7 @@ kernel void sum_digits(device uint* counts [[buffer(0)]], constant SortArgs& arg
 }
 
 inline uint count_before(const device uint* column, constant SortArgs& args, uint span) {
-  if (args.summed == 0) return sum_of_column(column, span);
+  if (args.has_running_sums == 0) return sum_of_column(column, span);
   return span == 0 ? 0 : column[(span - 1) * kBins];
 }
 
@@ -155,7 +155,7 @@ kernel void sort_by_digit(
       uint i = first + j * kSimdWidth;
       origins[j] = i;
       if (i < end) mine[j] = keys[row + i];
-      if (i < end && args.numbered == 0) origins[j] = positions[row + i];
+      if (i < end && args.makes_positions == 0) origins[j] = positions[row + i];
     }
     MI_UNROLL for (uint j = 0; j < kRun; ++j) {
       ranks[j] =
@@ -199,7 +199,7 @@ kernel void flag_firsts(device uchar* firsts [[buffer(0)]], const device Key* ke
                         uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, args.length);
-  if (item.quotient >= args.count) return;
+  if (item.quotient >= args.rows) return;
   Key key = keys[number];
   bool is_nan = is_inexact(args.data.type) && key == ~Key(0) << (8 * sizeof(Key) - args.key_bits);
   firsts[number] = uchar(item.remainder == 0 || is_nan || key != keys[number - 1]);
@@ -224,13 +224,13 @@ kernel void search_sorted(device char* out [[buffer(0)]], const device char* seq
                           constant SearchArgs& args [[buffer(3)]],
                           uint2 group [[threadgroup_position_in_grid]],
                           uint tid [[thread_index_in_threadgroup]]) {
-  Split item = split(thread_number(group, tid), args.on.length);
-  if (item.quotient >= args.on.count) return;
-  Locations<kOperandCount> at = locate<kOperandCount>(args.on.lines, item.quotient);
+  Split item = split(thread_number(group, tid), args.lines.length);
+  if (item.quotient >= args.lines.count) return;
+  Locations<kOperandCount> at = locate<kOperandCount>(args.lines.walk, item.quotient);
   Key key = Key(item.remainder);
-  if (is_present(args.on.strand[kValues]))
-    key = load_key<Key>(values + at.of[kValues], args.on.strand[kValues], item.remainder);
-  store_as(out + at.of[kOut] + item.remainder * args.on.strand[kOut].step,
-           count_below(sequence + at.of[kSequence], args.on.strand[kSequence],
+  if (is_present(args.lines.strand[kValues]))
+    key = load_key<Key>(values + at.of[kValues], args.lines.strand[kValues], item.remainder);
+  store_as(out + at.of[kOut] + item.remainder * args.lines.strand[kOut].step,
+           count_below(sequence + at.of[kSequence], args.lines.strand[kSequence],
                        uint(args.sequence_length), key, args.right != 0));
 }

@@ -66,7 +66,7 @@ inline Progress after_pass(SearchMemory memory, constant RowArgs& args, uint pas
   // Where nothing has any weight, the top bin stands in.
   ulong wanted = progress.wanted < above.total ? progress.wanted : above.total;
   return announced(wanted == 0 ? tid == 0 : crosses(above.before, weight, wanted),
-                   progress.prefix << 8 | bin, wanted - above.before, memory.chosen);
+                   progress.prefix << kDigitBits | bin, wanted - above.before, memory.chosen);
 }
 
 // `bins` holds the low and the high words of kBins sums: Metal has no 64-bit atomic sum.
@@ -93,12 +93,12 @@ inline void weigh_span(thread const Source& source, SearchMemory memory, constan
   atomic_store_explicit(bins + kBins + tid, 0U, memory_order_relaxed);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  uint shift = 8 * (sizeof(Key) - 1 - pass);
+  uint shift = 8 * sizeof(Key) - kDigitBits * (pass + 1);
   for (uint first = span * args.span + tid * kRun; first < span_end(args, span); first += kTile) {
     KeyRun<Key, kRun> keys = keys_at<Key, kRun>(source.row, first);
     MI_UNROLL for (int j = 0; j < kRun; ++j) {
       Key leading = keys.of[j] >> shift;
-      if (leading >> 8 == Key(progress.prefix))
+      if (leading >> kDigitBits == Key(progress.prefix))
         add_to_bin(bins, uint(leading) % kBins, weight(source, keys.of[j], first + j));
     }
   }
@@ -167,7 +167,7 @@ inline ulong weight(thread const Ties<Key>& ties, Key key, uint) {
 template <typename Key>
 inline void finish_search(Row row, SearchMemory memory, constant RowArgs& args, Target target,
                           device Cut<Key>* cut, uint tid) {
-  uint pass = args.key_bits / 8 - 1;
+  uint pass = args.key_bits / kDigitBits - 1;
   Progress progress = after_pass(memory, args, pass, target, tid);
   Key key = Key(progress.prefix) << (8 * sizeof(Key) - args.key_bits);
   Cut<Key> found = {key, kAllTies};

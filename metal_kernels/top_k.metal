@@ -24,10 +24,10 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
   long number = thread_number(group, tid) / kSimdWidth;
   uint lane = tid % kSimdWidth;
   // A simdgroup beyond the last row repeats it, since all must reach the shuffles.
-  Row row = row_at(data, args, min(number, args.count - 1));
-  Key keys[kShortRow / kSimdWidth];
+  Row row = row_at(data, args, min(number, args.rows - 1));
+  Key keys[kLongestSimdgroupRow / kSimdWidth];
   uint left = 0;
-  MI_UNROLL for (uint j = 0; j < kShortRow / kSimdWidth; ++j) {
+  MI_UNROLL for (uint j = 0; j < kLongestSimdgroupRow / kSimdWidth; ++j) {
     keys[j] = 0;
     if (j * kSimdWidth + lane >= args.length) continue;
     keys[j] = key_at<Key>(row, j * kSimdWidth + lane);
@@ -36,7 +36,7 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
   uint mine = 0;
   for (uint place = 0; place < cut.k; ++place) {
     Best::State best = {0, 0};
-    for (uint j = 0; j < kShortRow / kSimdWidth; ++j) {
+    for (uint j = 0; j < kLongestSimdgroupRow / kSimdWidth; ++j) {
       if (j * kSimdWidth >= args.length) break;
       Best::State entry = {keys[j], ~(j * kSimdWidth + lane)};
       if (has_bit(left, j)) best = Best::combine(best, entry);
@@ -45,7 +45,7 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
     if (position % kSimdWidth == lane) left &= ~(1U << position / kSimdWidth);
     if (place == lane) mine = position;
   }
-  if (number < args.count && lane < cut.k) out[number * cut.k + lane] = mine;
+  if (number < args.rows && lane < cut.k) out[number * cut.k + lane] = mine;
 }
 
 kernel void find_maxima(device Key* maxima [[buffer(0)]], const device char* data [[buffer(1)]],
@@ -61,7 +61,7 @@ kernel void list_winners(device uint* out [[buffer(0)]], const device char* data
                          const device Key* maxima [[buffer(4)]],
                          uint2 group [[threadgroup_position_in_grid]],
                          uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup uint list[kThreads];
+  threadgroup uint list[kLongestShortlist];
   threadgroup uint totals[kSimdgroups];
   threadgroup Best::State entries[kThreads];
   Row row = row_at(data, args, group.y);

@@ -56,7 +56,7 @@ bool folds_quads(Fold fold, Type type) {
 std::string quad_library(const char* file) { return std::string(file) + ":Sum<Floats>"; }
 
 std::string key_library(const char* file, Type type) {
-  return std::string(file) + ":" + accumulator_name(width_of(type) == 8 ? Type::u64 : Type::u32);
+  return std::string(file) + ":" + accumulator_name(key_type(type));
 }
 
 std::vector<std::string> all_libraries() {

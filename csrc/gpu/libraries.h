@@ -16,10 +16,11 @@ std::string fold_library(const char* file, Fold fold, Type type);
 bool folds_quads(Fold fold, Type type);
 std::string quad_library(const char* file);
 
-// `file` with the unsigned keys that order elements of `type`, as in "sort:uint".
+// The unsigned keys that order elements of `type`, and `file` with those keys, as in "sort:uint".
+inline Type key_type(Type type) { return width_of(type) == 8 ? Type::u64 : Type::u32; }
 std::string key_library(const char* file, Type type);
 
-// Every library that a plan can name.
+// Every library that a plan can name, for the checks that build them all.
 std::vector<std::string> all_libraries();
 
 }  // namespace mi::gpu

@@ -10,7 +10,7 @@
 
 namespace mi::gpu {
 
-// A buffer, or constants if `slot` is negative.
+// A kernel's argument: a buffer, or the constants in `bytes` if `slot` is negative.
 struct Binding {
   int slot = -1;
   int64_t offset = 0;  // in bytes, from the array's first element
@@ -21,7 +21,7 @@ struct Binding {
 struct Dispatch {
   std::string library, kernel;
   std::array<uint32_t, 2> groups;  // of kThreads threads each
-  std::vector<Binding> bindings;
+  std::vector<Binding> bindings;   // by buffer index
 };
 
 // Slots number the job's arrays, then the fault flag, then the scratch buffers.

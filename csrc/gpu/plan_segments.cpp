@@ -1,41 +1,51 @@
-// SegmentReduce and SegmentIds.
-#include "gpu/planner.h"
+// SegmentReduce, SegmentIds and SegmentSoftmax. See reduce.metal, segment_ids.metal and
+// segment_softmax.metal.
+#include "gpu/plan_pyramid.h"
 
 namespace mi::gpu {
-
-Pyramid::Pyramid(int64_t lines, int64_t entries) {
-  // Tiles grow with the job, which keeps the pyramid to a few megabytes.
-  int64_t tile =
-      round_up(std::max<int64_t>(kFanIn, ceil_div(lines * entries, kFullGrid * kThreads)), kRun);
-  shape = {lines, tile, entries / tile, 0, 0};
-  for (int64_t tiles = shape.tiles; tiles >= 2; tiles /= kFanIn) ++shape.levels;
-}
-
-void Pyramid::build(Planner& planner, const std::string& library, const char* kernel,
-                    int value_bytes, std::vector<Binding> bindings) {
-  if (shape.levels == 0) return;
-  int64_t row_bytes = shape.lines * (value_bytes + kPartialExtraBytes);
-  memory = planner.scratch(shape.tiles * kFanIn / (kFanIn - 1) * row_bytes);
-  bindings.insert(bindings.begin(), memory);
-  planner.per_thread(library, kernel, shape.tiles * shape.lines, bindings);
-  for (PyramidArgs level = shape; --level.levels > 0; level.tiles /= kFanIn) {
-    planner.per_thread(library, "raise_pyramid", level.tiles / kFanIn * level.lines,
-                       {memory, constants(level)});
-    level.below += level.tiles;
-  }
-}
 
 namespace {
 
 // Whether kQuad neighbouring lines make aligned vectors of data and output, and share all else.
-bool has_quads(const SegmentJob& job, const Space& lines) {
-  Steps side_by_side = {1, 1};
-  int64_t elements = lines.back().size | job.out.step() | job.data.step();
-  for (const Tensor* tensor : {&job.out, &job.data})
-    elements |= tensor->address() / tensor->width();
-  for (size_t d = 0; d + 1 < lines.size(); ++d)
-    elements |= lines[d].step[operand::segment::kOut] | lines[d].step[operand::segment::kData];
-  return lines.back().step == side_by_side && elements % kQuad == 0;
+bool lines_form_quads(const SegmentJob& job, const Space& lines) {
+  using enum SegmentJob::Operand;
+  Steps side_by_side = {};
+  side_by_side[kOut] = side_by_side[kData] = 1;
+  // A union of bits is a multiple of kQuad only if every part is.
+  int64_t bits = lines.back().size | job.out.step() | job.data.step();
+  for (const Tensor* tensor : {&job.out, &job.data}) bits |= tensor->address() / tensor->width();
+  for (size_t d = 0; d + 1 < lines.size(); ++d) bits |= lines[d].step[kOut] | lines[d].step[kData];
+  return lines.back().step == side_by_side && bits % kQuad == 0;
+}
+
+// Float32 scratch that is laid out as `model` is, but whose lines have `length` elements.
+Tensor scratch_like(Planner& planner, const Tensor& model, int64_t length) {
+  Tensor layout = model;
+  layout.shape.back() = length;
+  for (int d = 0; d + 1 < layout.rank(); ++d) {
+    bool steps_over_lines = layout.strides[d] >= model.step() * model.length();
+    if (steps_over_lines) layout.strides[d] = layout.strides[d] / model.length() * length;
+  }
+  return view_of(planner.scratch_of<float>(layout.size()), Type::f32, layout);
+}
+
+// Half of a softmax: folds each segment of `job.data` into `job.out`, and then lets `kernel` write
+// to `out` what follows from each entry and its segment's fold.
+void add_softmax_step(Planner& planner, const SegmentJob& job, const char* kernel,
+                      const Tensor& out) {
+  add(planner, job);
+  const Tensor& folded = job.out;
+  OperandList operands = {&out, &job.data, &job.offsets, &folded};
+  SoftmaxArgs args{
+      .lines = line_args<operand::segment_softmax::kOperandCount>(operands, lines_of(operands)),
+      .segments = folded.length(),
+      .side_by_side = out.step()};
+  planner.per_thread("segment_softmax", kernel, args.lines.count * args.lines.pieces)
+      .output(0, out)
+      .input(1, job.data)
+      .input(2, job.offsets)
+      .input(3, folded)
+      .constants(4, args);
 }
 
 }  // namespace
@@ -43,66 +53,75 @@ bool has_quads(const SegmentJob& job, const Space& lines) {
 void add(Planner& planner, const SegmentJob& job) {
   require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
-  OperandList operands = job.operands();
   Space lines = job.lines();
-  int columns = folds_quads(job.fold, job.out.type) && has_quads(job, lines) ? kQuad : 1;
-  lines.back().size /= columns;
-  for (int64_t& step : lines.back().step) step *= columns;
-  SegmentArgs args{line_args<7>(operands, lines), job.entries(), job.data.length(),
-                   job.out.step() / columns,      job.bounds,    job.mean};
-  std::string library =
-      columns > 1 ? quad_library("reduce") : fold_library("reduce", job.fold, job.out.type);
-  Pyramid pyramid(args.on.count, args.entries);
-  std::vector<Binding> bindings = {input(job.data),         input(job.offsets), input(job.rows),
-                                   input(job.weights),      input(job.mask),    constants(args),
-                                   constants(pyramid.shape)};
+  bool has_quads = folds_quads(job.fold, job.out.type) && lines_form_quads(job, lines);
+  FoldKernels fold = fold_kernels("reduce", job.fold, job.out.type, has_quads);
+  // To the kernels, a quad of lines is one line.
+  lines.back().size /= fold.columns;
+  for (int64_t& step : lines.back().step) step *= fold.columns;
+  SegmentArgs args{.lines = line_args<operand::segment::kOperandCount>(job.operands(), lines),
+                   .entries = job.entries(),
+                   .rows = job.data.length(),
+                   .side_by_side = job.out.step() / fold.columns,
+                   .bounds = job.bounds,
+                   .mean = job.mean};
+
+  Pyramid pyramid = pyramid_of(planner, args.lines.count, args.entries, fold.value_bytes);
+  auto bind_entries = [&](Launch launch) {
+    return launch.input(1, job.data)
+        .input(2, job.offsets)
+        .input(3, job.rows)
+        .input(4, job.weights)
+        .input(5, job.mask)
+        .constants(6, args)
+        .constants(7, pyramid.shape);
+  };
   bool is_plain = !job.rows && !job.weights && !job.mask;
-  pyramid.build(planner, library, is_plain ? "fold_plain_tiles" : "fold_segment_tiles",
-                columns * width_of(accumulator_of(job.fold, job.out.type)), bindings);
-  bindings.insert(bindings.begin(), output(job.out));
-  bindings.insert(bindings.end(), {input(pyramid.memory), input(job.initial), planner.flag()});
-  planner.per_thread(library, is_plain ? "fold_plain_segments" : "fold_segments",
-                     job.out.size() / columns, bindings);
+  if (pyramid.partials) {
+    const char* kernel = is_plain ? "fold_plain_tiles" : "fold_segment_tiles";
+    bind_entries(planner.per_thread(fold.library, kernel, pyramid.base_size()))
+        .output(0, pyramid.partials);
+    add_upper_levels(planner, fold.library, pyramid);
+  }
+  const char* kernel = is_plain ? "fold_plain_segments" : "fold_segments";
+  bind_entries(planner.per_thread(fold.library, kernel, job.out.size() / fold.columns))
+      .output(0, job.out)
+      .input(8, pyramid.partials)
+      .input(9, job.initial)
+      .output(10, planner.fault_flag());
 }
 
 void add(Planner& planner, const SegmentIdsJob& job) {
   require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
   OperandList operands = job.operands();
-  SegmentIdsArgs args{line_args<2>(operands, lines_of(operands)), job.offsets.length(), job.limit};
-  args.on.pieces = std::max(args.on.pieces, args.offsets);
-  planner.per_thread("segment_ids", "find_segments", args.on.count * args.on.pieces,
-                     {output(job.out), input(job.offsets), constants(args), planner.flag()});
+  SegmentIdsArgs args{
+      .lines = line_args<operand::segment_ids::kOperandCount>(operands, lines_of(operands)),
+      .offsets = job.offsets.length(),
+      .limit = job.limit};
+  // Each offset needs a thread to check it.
+  args.lines.pieces = std::max(args.lines.pieces, args.offsets);
+  planner.per_thread("segment_ids", "find_segments", args.lines.count * args.lines.pieces)
+      .output(0, job.out)
+      .input(1, job.offsets)
+      .constants(2, args)
+      .output(3, planner.fault_flag());
 }
 
 void add(Planner& planner, const SegmentSoftmaxJob& job) {
   require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
-  // Row-major float32 scratch with the other dimensions of `out`.
-  auto scratch = [&](int64_t length) {
-    Tensor tensor = job.out;
-    tensor.type = Type::f32;
-    tensor.origin = tensor.shift = 0;
-    tensor.shape.back() = length;
-    for (int d = 0; d + 1 < tensor.rank(); ++d) {
-      if (tensor.strides[d] >= job.out.step() * job.out.length())
-        tensor.strides[d] = tensor.strides[d] / job.out.length() * length;
-    }
-    tensor.slot = planner.scratch(4 * tensor.size()).slot;
-    return tensor;
+  Tensor folded = scratch_like(planner, job.out, job.offsets.length() - 1);
+  Tensor weights = scratch_like(planner, job.out, job.out.length());
+  auto fold_of = [&](Fold fold, const Tensor& data) {
+    return SegmentJob{.data = data,
+                      .offsets = job.offsets,
+                      .out = folded,
+                      .fold = fold,
+                      .bounds = {.mode = Mode::fill}};
   };
-  Tensor folded = scratch(job.offsets.length() - 1), weights = scratch(job.out.length());
-  auto step = [&](Fold fold, const Tensor& from, const char* kernel, const Tensor& to) {
-    add(planner,
-        SegmentJob{from, job.offsets, {}, {}, {}, {}, folded, fold, false, {Mode::fill, false}});
-    OperandList operands = {&to, &from, &job.offsets, &folded};
-    SoftmaxArgs args{line_args<4>(operands, lines_of(operands)), folded.length(), job.out.step()};
-    planner.per_thread(
-        "segment_softmax", kernel, args.on.count * args.on.pieces,
-        {output(to), input(from), input(job.offsets), input(folded), constants(args)});
-  };
-  step(Fold::max, job.data, "weigh_entries", weights);
-  step(Fold::sum, weights, "normalize_entries", job.out);
+  add_softmax_step(planner, fold_of(Fold::max, job.data), "weigh_entries", weights);
+  add_softmax_step(planner, fold_of(Fold::sum, weights), "normalize_entries", job.out);
 }
 
 }  // namespace mi::gpu

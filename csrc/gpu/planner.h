@@ -1,60 +1,84 @@
-// What the planners of the kernel families are written with.
+// What launch plans are written with. Each kind of job has an `add`, which reads like MLX's own
+// Metal host code:
+//
+//   planner.per_thread("file", "kernel", threads)
+//       .output(0, job.out)  // the kernel's [[buffer(0)]]
+//       .input(1, job.x)
+//       .constants(2, args);
 #pragma once
-
-#include <cstring>
 
 #include "gpu/libraries.h"
 #include "gpu/plan.h"
+#include "gpu/plan_arguments.h"
 
 namespace mi::gpu {
 
-// Enough threadgroups to fill a large GPU several times over.
-inline constexpr int64_t kFullGrid = 1024;
+// Memory that a kernel can be given: scratch, or part of one of the job's arrays. The default is
+// none.
+struct Buffer {
+  int slot = -1;
+  int64_t shift = 0;  // in bytes, from the array's first element
 
-// Refuses an iteration space that a Walk might not hold, whatever its operands' strides.
-inline void require_supported(const Tensor& space) {
-  if (space.type == Type::f64) throw Unsupported("Metal has no float64");
-  if (space.rank() > kMaxRank)
-    throw Unsupported("the GPU kernels take at most " + std::to_string(kMaxRank) + " dimensions");
+  explicit operator bool() const { return slot >= 0; }
+};
+
+inline Buffer buffer_of(const Tensor& tensor) { return {tensor.slot, tensor.shift}; }
+
+// Scratch as a tensor of `type`, with the shape and strides of `layout`.
+inline Tensor view_of(Buffer scratch, Type type, const Tensor& layout) {
+  return {.type = type, .shape = layout.shape, .strides = layout.strides, .slot = scratch.slot};
 }
+
+// Binds the arguments of the dispatch that was added last. Every index up to the highest must be
+// bound. An input may be missing or empty if the kernel will not read it.
+class Launch {
+ public:
+  // Null stands for a dispatch that was dropped because its grid is empty.
+  explicit Launch(Dispatch* dispatch) : dispatch_(dispatch) {}
+
+  Launch input(int index, Buffer buffer) const;
+  Launch input(int index, const Tensor& tensor) const;
+  // For anything that the kernel writes, even if it also reads it.
+  Launch output(int index, Buffer buffer) const;
+  Launch output(int index, const Tensor& tensor) const { return output(index, buffer_of(tensor)); }
+
+  template <typename Args>
+  Launch constants(int index, const Args& args) const {
+    return bind(index, {.bytes = std::string(reinterpret_cast<const char*>(&args), sizeof args)});
+  }
+
+ private:
+  Launch bind(int index, Binding binding) const;
+
+  Dispatch* dispatch_;
+};
 
 class Planner {
  public:
   explicit Planner(int slots) : slots_(slots) {}
 
-  Binding flag() const { return {slots_ - 1, 0, true, {}}; }
-
-  // Uninitialised memory, bound for writing.
-  Binding scratch(int64_t bytes) {
-    plan.scratch.push_back(std::max<int64_t>(bytes, 1));
-    return {slots_ + int(plan.scratch.size()) - 1, 0, true, {}};
+  // A flat grid of at least `threads` threads, which call thread_number().
+  Launch per_thread(const std::string& library, const char* kernel, int64_t threads);
+  // A flat grid whose threads take kQuad items each, from first_item().
+  Launch per_quad(const std::string& library, const char* kernel, int64_t items);
+  // A grid in which threadgroup (x, y) takes span x of row y.
+  Launch per_span(const std::string& library, const char* kernel, int64_t spans, int64_t rows);
+  // A grid in which threadgroup (0, y) takes row y.
+  Launch per_row(const std::string& library, const char* kernel, int64_t rows) {
+    return per_span(library, kernel, 1, rows);
   }
 
-  // A grid of threadgroups that each take one span of one row.
-  void per_span(const std::string& library, const char* kernel, int64_t spans, int64_t rows,
-                std::vector<Binding> bindings) {
-    if (spans == 0 || rows == 0) return;
-    if (rows > UINT32_MAX) throw Unsupported("a Metal grid has fewer than 2^32 rows");
-    plan.dispatches.push_back(
-        {library, kernel, {uint32_t(spans), uint32_t(rows)}, std::move(bindings)});
+  // Uninitialised memory.
+  Buffer scratch(int64_t bytes);
+  template <typename T>
+  Buffer scratch_of(int64_t count) {
+    return scratch(count * int64_t(sizeof(T)));
   }
 
-  // A flat grid of at least `threads` threads.
-  void per_thread(const std::string& library, const char* kernel, int64_t threads,
-                  std::vector<Binding> bindings) {
-    int64_t groups = ceil_div(threads, kThreads);
-    per_span(library, kernel, std::min<int64_t>(groups, kGridWidth), ceil_div(groups, kGridWidth),
-             std::move(bindings));
-  }
-
-  // A flat grid whose threads take kQuad items each.
-  void per_quad(const std::string& library, const char* kernel, int64_t items,
-                std::vector<Binding> bindings) {
-    per_thread(library, kernel, ceil_div(items, kQuad * kThreads) * kThreads, std::move(bindings));
-  }
-
-  // For a job with no work, whose indices must be checked all the same.
-  void suspect_fault() { per_thread("elementwise", "suspect_fault", 1, {flag()}); }
+  // The word that a kernel sets if it may have met a fault.
+  Buffer fault_flag() const { return {.slot = slots_ - 1}; }
+  // Sets it for a job with no work, whose indices must be checked all the same.
+  void suspect_fault() { per_thread("elementwise", "suspect_fault", 1).output(0, fault_flag()); }
 
   Plan plan;
 
@@ -62,114 +86,23 @@ class Planner {
   int slots_;
 };
 
-template <typename Args>
-Binding constants(const Args& args) {
-  return {-1, 0, false, std::string(reinterpret_cast<const char*>(&args), sizeof args)};
-}
+// Throws Unsupported for float64, and for a shape that a Walk might not hold, whatever its
+// operands' strides.
+void require_supported(const Tensor& tensor);
 
-// Stands in for an input that the kernel will not read. Metal's validation wants room for one
-// element, and a scan's link is the largest.
-inline Binding unused() { return constants(std::array<char, kLinkBytes>{}); }
-
-inline Binding input(const Tensor& tensor) {
-  return tensor && tensor.size() > 0 ? Binding{tensor.slot, tensor.shift, false, {}} : unused();
-}
-
-inline Binding input(Binding binding) {
-  binding.write = false;
-  return binding;
-}
-
-inline Binding output(const Tensor& tensor) { return {tensor.slot, tensor.shift, true, {}}; }
-
-// Turns steps in elements into steps in bytes.
-inline Space in_bytes(Space space, const OperandList& operands) {
-  for (Dim& dim : space) {
-    for (size_t i = 0; i < operands.size(); ++i) dim.step[i] *= operands[i]->width();
-  }
-  return space;
-}
-
-inline Walk walk_of(const Space& steps_in_bytes) {
-  Walk walk{};
-  for (const Dim& dim : collapse(steps_in_bytes)) {
-    walk.size[walk.rank] = dim.size;
-    std::copy_n(dim.step.begin(), kMaxOperands, walk.step[walk.rank++]);
-  }
-  return walk;
-}
-
-// `step` counts elements.
-inline Strand strand_of(const Tensor& tensor, int64_t step) {
-  return {tensor.type, tensor ? tensor.width() : 0, step * tensor.width(), tensor.address()};
-}
-
-// Lines of `length` elements, along which the operands take the steps of `along`.
-template <int kCount>
-LineArgs<kCount> line_args(const OperandList& operands, const Space& lines, const Dim& along) {
-  LineArgs<kCount> args{walk_of(in_bytes(lines, operands)),
-                        {},
-                        size_of(lines),
-                        along.size,
-                        ceil_div(along.size, kRun)};
-  for (int i = 0; i < kCount; ++i) args.strand[i] = strand_of(*operands[i], along.step[i]);
-  return args;
-}
-
-// The same, along the operands' last dimension, with as many elements as the first has.
-template <int kCount>
-LineArgs<kCount> line_args(const OperandList& operands, const Space& lines) {
-  Dim along{operands[0]->length()};
-  for (int i = 0; i < kCount; ++i) along.step[i] = operands[i]->step();
-  return line_args<kCount>(operands, lines, along);
-}
-
-// Cuts each row into at most `most` spans of whole tiles, to fill the GPU.
-struct Spans {
-  Spans(int64_t rows, int64_t length, int64_t tile, int64_t most) {
-    int64_t wanted = std::clamp<int64_t>(2 * kFullGrid / std::max<int64_t>(rows, 1), 1, most);
-    size = round_up(std::max<int64_t>(1, ceil_div(length, wanted)), tile);
-    count = std::max<int64_t>(1, ceil_div(length, size));
-  }
-  int64_t size, count;
-};
-
-// Sorts rows of keys by their bits [low_bit, high_bit). Positions that are left out count up from
-// 0. Returns the sorted keys.
-struct SortRequest {
-  Type key_type;
-  Binding keys, positions, sorted_positions;
-  int64_t rows, length, kept;
-  int low_bit, high_bit;
-};
-Binding add_sort(Planner& planner, const SortRequest& request);
-
-void add(Planner& planner, const GatherJob& job);
-void add(Planner& planner, const ScatterJob& job);
-void add(Planner& planner, const SelectJob& job);
-void add(Planner& planner, const ScanJob& job);
-void add(Planner& planner, const PairedScanJob& job);
-void add(Planner& planner, const ArangeJob& job);
-void add(Planner& planner, const SegmentJob& job);
-void add(Planner& planner, const SegmentIdsJob& job);
-void add(Planner& planner, const SegmentSoftmaxJob& job);
-void add(Planner& planner, const CompactJob& job);
-void add(Planner& planner, const TopKJob& job);
-void add(Planner& planner, const SortJob& job);
-void add(Planner& planner, const SearchJob& job);
-void add(Planner& planner, const SampleJob& job);
-
-// The partial results of pyramid.h, for `lines` lines of `entries` entries.
-class Pyramid {
- public:
-  Pyramid(int64_t lines, int64_t entries);
-
-  // `kernel` folds the lowest level. It takes the pyramid, followed by `bindings`.
-  void build(Planner& planner, const std::string& library, const char* kernel, int value_bytes,
-             std::vector<Binding> bindings);
-
-  PyramidArgs shape;
-  Binding memory = unused();
-};
+void add(Planner& planner, const GatherJob& job);          // plan_gather.cpp
+void add(Planner& planner, const ScatterJob& job);         // plan_scatter.cpp
+void add(Planner& planner, const SelectJob& job);          // plan_elementwise.cpp
+void add(Planner& planner, const ArangeJob& job);          // plan_elementwise.cpp
+void add(Planner& planner, const ScanJob& job);            // plan_scan.cpp
+void add(Planner& planner, const PairedScanJob& job);      // plan_scan.cpp
+void add(Planner& planner, const SegmentJob& job);         // plan_segments.cpp
+void add(Planner& planner, const SegmentIdsJob& job);      // plan_segments.cpp
+void add(Planner& planner, const SegmentSoftmaxJob& job);  // plan_segments.cpp
+void add(Planner& planner, const CompactJob& job);         // plan_compact.cpp
+void add(Planner& planner, const SortJob& job);            // plan_sort.cpp
+void add(Planner& planner, const SearchJob& job);          // plan_sort.cpp
+void add(Planner& planner, const TopKJob& job);            // plan_top_k.cpp
+void add(Planner& planner, const SampleJob& job);          // plan_sample.cpp
 
 }  // namespace mi::gpu

@@ -1,97 +1,46 @@
-// The constants that launch plans pass to kernels. Both sides compile these same structs.
-// Steps and locations count bytes.
+// The structs that launch plans pass to kernels, and those that kernels keep in scratch. Both sides
+// compile them, so they agree on the layout. Flags are integers, and `unused` fills padding.
+//
+// Steps and locations count bytes. An element's location is its distance from the first element of
+// its operand. Lines and rows are the one-dimensional slices that an op works along, and a span is
+// the stretch of them that one threadgroup takes.
 #pragma once
 
 #include "shared/bounds.h"
+#include "shared/kernel_sizes.h"
 #include "shared/operands.h"
 #include "shared/sampling.h"
 
 namespace mi {
 
-MI_CONSTANT uint32_t kThreads = 256;
-MI_CONSTANT uint32_t kSimdWidth = 32;
-MI_CONSTANT uint32_t kSimdgroups = kThreads / kSimdWidth;
-// Threadgroups in one row of a flat grid, which keeps its width below 2^32 threads.
-MI_CONSTANT uint32_t kGridWidth = 1U << 22;
-// A thread loads several elements before it uses one, so that the loads overlap: a quad that lies
-// kThreads apart, or a run of neighbours.
-MI_CONSTANT int kQuad = 4;
-MI_CONSTANT int kRun = 8;
-MI_CONSTANT uint32_t kTile = kThreads * kRun;
-MI_CONSTANT int kVectorBytes = 16;
 MI_CONSTANT int kMaxRank = 12;
 MI_CONSTANT int kMaxOperands = operand::indexing::kFirstIndex + kMaxIndexedAxes;
-MI_CONSTANT uint32_t kNoSlot = 0xffffffffU;
-// Each level of partial results folds this many of the level below.
-MI_CONSTANT uint32_t kFanIn = 32;
-// Rows up to this length are ranked directly.
-MI_CONSTANT uint32_t kShortRow = 512;
-// The values of one byte of a key.
-MI_CONSTANT uint32_t kBins = 256;
-// A shortlist has up to kThreads entries, from a row of up to kThreads * kBucket buckets.
-MI_CONSTANT uint32_t kBucket = 32;
-MI_CONSTANT uint32_t kLongestListedRow = kThreads * kBucket * kBucket;
 
-// How many tokens top-k leaves on a shortlist, or 0 if a threshold search must find them.
-MI_FUNC uint32_t shortlist_size(Filters filters, uint32_t vocabulary) {
-  uint32_t count = top_k_count(filters, vocabulary);
-  return filters.top_k != 0 && count <= kThreads && vocabulary <= kLongestListedRow ? count : 0;
-}
-
-// No state of a scan, with its flag, is larger.
-MI_CONSTANT uint32_t kLinkBytes = 28;
-// A partial result of a pyramid is larger than its value by at most this: a count, and an exponent.
-MI_CONSTANT uint32_t kPartialExtraBytes = 8;
-// The spans of one scan are folded in blocks of this many.
-MI_CONSTANT uint32_t kSpanBlock = 32;
-MI_CONSTANT uint32_t kMostSpanBlocks = 64;
-
-// An iteration space, in row-major order.
+// An iteration space in row-major order: each dimension's size, and its step in each operand. It is
+// a Space of core/space.h at a fixed size.
 struct Walk {
   int64_t rank;
   int64_t size[kMaxRank];
   int64_t step[kMaxRank][kMaxOperands];
 };
 
-// How an operand is read along a line.
+// How one operand is read or written along a line.
 struct Strand {
   Type type;
-  int32_t width;  // 0 for an operand that is left out
+  int32_t width;  // of an element, or 0 for an operand that is left out
   int64_t step;
-  int64_t origin;  // of the bound pointer within its buffer, which decides alignment
+  int64_t first_address;  // of the operand's first element, which decides alignment
 };
 
-struct IndexArgs {
-  Walk walk;
-  int64_t total;
-  int64_t size[kMaxIndexedAxes];
-  int64_t stride[kMaxIndexedAxes];
-  Type type[kMaxIndexedAxes];
-  Bounds bounds;
-  int32_t count;
-  int32_t unit;  // bytes moved at a time
-  uint64_t fill;
-  int64_t scatters;
-  int64_t slot_bytes;
-};
-
-// Updates as `positions` rows of `columns` units. The walk's one operand is the updates.
-struct UpdateArgs {
-  Walk walk;
-  int64_t positions, columns, column_step;
-  int32_t unit;
-  Type type;
-  int64_t include_self;
-  int64_t slots;  // unless 0, the output has this few rows, and threads go by those
-};
-
-// Lines of `length` elements, each cut into `pieces` for as many threads.
+// `count` lines of `length` elements. Each is cut into `pieces`, of which a thread takes one.
 template <int kOperands>
 struct LineArgs {
-  Walk lines;
+  Walk walk;  // from one line to the next
   Strand strand[kOperands];
   int64_t count, length, pieces;
 };
+
+// Select and Arange.
 
 using SelectArgs = LineArgs<operand::select::kOperandCount>;
 
@@ -102,70 +51,113 @@ struct ArangeArgs {
   int32_t unused;
 };
 
+// Gather and Scatter.
+
+// A slot is a row of a scatter's output. Updates whose index is out of bounds have none.
+MI_CONSTANT uint32_t kNoSlot = 0xffffffffU;
+
+struct IndexArgs {
+  Walk walk;
+  int64_t total;  // the walk's positions
+  int64_t axis_size[kMaxIndexedAxes];
+  int64_t axis_step[kMaxIndexedAxes];
+  Type index_type[kMaxIndexedAxes];
+  Bounds bounds;
+  int32_t indexed_axes;
+  int32_t unit;        // the bytes that move at a time
+  uint64_t fill;       // repeated through all 64 bits
+  int64_t scatters;    // whether bytes move from the dense operand, and not to it
+  int64_t slot_bytes;  // only for find_slots
+};
+
+// A scatter's updates, as `positions` rows of `columns` units of `unit` bytes.
+struct UpdateArgs {
+  Walk walk;  // from one row to the next. Its only operand is the updates.
+  int64_t positions, columns, column_step;
+  int32_t unit;
+  Type type;
+  int64_t include_self;
+  int64_t slots;  // how many the output has, if that is fewer than `positions`, and otherwise 0
+};
+
+// Scan.
+
 struct ScanArgs {
-  LineArgs<operand::scan::kOperandCount> on;
-  int64_t span;    // the pieces of a threadgroup, or the steps of a thread
-  int64_t period;  // unless 0, a line joins several of this length
-  int32_t has_totals, inclusive;
+  LineArgs<operand::scan::kOperandCount> lines;
+  int64_t span;        // the pieces of a threadgroup, or in a strided scan the elements of a thread
+  int64_t period;      // unless 0, the one line is made of many of this length
+  int32_t has_totals;  // whether a first dispatch has folded the spans
+  int32_t inclusive;
   Pairing pairing;
   int32_t unused;
 };
 
-// Partial results over `tile` entries, then over kFanIn times as many, and so on, for each line.
+// The segment ops.
+
+// For each of `lines` lines, the lowest level has `tiles` partial results of `tile` entries each.
 struct PyramidArgs {
   int64_t lines, tile, tiles, levels;
-  int64_t below;  // the tiles of all lower levels
+  int64_t tiles_below;  // for raise_pyramid, whose `tiles` are those of a higher level
 };
 
 struct SegmentArgs {
-  LineArgs<operand::segment::kOperandCount> on;  // `length` counts the segments
-  int64_t entries, rows;
-  int64_t inner;  // lines that lie side by side in the output
+  LineArgs<operand::segment::kOperandCount> lines;  // its `length` counts the segments
+  int64_t entries;
+  int64_t rows;          // of the data, which bound the `rows` operand
+  int64_t side_by_side;  // how many lines are interleaved in the output
   Bounds bounds;
   int64_t mean;
 };
 
-// `on.length` counts the entries.
 struct SegmentIdsArgs {
-  LineArgs<operand::segment_ids::kOperandCount> on;
-  int64_t offsets, limit;
+  LineArgs<operand::segment_ids::kOperandCount> lines;  // its `length` counts the entries
+  int64_t offsets;                                      // how many each line has
+  int64_t limit;                                        // the largest that is valid
 };
 
 struct SoftmaxArgs {
-  LineArgs<operand::segment_softmax::kOperandCount> on;
+  LineArgs<operand::segment_softmax::kOperandCount> lines;  // its `length` counts the entries
   int64_t segments;
-  int64_t inner;  // lines that lie side by side in the output
+  int64_t side_by_side;  // how many lines are interleaved in the output
 };
 
+// Compact.
+
 struct CompactArgs {
-  Walk batches, entries;
+  Walk batches;
+  Walk entries;  // of one batch
   Strand mask, values;
-  int64_t length, span, spans, capacity, source_step;
-  int64_t shape[kMaxRank];
+  int64_t length, span, spans;  // a batch has `length` entries, in `spans` spans of `span`
+  int64_t capacity;             // how many true entries the output or the source has room for
+  int64_t source_step;
+  int64_t shape[kMaxRank];  // of one batch of the mask
   uint64_t fill;
-  int32_t rank, width;
+  int32_t dimensions;  // of that shape
+  int32_t width;       // of an element of the output
   CompactOutput output;
   int32_t checked;
 };
 
-// Rows of keys. The walk's first operand is the data.
+// Sort, Search, TopK and Sample.
+
+// Rows of elements that are read as keys. See rows.h.
 struct RowArgs {
-  Walk rows;
+  Walk walk;  // from one row to the next. Its first operand is the data.
   Strand data;
-  int64_t count;
-  uint32_t length;
-  uint32_t span, spans;  // a threadgroup takes `span` entries of a row
-  uint32_t key_bits;     // the keys' leading bits, which are all that differ
-  int64_t flip;          // -1 reverses the order
+  int64_t rows;
+  uint32_t length, span, spans;  // a row has `length` entries, in `spans` spans of `span`
+  uint32_t key_bits;             // the keys' leading bits, which are all that differ
+  int64_t flip;                  // -1 reverses the order, and 0 keeps it
 };
 
 struct SortArgs {
   int64_t rows;
-  uint32_t length, span, spans, shift;
-  uint32_t kept;      // how many of the sorted positions are written
-  uint32_t numbered;  // the positions count up from 0 and are not read
-  uint32_t summed;    // sum_digits has run
-  uint32_t lanes;     // the threads that rank one key: 1 or a simdgroup
+  uint32_t length, span, spans;
+  uint32_t shift;             // where this pass's digit lies in a key
+  uint32_t kept;              // how many of a row's sorted positions are written
+  uint32_t makes_positions;   // the positions count up from 0, and are not read
+  uint32_t has_running_sums;  // sum_digits has run on the histograms
+  uint32_t threads_per_key;   // in sort_by_rank: 1, or a simdgroup
 };
 
 struct GroupArgs {
@@ -174,38 +166,54 @@ struct GroupArgs {
 };
 
 struct SearchArgs {
-  LineArgs<operand::search::kOperandCount> on;
+  LineArgs<operand::search::kOperandCount> lines;  // its `length` counts the values
   int64_t sequence_length, right;
 };
 
-// One step of the threshold search. `search` says which of a row's cuts it is for.
-enum CutSearch { kTopKSearch, kLeastSearch, kTopPSearch, kSearches };
+// The cuts that the sampler may search for, in the order in which it does.
+enum CutSearch { kTopKSearch, kMinTokensSearch, kTopPSearch, kSearches };
+
+// Which cut a dispatch works on.
 struct CutArgs {
-  uint32_t pass, search, k, partition;
+  uint32_t pass;          // of the threshold search: the digit that it looks at, from the top
+  uint32_t search;        // for Sample, a CutSearch
+  uint32_t k, partition;  // for TopK
 };
 
-// The leading bytes of the threshold, and the weight still to find among the keys that share them.
+// How far a threshold search has come.
 struct Progress {
-  uint64_t prefix;
-  uint64_t wanted;
+  uint64_t prefix;  // the threshold's leading digits
+  uint64_t wanted;  // the weight still to find among the keys that start with them
+};
+
+// The best of some entries of a row. See candidates.h.
+template <typename Key>
+struct Candidate {
+  Key key;
+  uint32_t position;
 };
 
 // What the sampler knows of a row so far.
 struct RowState {
   Filters filters;
-  uint32_t top;
-  uint32_t listed;  // how many tokens top-k keeps, if they fit a shortlist
+  uint32_t top;     // the largest key
+  uint32_t listed;  // the length of its shortlist, or 0 if it has none
   Cut<uint32_t> cuts[kSearches];
 };
 
-// The rows' operands are those of SampleJob.
+// How many tokens top-k leaves on a shortlist, or 0 if a threshold search must find them.
+MI_FUNC uint32_t shortlist_size(Filters filters, uint32_t vocabulary) {
+  uint32_t count = top_k_count(filters, vocabulary);
+  return filters.top_k != 0 && fits_shortlist(count, vocabulary) ? count : 0;
+}
+
 struct SampleArgs {
   Strand removed;
-  int64_t key_step;
-  int32_t present[5];  // by operand
+  int64_t key_step;                        // between the two words of a random key
+  int32_t present[operand::sample::kKey];  // whether the job has each operand before the key
   int32_t min_tokens;
   FilterOrder order;
-  float mass_scale;  // masses are integers, so that their sums do not depend on the order
+  float top_mass;  // the likeliest token's. See sample.metal.
 };
 
 }  // namespace mi

@@ -1,0 +1,103 @@
+// TopK. See top_k.metal.
+#include "gpu/plan_cuts.h"
+#include "gpu/plan_sort.h"
+
+namespace mi::gpu {
+
+namespace {
+
+// Keys by which the best entry is the largest.
+RowArgs best_largest(const TopKJob& job) { return row_args({&job.x}, /*flips=*/!job.largest); }
+
+CutArgs cut_args(const TopKJob& job) { return {.k = uint32_t(job.k), .partition = job.partition}; }
+
+// A simdgroup holds a row, and takes its best remaining entry k times.
+void add_picks(Planner& planner, const TopKJob& job) {
+  RowArgs args = best_largest(job);
+  planner.per_thread(key_library("top_k", job.x.type), "pick_winners", args.rows * kSimdWidth)
+      .output(0, job.out)
+      .input(1, job.x)
+      .constants(2, args)
+      .constants(3, cut_args(job));
+}
+
+// Sorts whole rows, by keys of which the best is the smallest.
+void add_whole_sort(Planner& planner, const TopKJob& job) {
+  RowArgs args = row_args({&job.x}, /*flips=*/job.largest);
+  Buffer keys = add_keys(planner, job.x, args);
+  add_sort_of_keys(planner, job.x.type, keys, {}, job.out, args.rows, args.length);
+}
+
+// A threadgroup lists a row's winners and ranks them.
+void add_shortlist(Planner& planner, const TopKJob& job) {
+  std::string library = key_library("top_k", job.x.type);
+  RowArgs args = best_largest(job);
+  Buffer maxima;
+  if (args.length > kLongestThreadgroupRow) {
+    maxima = maxima_scratch(planner, args);
+    planner.per_span(library, "find_maxima", ceil_div(args.length, kTile), args.rows)
+        .output(0, maxima)
+        .input(1, job.x)
+        .constants(2, args);
+  }
+  planner.per_row(library, "list_winners", args.rows)
+      .output(0, job.out)
+      .input(1, job.x)
+      .constants(2, args)
+      .constants(3, cut_args(job))
+      .input(4, maxima);
+}
+
+// Finds the cut at each row's k-th best entry, compacts the entries that it keeps, and sorts those
+// unless a partition is enough.
+void add_threshold_search(Planner& planner, const TopKJob& job) {
+  std::string library = key_library("top_k", job.x.type);
+  RowArgs args = best_largest(job);
+  Buffer cuts = planner.scratch_of<Cut<uint64_t>>(args.rows);
+  Buffer counts = planner.scratch_of<uint32_t>(args.rows * args.spans);
+
+  ThresholdSearch search(planner, job.x, args);
+  CutArgs cut = cut_args(job);
+  for (; cut.pass < search.passes(); ++cut.pass)
+    search.bind(planner.per_span(library, "count_keys", args.spans, args.rows), cut);
+  search.bind(planner.per_row(library, "finish_cut", args.rows), cut).output(5, cuts);
+
+  planner.per_span(library, "count_winners", args.spans, args.rows)
+      .output(0, counts)
+      .input(1, job.x)
+      .constants(2, args)
+      .input(3, cuts);
+  int64_t to_sort = job.partition ? 0 : job.out.size();
+  Buffer keys = planner.scratch(to_sort * width_of(key_type(job.x.type)));
+  Buffer winners = job.partition ? buffer_of(job.out) : planner.scratch_of<uint32_t>(to_sort);
+  planner.per_span(library, "write_winners", args.spans, args.rows)
+      .output(0, winners)
+      .input(1, job.x)
+      .constants(2, args)
+      .input(3, cuts)
+      .input(4, counts)
+      .constants(5, cut_args(job))
+      .output(6, keys);
+  if (!job.partition)
+    add_sort_of_keys(planner, job.x.type, keys, winners, job.out, args.rows, job.k);
+}
+
+}  // namespace
+
+void add(Planner& planner, const TopKJob& job) {
+  require_supported(job.x);
+  if (job.out.size() == 0) return;
+  int64_t length = job.x.length();
+  // Picks and shortlists give only the winners, and a partition needs the other entries too.
+  if (!job.partition && length <= kLongestSimdgroupRow && job.k <= kSimdWidth) {
+    add_picks(planner, job);
+  } else if (length <= kLongestRankedRow) {
+    add_whole_sort(planner, job);
+  } else if (!job.partition && fits_shortlist(uint32_t(job.k), uint32_t(length))) {
+    add_shortlist(planner, job);
+  } else {
+    add_threshold_search(planner, job);
+  }
+}
+
+}  // namespace mi::gpu
