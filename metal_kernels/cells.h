@@ -1,5 +1,6 @@
-// What one thread of a fold reads and writes: an element, or for float sums over wide rows a quad
-// of columns, which moves as one vector and shares the work on offsets and indices.
+// A cell is what one thread of a fold reads and writes: an element, or for float sums over wide
+// rows a quad of columns. A quad moves as one vector, and its columns share the work on offsets and
+// indices.
 #pragma once
 
 #include "runs.h"
@@ -9,18 +10,19 @@ namespace mi {
 template <typename T>
 struct Cells {
   using Scalar = T;
-  static inline T spread(T value) { return value; }
-  static inline Run<T, kRun> along(const device char* data, constant Strand& strand, long location,
-                                   uint wanted) {
+  static inline T broadcast(T value) { return value; }
+  static inline Run<T, kRun> load_along(const device char* data, constant Strand& strand,
+                                        long location, uint wanted) {
     return load_values<T>(data, strand, location, wanted);
   }
-  static inline Run<T, kRun> at(const device char* data, Type type, Run<long, kRun> locations,
-                                uint wanted) {
+  static inline Run<T, kRun> load_at(const device char* data, Type type, Run<long, kRun> locations,
+                                     uint wanted) {
     return load_values_at<T>(data, type, locations, wanted);
   }
-  static inline void put(device char* to, Type type, T value) { store(to, type, value); }
+  static inline void store_at(device char* to, Type type, T value) { store(to, type, value); }
 };
 
+// A quad of columns.
 struct Floats {
   float x, y, z, w;
 };
@@ -66,24 +68,24 @@ inline Run<Floats, kRun> load_quads(const device char* data, Type type, Run<long
 template <>
 struct Cells<Floats> {
   using Scalar = float;
-  static inline Floats spread(float value) { return {value, value, value, value}; }
-  static inline Run<Floats, kRun> at(const device char* data, Type type, Run<long, kRun> locations,
-                                     uint wanted) {
+  static inline Floats broadcast(float value) { return {value, value, value, value}; }
+  static inline Run<Floats, kRun> load_at(const device char* data, Type type,
+                                          Run<long, kRun> locations, uint wanted) {
     if (type == Type::f32) return load_quads<uint4>(data, Type::f32, locations, wanted);
     return load_quads<ushort4>(data, type, locations, wanted);
   }
-  static inline Run<Floats, kRun> along(const device char* data, constant Strand& strand,
-                                        long location, uint wanted) {
+  static inline Run<Floats, kRun> load_along(const device char* data, constant Strand& strand,
+                                             long location, uint wanted) {
     Run<long, kRun> locations;
     MI_UNROLL for (int j = 0; j < kRun; ++j) locations.of[j] = location + j * strand.step;
-    return at(data, strand.type, locations, wanted);
+    return load_at(data, strand.type, locations, wanted);
   }
-  static inline void put(device char* to, Type type, Floats value) {
+  static inline void store_at(device char* to, Type type, Floats value) {
     Run<float, kQuad> run = {{value.x, value.y, value.z, value.w}};
     if (type == Type::f32) {
-      store_parts<uint>(to, 4, 1, ~0U, encoded(run, Type::f32));
+      store_words<uint>(to, 4, 1, ~0U, encoded(run, Type::f32));
     } else {
-      store_parts<ushort>(to, 2, 1, ~0U, encoded(run, type));
+      store_words<ushort>(to, 2, 1, ~0U, encoded(run, type));
     }
   }
 };

@@ -1,11 +1,17 @@
-// Counts the true entries of each span, then lets every span write from the sum of those before it.
+// Compact. Threadgroup (x, y) takes span x of batch y.
+//
+//   1. count_spans  counts the true entries of each span
+//   2. write_spans  adds up the counts before its own span, and writes its part of the output
+//
+// A true entry's rank is the number of true entries before it. write_spans lists a tile's true
+// entries in threadgroup memory first, so that neighbouring threads write neighbouring elements.
 #include "group.h"
 #include "runs.h"
 
 using namespace mi;
 using namespace operand::compact;
 
-MI_CONSTANT ushort kUnmoved = 0xffff;
+MI_CONSTANT ushort kNotReplaced = 0xffff;
 
 // Bit j says whether entry first + j is true.
 inline uint true_entries(const device char* mask, constant CompactArgs& args, long batch,
@@ -45,39 +51,42 @@ inline void store_coordinates(device char* out, constant CompactArgs& args, long
   }
 }
 
-// A tile writes `count` neighbours of the output. `places` holds the entry that each comes from,
-// or, for an expansion, its rank. Both count from the tile's own first.
+// A tile of the mask, and the `count` neighbouring elements of the output that follow from it.
 struct Tile {
-  long first;
-  long rank;
+  long first;       // its first entry
+  long first_rank;  // the rank of its first true entry
   uint count;
+  // For each of those elements, its entry. In an expansion, its rank or kNotReplaced. Both count
+  // from the tile's first.
   const threadgroup ushort* places;
 };
 
-// Where neighbour i of the tile's output comes from.
-template <bool kFlat>
-inline const device char* origin_of(const device char* values, const device char* source,
-                                    constant CompactArgs& args, Tile tile, uint i) {
+// Where element i of the tile's output comes from.
+template <bool kOneDimension>
+inline const device char* element_to_copy(const device char* values, const device char* source,
+                                          constant CompactArgs& args, Tile tile, uint i) {
   bool expands = args.output == CompactOutput::expanded;
   uint place = tile.places[i];
-  if (expands && place != kUnmoved && tile.rank + place < args.capacity)
-    return source + (tile.rank + place) * args.source_step;
+  if (expands && place != kNotReplaced && tile.first_rank + place < args.capacity)
+    return source + (tile.first_rank + place) * args.source_step;
   long entry = tile.first + (expands ? i : place);
-  return values + (kFlat ? entry * args.values.step : location_of(args.entries, kValues, entry));
+  return values +
+         (kOneDimension ? entry * args.values.step : location_of(args.entries, kValues, entry));
 }
 
-template <typename Part>
+template <typename Word>
 inline void move_tile(device char* out, const device char* values, const device char* source,
                       constant CompactArgs& args, Tile tile, uint tid) {
   for (uint start = tid; start < tile.count; start += kQuad * kThreads) {
-    Part parts[kQuad] = {};
+    Word parts[kQuad] = {};
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       uint i = start + j * kThreads;
-      if (i < tile.count) parts[j] = load_as<Part>(origin_of<true>(values, source, args, tile, i));
+      if (i < tile.count)
+        parts[j] = load_as<Word>(element_to_copy<true>(values, source, args, tile, i));
     }
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       uint i = start + j * kThreads;
-      if (i < tile.count) store_as(out + i * sizeof(Part), parts[j]);
+      if (i < tile.count) store_as(out + i * sizeof(Word), parts[j]);
     }
   }
 }
@@ -86,14 +95,14 @@ inline void write_tile(device char* out, const device char* values, const device
                        constant CompactArgs& args, Tile tile, uint tid) {
   if (args.output == CompactOutput::coordinates) {
     for (uint i = tid; i < tile.count; i += kThreads)
-      store_coordinates(out, args, tile.rank + i, tile.first + tile.places[i]);
+      store_coordinates(out, args, tile.first_rank + i, tile.first + tile.places[i]);
     return;
   }
-  out += (args.output == CompactOutput::expanded ? tile.first : tile.rank) * args.width;
+  out += (args.output == CompactOutput::expanded ? tile.first : tile.first_rank) * args.width;
   if (args.entries.rank > 1) {
     for (uint i = tid; i < tile.count; i += kThreads) {
       store_bits(out + i * args.width, args.width,
-                 load_bits(origin_of<false>(values, source, args, tile, i), args.width));
+                 load_bits(element_to_copy<false>(values, source, args, tile, i), args.width));
     }
   } else if (args.width == 4) {
     move_tile<uint>(out, values, source, args, tile, tid);
@@ -138,7 +147,7 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
     uint rank = prefix.before;
     if (expands) {
       for (int j = 0; j < kMaskRun; ++j)
-        places[tid * kMaskRun + j] = has_bit(flags, j) ? ushort(rank++) : ushort(kUnmoved);
+        places[tid * kMaskRun + j] = has_bit(flags, j) ? ushort(rank++) : ushort(kNotReplaced);
     } else {
       for (; flags != 0; flags &= flags - 1) places[rank++] = ushort(tid * kMaskRun + ctz(flags));
     }
@@ -149,6 +158,8 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
     before += prefix.total;
   }
   if (expands) return;
+
+  // All threadgroups of the batch share the padding.
   int arrays = args.output == CompactOutput::coordinates ? args.dimensions : 1;
   for (long rank = total + group.x * kThreads + tid; rank < args.capacity;
        rank += args.spans * kThreads) {

@@ -1,5 +1,5 @@
-// Loading and storing elements whose type is known only at run time. The branches are uniform, and
-// one library then serves every type that shares an accumulator.
+// Loading and storing single elements whose type is known only at run time. All threads take the
+// same branch, and one library then serves every type that shares an accumulator.
 #pragma once
 
 #include "grid.h"
@@ -64,6 +64,7 @@ struct Codec<float> {
     if (type == Type::f16) return as_type<ushort>(half(value));
     uint bits = as_type<uint>(value);
     if (type == Type::f32) return bits;
+    // To bfloat16: a NaN stays one, and all else rounds to nearest, with ties to even.
     return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
 };

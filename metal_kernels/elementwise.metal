@@ -1,4 +1,7 @@
-// Arange, and other kernels that are too small for a library of their own.
+// Kernels that are too small for a library of their own. Each is a whole op.
+//
+//   count_up       Arange
+//   suspect_fault  has the CPU check the indices of a job that gives the GPU no work
 #include "runs.h"
 
 using namespace mi;
@@ -21,5 +24,4 @@ kernel void count_up(device char* out [[buffer(0)]], constant ArangeArgs& args [
   }
 }
 
-// The CPU looks for the fault. This stands in for a check that an empty job has no thread for.
 kernel void suspect_fault(device atomic_uint* flag [[buffer(0)]]) { raise_flag(flag); }

@@ -6,8 +6,9 @@
 
 namespace mi {
 
-// A part of a sum may be larger than any running sum: by a factor of 2 for each stretch of
-// neighbours that it is made of. So sums are taken this much smaller.
+// A partial sum must not overflow where no running sum does. The sum of a stretch of neighbours is
+// the difference of two running sums, so it may be twice as large, and a partial sum may join
+// several stretches. So values are divided by this before they are added, and results multiplied.
 MI_CONSTANT int kHeadroom = 32;
 
 template <typename V>
@@ -26,6 +27,7 @@ struct Running<SumWithHeadroom<V>> {
   static inline Carry push(Carry carry, V next) { return Running<Sum<V>>::push(carry, next); }
 };
 
+// Products keep their exponent apart. See shared/scaled.h.
 template <typename V>
 struct ScaledProd {
   using Value = V;
@@ -36,17 +38,24 @@ struct ScaledProd {
   static inline State combine(State a, State b) { return times(a, b); }
 };
 
+// The map h -> coefficient * h + term.
+template <typename V>
+struct ScaledMap {
+  Scaled<V> coefficient;
+  Scaled<V> term;
+};
+
 template <typename V>
 struct ScaledAffine {
   using Value = V;
-  using State = Pair<Scaled<V>, Scaled<V>>;
+  using State = ScaledMap<V>;
   static inline V neutral() { return Number<V>::of(0); }
   static inline State lift(V x, V coefficient) {
     return {scaled<V>(coefficient, 0), scaled<V>(x, 0)};
   }
-  static inline V lower(State state) { return unscaled(state.second); }
+  static inline V lower(State state) { return unscaled(state.term); }
   static inline State combine(State a, State b) {
-    return {times(a.first, b.first), plus(times(b.first, a.second), b.second)};
+    return {times(a.coefficient, b.coefficient), plus(times(b.coefficient, a.term), b.term)};
   }
 };
 

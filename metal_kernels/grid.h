@@ -1,4 +1,8 @@
-// Which work a thread has, and where its operands lie.
+// Which work a thread has, and where its operands lie. Every kernel builds on this file.
+//
+// In a kernel, `group` is the threadgroup's position in the grid and `tid` the thread's within it.
+// Planner in csrc/gpu/planner.h says which grids there are. Arrays are bound as bytes, because
+// their types and strides are known only at run time.
 #pragma once
 
 #include "shared/arguments.h"
@@ -48,16 +52,17 @@ inline Split split(long value, long divisor) {
   return {quotient, value - quotient * divisor};
 }
 
-struct Spot {
+struct LinePosition {
   long line;
-  long step;
+  long index;
 };
 
-// Item `number` in the memory order of lines that lie `inner` side by side.
-inline Spot spot_of(long number, long steps, long inner) {
-  Split column = split(number, inner);
-  Split step = split(column.quotient, steps);
-  return {step.quotient * inner + column.remainder, step.remainder};
+// Item `number` in memory order, where lines of `length` items are interleaved `side_by_side` at a
+// time. Neighbouring threads then touch neighbouring memory.
+inline LinePosition in_memory_order(long number, long length, long side_by_side) {
+  Split across = split(number, side_by_side);
+  Split along = split(across.quotient, length);
+  return {along.quotient * side_by_side + across.remainder, along.remainder};
 }
 
 template <int kCount>
@@ -89,8 +94,10 @@ inline long location_of(constant Walk& walk, int operand, long position) {
   return location + position * walk.step[0][operand];
 }
 
+// Field by field, since a whole struct cannot be copied out of `constant` memory in the emulator.
 inline Bounds bounds_of(constant Bounds& bounds) { return {bounds.mode, bounds.wrap_negative}; }
 
+// Says that the job may have met a fault, which the CPU then looks for.
 inline void raise_flag(device atomic_uint* flag) {
   atomic_store_explicit(flag, 1U, memory_order_relaxed);
 }

@@ -1,4 +1,5 @@
-// Scans across a simdgroup and across a threadgroup, for any operator.
+// Scans and sums across a simdgroup and across a threadgroup. All of its threads must call them
+// together.
 #pragma once
 
 #include "grid.h"
@@ -6,7 +7,7 @@
 
 namespace mi {
 
-// Metal shuffles nothing wider than 32 bits, so larger values go in pieces.
+// Metal shuffles nothing wider than 32 bits, so larger values go a field at a time.
 template <typename T>
 struct Shuffle {
   static inline T from(T value, ushort lane) { return simd_shuffle(value, lane); }
@@ -48,8 +49,9 @@ struct Shuffle<Pair<A, B>> {
   }
 };
 
-// The fold of this lane's state and those of the lanes below it. Each round puts the last fold of a
-// group's lower half before all those of its upper half, which keeps sums of floats in order.
+// The fold of this lane's state and those of the lanes below it. Each round doubles the blocks of
+// lanes that are scanned, by combining the total of a lower block with every state of the block
+// above. Unlike a shift by 1, 2, 4 and so on, this nests sums as scan.metal needs.
 template <typename Op>
 inline typename Op::State simd_scan(typename Op::State state, uint lane) {
   for (uint size = 1; size < kSimdWidth; size *= 2) {
@@ -60,7 +62,8 @@ inline typename Op::State simd_scan(typename Op::State state, uint lane) {
   return state;
 }
 
-// Folds of the threads' states. Each thread's `before` is exactly the `through` of the one below.
+// Folds of the threads' states: exclusive, inclusive, and of all. Each thread's `before` is exactly
+// the `through` of the one below.
 template <typename State>
 struct Prefix {
   State before;
@@ -68,8 +71,7 @@ struct Prefix {
   State total;
 };
 
-// All threads of the threadgroup call this together. `empty` is the first one's `before`, and
-// `totals` has kSimdgroups entries.
+// `empty` is the first thread's `before`. `totals` is scratch with kSimdgroups entries.
 template <typename Op>
 inline Prefix<typename Op::State> group_scan(typename Op::State state, typename Op::State empty,
                                              threadgroup typename Op::State* totals, uint tid) {
@@ -103,7 +105,7 @@ inline Prefix<T> group_sum(T value, threadgroup T* totals, uint tid) {
   return group_scan<Sum<T>>(value, T(0), totals, tid);
 }
 
-// The total alone, which the hardware helps with.
+// Only the total, for which Metal has simd_sum.
 inline uint group_count(uint count, threadgroup uint* totals, uint tid) {
   count = simd_sum(count);
   if (tid % kSimdWidth == 0) totals[tid / kSimdWidth] = count;
@@ -112,20 +114,6 @@ inline uint group_count(uint count, threadgroup uint* totals, uint tid) {
   for (uint i = 0; i < kSimdgroups; ++i) total += totals[i];
   threadgroup_barrier(mem_flags::mem_threadgroup);
   return total;
-}
-
-// The sum of one bin over `count` histograms.
-template <typename T>
-inline T sum_of_column(const device T* column, uint count) {
-  T sum = 0;
-  for (uint first = 0; first < count; first += 2 * kRun) {
-    T parts[2 * kRun] = {};
-    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) {
-      if (first + j < count) parts[j] = column[(first + j) * kBins];
-    }
-    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) sum += parts[j];
-  }
-  return sum;
 }
 
 // The sum of the first `count` of `values`.

@@ -5,7 +5,7 @@
 
 namespace mi {
 
-// How many of the ascending offsets are at most `entry`, given that it is from `low` to `high`.
+// How many of the ascending offsets are at most `entry`. The answer is known to lie in [low, high].
 inline long offsets_up_to(const device char* offsets, constant Strand& strand, long low, long high,
                           long entry) {
   while (low < high) {
@@ -19,7 +19,8 @@ inline long offsets_up_to(const device char* offsets, constant Strand& strand, l
   return low;
 }
 
-// The segments of a run of entries: -1 before the first, and `count` - 1 after the last.
+// The segment of each entry of the run that starts at `first`. With `count` offsets, that is -1
+// before the first segment, and `count` - 1 after the last.
 inline Run<int, kRun> segments_of(const device char* offsets, constant Strand& strand, long line,
                                   long count, long first) {
   long passed = offsets_up_to(offsets + line, strand, 0, count, first);
@@ -34,6 +35,7 @@ inline Run<int, kRun> segments_of(const device char* offsets, constant Strand& s
     MI_UNROLL for (int j = 0; j < kRun; ++j) segments.of[j] += int(j >= start);
   }
   if (!passes_more) return segments;
+  // The loaded offsets may not be all that lie inside the run, so each entry searches for itself.
   MI_UNROLL for (int j = 1; j < kRun; ++j) {
     segments.of[j] = int(offsets_up_to(offsets + line, strand, passed, count, first + j) - 1);
   }

@@ -1,4 +1,11 @@
-// SegmentReduce. A thread folds one cell of one segment. MI_VARIANT is the operator.
+// SegmentReduce. MI_VARIANT is the operator.
+//
+//   1. fold_segment_tiles  folds each tile that lies inside one segment, into a pyramid
+//   2. raise_pyramid       once for each higher level (see pyramid.h)
+//   3. fold_segments       a thread folds one segment of one line
+//
+// Short lines need only the last step. fold_plain_tiles and fold_plain_segments do the same for a
+// job without rows, weights or a mask, in fewer registers.
 #include "offsets.h"
 #include "pyramid.h"
 
@@ -9,7 +16,7 @@ struct PlainEntries {
   const device char* data;
   constant SegmentArgs* args;
   long location;
-  bool aligns;
+  bool loads_vectors;
 };
 
 inline PlainEntries plain_entries(const device char* data, constant SegmentArgs& args, long line) {
@@ -19,19 +26,20 @@ inline PlainEntries plain_entries(const device char* data, constant SegmentArgs&
 
 inline Batch batch_at(thread const PlainEntries& entries, long first, uint wanted) {
   constant Strand& strand = entries.args->lines.strand[kData];
-  uint loaded = entries.aligns ? within<kRun>(entries.args->entries - first) : wanted;
-  return {Cell::along(entries.data, strand, entries.location + first * strand.step, loaded),
+  // Entries outside the range load too, so that the run stays a vector.
+  uint loaded = entries.loads_vectors ? within<kRun>(entries.args->entries - first) : wanted;
+  return {Cell::load_along(entries.data, strand, entries.location + first * strand.step, loaded),
           wanted};
 }
 
-// The same with rows, weights or a mask. These take more registers, so they have their own kernels.
+// The same with rows, weights or a mask.
 struct SegmentEntries {
   PlainEntries plain;
   const device char* rows;
   const device char* weights;
   const device char* mask;
   long line;
-  bool aligns;
+  bool loads_vectors;
 };
 
 inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
@@ -45,7 +53,7 @@ inline Batch gather_rows(thread const SegmentEntries& entries, Piece piece) {
     rows.of[j] = row * strands[kData].step;
   }
   const device char* line = entries.plain.data + entries.plain.location;
-  return {Cell::at(line, strands[kData].type, rows, piece.wanted), piece.wanted};
+  return {Cell::load_at(line, strands[kData].type, rows, piece.wanted), piece.wanted};
 }
 
 inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wanted) {
@@ -62,17 +70,19 @@ inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wan
     Run<Scalar, kRun> weights = load_values<Scalar>(
         entries.weights, strands[kWeights], location_of(args.lines, kWeights, piece), wanted);
     MI_UNROLL for (int j = 0; j < kRun; ++j) batch.values.of[j] =
-        batch.values.of[j] * Cell::spread(weights.of[j]);
+        batch.values.of[j] * Cell::broadcast(weights.of[j]);
   }
   return batch;
 }
 
+// A tile that a segment ends in is never read, so it is not folded.
 template <typename Entries>
 inline Partial fold_tile(thread const Entries& entries, const device char* offsets,
-                         constant SegmentArgs& args, constant PyramidArgs& shape, Split item) {
+                         constant SegmentArgs& args, constant PyramidArgs& shape, long line,
+                         long tile) {
   constant Strand& strand = args.lines.strand[kOffsets];
-  offsets += location_of(args.lines.walk, kOffsets, item.remainder);
-  long begin = item.quotient * shape.tile;
+  offsets += location_of(args.lines.walk, kOffsets, line);
+  long begin = tile * shape.tile;
   long next = offsets_up_to(offsets, strand, 0, args.lines.length, begin);
   if (load<long>(offsets, strand, next) < begin + shape.tile) return nothing();
   return fold_entries(entries, begin, begin + shape.tile);
@@ -87,9 +97,11 @@ kernel void fold_plain_tiles(device Partial* pyramid [[buffer(0)]],
                              uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, shape.lines);
-  if (item.quotient >= shape.tiles) return;
-  PlainEntries entries = plain_entries(data, args, item.remainder);
-  pyramid[number] = fold_tile(entries, offsets, args, shape, item);
+  long tile = item.quotient;
+  long line = item.remainder;
+  if (tile >= shape.tiles) return;
+  PlainEntries entries = plain_entries(data, args, line);
+  pyramid[number] = fold_tile(entries, offsets, args, shape, line, tile);
 }
 
 kernel void fold_segment_tiles(
@@ -100,43 +112,46 @@ kernel void fold_segment_tiles(
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, shape.lines);
-  if (item.quotient >= shape.tiles) return;
-  SegmentEntries entries = {
-      plain_entries(data, args, item.remainder), rows, weights, mask, item.remainder, false};
-  pyramid[number] = fold_tile(entries, offsets, args, shape, item);
+  long tile = item.quotient;
+  long line = item.remainder;
+  if (tile >= shape.tiles) return;
+  SegmentEntries entries = {plain_entries(data, args, line), rows, weights, mask, line, false};
+  pyramid[number] = fold_tile(entries, offsets, args, shape, line, tile);
 }
 
 template <typename Entries>
 inline void fold_segment(thread const Entries& entries, device char* out,
                          const device char* offsets, const device char* initial,
                          const device Partial* pyramid, constant SegmentArgs& args,
-                         constant PyramidArgs& shape, Spot spot, device atomic_uint* flag) {
+                         constant PyramidArgs& shape, LinePosition mine, device atomic_uint* flag) {
   constant Strand* strands = args.lines.strand;
-  Locations<kOffsets + 1> at = locate<kOffsets + 1>(args.lines.walk, spot.line);
-  long s = spot.step;
-  long begin = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s);
-  long end = load<long>(offsets + at.of[kOffsets], strands[kOffsets], s + 1);
+  Locations<kOffsets + 1> at = locate<kOffsets + 1>(args.lines.walk, mine.line);
+  long segment = mine.index;
+  long begin = load<long>(offsets + at.of[kOffsets], strands[kOffsets], segment);
+  long end = load<long>(offsets + at.of[kOffsets], strands[kOffsets], segment + 1);
   Type type = strands[kOut].type;
-  out += at.of[kOut] + s * strands[kOut].step;
+  out += at.of[kOut] + segment * strands[kOut].step;
   if (begin < 0 || !is_valid_offset(begin, end, args.entries)) {
-    Cell::put(out, type, Value{});
+    Cell::store_at(out, type, Value{});
     raise_flag(flag);
     return;
   }
-  Partial total = fold_range(entries, pyramid, shape, spot.line, begin, end);
+  Partial total = fold_range(entries, pyramid, shape, mine.line, begin, end);
   if (is_present(strands[kRows]) && raises(args.bounds.mode)) {
-    // A skipped entry may be a bad row, and so may one that lies in no segment.
-    bool leaves_out = (s == 0 && begin > 0) || (s + 1 == args.lines.length && end < args.entries);
-    if (total.second != end - begin || leaves_out) raise_flag(flag);
+    // The CPU must check the rows if an entry was skipped, or lies in no segment and was never
+    // read.
+    bool leaves_out =
+        (segment == 0 && begin > 0) || (segment + 1 == args.lines.length && end < args.entries);
+    if (total.count != end - begin || leaves_out) raise_flag(flag);
   }
-  bool divides = args.mean != 0 && total.second > 0;
+  bool divides = args.mean != 0 && total.count > 0;
   if (!divides && is_present(strands[kInitial])) {
-    Scalar seed = load<Scalar>(initial + at.of[kInitial], strands[kInitial], s);
-    total.first = Op::combine(lifted(Cell::spread(seed)), total.first);
+    Scalar start = load<Scalar>(initial + at.of[kInitial], strands[kInitial], segment);
+    total.state = Op::combine(lifted(Cell::broadcast(start)), total.state);
   }
-  Value result = Op::lower(total.first);
-  if (divides) result = Number<Value>::divide(result, total.second);
-  Cell::put(out, type, result);
+  Value result = Op::lower(total.state);
+  if (divides) result = Number<Value>::divide(result, total.count);
+  Cell::store_at(out, type, result);
 }
 
 kernel void fold_plain_segments(
@@ -145,10 +160,11 @@ kernel void fold_plain_segments(
     constant PyramidArgs& shape [[buffer(7)]], const device Partial* pyramid [[buffer(8)]],
     const device char* initial [[buffer(9)]], device atomic_uint* flag [[buffer(10)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
-  Spot spot = spot_of(thread_number(group, tid), args.lines.length, args.side_by_side);
-  if (spot.line >= args.lines.count) return;
-  PlainEntries entries = plain_entries(data, args, spot.line);
-  fold_segment(entries, out, offsets, initial, pyramid, args, shape, spot, flag);
+  LinePosition mine =
+      in_memory_order(thread_number(group, tid), args.lines.length, args.side_by_side);
+  if (mine.line >= args.lines.count) return;
+  PlainEntries entries = plain_entries(data, args, mine.line);
+  fold_segment(entries, out, offsets, initial, pyramid, args, shape, mine, flag);
 }
 
 kernel void fold_segments(
@@ -159,9 +175,10 @@ kernel void fold_segments(
     const device Partial* pyramid [[buffer(8)]], const device char* initial [[buffer(9)]],
     device atomic_uint* flag [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  Spot spot = spot_of(thread_number(group, tid), args.lines.length, args.side_by_side);
-  if (spot.line >= args.lines.count) return;
+  LinePosition mine =
+      in_memory_order(thread_number(group, tid), args.lines.length, args.side_by_side);
+  if (mine.line >= args.lines.count) return;
   SegmentEntries entries = {
-      plain_entries(data, args, spot.line), rows, weights, mask, spot.line, false};
-  fold_segment(entries, out, offsets, initial, pyramid, args, shape, spot, flag);
+      plain_entries(data, args, mine.line), rows, weights, mask, mine.line, false};
+  fold_segment(entries, out, offsets, initial, pyramid, args, shape, mine, flag);
 }

@@ -1,4 +1,5 @@
-// Rows of elements, read as keys whose leading bits hold their order.
+// Rows of elements, read as unsigned keys that sort as the elements do. The order of a narrow type
+// is held in a key's leading bits. See shared/keys.h.
 #pragma once
 
 #include "runs.h"
@@ -42,7 +43,8 @@ inline Row row_at(const device char* data, constant RowArgs& args, long row) {
   return {data, location_of(args.walk, 0, row), &args};
 }
 
-// The bits after the leading `key_bits` are cleared, so a search can stop there.
+// The key of an element's bits. Those after the leading `key_bits` are cleared, so that a search or
+// a sort can stop there.
 template <typename Key>
 inline Key key_in(Row row, ulong bits, Type type) {
   Key key = Keys<Key>::of(bits, type) ^ Key(row.args->flip);
@@ -83,6 +85,20 @@ inline KeyRun<Key, kCount> keys_at(Row row, uint first) {
   if (sizeof(Key) == 4 && data.type == Type::f32) return keys_in(row, run, present, Type::f32);
   if (sizeof(Key) == 4 && data.type == Type::bf16) return keys_in(row, run, present, Type::bf16);
   return keys_in(row, run, present, data.type);
+}
+
+// The sum of one bin over `count` histograms of keys.
+template <typename T>
+inline T sum_of_bin(const device T* bin, uint count) {
+  T sum = 0;
+  for (uint first = 0; first < count; first += 2 * kRun) {
+    T parts[2 * kRun] = {};
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) {
+      if (first + j < count) parts[j] = bin[(first + j) * kBins];
+    }
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) sum += parts[j];
+  }
+  return sum;
 }
 
 inline uint span_end(constant RowArgs& args, uint span) {

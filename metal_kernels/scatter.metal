@@ -1,25 +1,35 @@
-// Scatter's folds, once the updates are sorted by slot. MI_VARIANT is the operator.
+// Scatter's folds. MI_VARIANT is the operator.
+//
+// gather.metal has found the slot of each row of updates, and sort.metal has sorted those `slots`
+// and put the updates' positions in `order`. So the updates to one slot form a group of neighbours.
+//
+//   1. fold_update_tiles  folds each tile that lies inside one group, into a pyramid
+//   2. raise_pyramid      once for each higher level (see pyramid.h)
+//   3. fold_updates       folds each group into its slot
+//
+// Few updates need only the last step. A thread takes one column of the rows.
 #include "pyramid.h"
 
+// One column of the updates, in sorted order.
 struct SortedUpdates {
   const device char* column;
   const device uint* order;
   constant UpdateArgs* args;
-  bool aligns;
+  bool loads_vectors;
 };
 
 template <typename T>
-inline Run<T, kRun> load_numbers(const device uint* numbers, long first, uint wanted) {
+inline Run<T, kRun> load_uints(const device uint* values, long first, uint wanted) {
   bool has_vectors = wanted == within<kRun>(kRun) && first % kQuad == 0;
-  return load_parts<uint, T, kRun>(reinterpret_cast<const device char*>(numbers + first),
+  return load_words<uint, T, kRun>(reinterpret_cast<const device char*>(values + first),
                                    sizeof(uint), int(has_vectors), wanted);
 }
 
 inline Batch batch_at(thread const SortedUpdates& updates, long first, uint wanted) {
-  Run<long, kRun> locations = load_numbers<long>(updates.order, first, wanted);
+  Run<long, kRun> locations = load_uints<long>(updates.order, first, wanted);
   constant Walk& walk = updates.args->walk;
   MI_UNROLL for (int j = 0; j < kRun; ++j) locations.of[j] = location_of(walk, 0, locations.of[j]);
-  return {Cell::at(updates.column, updates.args->type, locations, wanted), wanted};
+  return {Cell::load_at(updates.column, updates.args->type, locations, wanted), wanted};
 }
 
 kernel void fold_update_tiles(
@@ -29,15 +39,17 @@ kernel void fold_update_tiles(
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, shape.lines);
-  if (item.quotient >= shape.tiles) return;
-  long begin = item.quotient * shape.tile;
+  long tile = item.quotient;
+  long column = item.remainder;
+  if (tile >= shape.tiles) return;
+  long begin = tile * shape.tile;
+  // A tile that a group ends in is never read, so it folds nothing.
   bool is_one_group = slots[begin] == slots[begin + shape.tile - 1];
-  SortedUpdates sorted = {updates + item.remainder * args.column_step, order, &args, false};
+  SortedUpdates sorted = {updates + column * args.column_step, order, &args, false};
   pyramid[number] = fold_entries(sorted, begin, is_one_group ? begin + shape.tile : begin);
 }
 
-// Doubling the stride finds the end of a short group in few steps, and halving it that of a long
-// one.
+// An exponential search: the stride doubles until it passes the group's end, and then halves.
 inline long end_of_group(const device uint* slots, long count, long first) {
   long last = first;
   long stride = 1;
@@ -51,8 +63,7 @@ inline long end_of_group(const device uint* slots, long count, long first) {
   return last + 1;
 }
 
-// A thread takes the groups that start in a run of the sorted updates. The last may reach beyond
-// it.
+// A thread takes the groups that start in one run of the sorted updates.
 kernel void fold_updates(device char* out [[buffer(0)]], const device char* updates [[buffer(1)]],
                          const device uint* slots [[buffer(2)]],
                          const device uint* order [[buffer(3)]],
@@ -63,8 +74,11 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
                          uint tid [[thread_index_in_threadgroup]]) {
   Split item = split(thread_number(group, tid), args.columns);
   long first = item.quotient * kRun;
+  long column = item.remainder;
   uint present = within<kRun>(args.positions - first);
-  Run<uint, kRun> run = load_numbers<uint>(slots, first, present);
+  Run<uint, kRun> run = load_uints<uint>(slots, first, present);
+
+  // Bit j says whether a group starts at update j.
   uint previous = first > 0 && present != 0 ? slots[first - 1] : ~run.of[0];
   uint starts = 0;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
@@ -74,14 +88,17 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
   starts &= present;
   if (starts == 0) return;
 
-  SortedUpdates sorted = {updates + item.remainder * args.column_step, order, &args, false};
+  SortedUpdates sorted = {updates + column * args.column_step, order, &args, false};
+  // The run's last group may go on beyond it.
   long next = first + kRun;
   State fold = identity<Op>();
   if (next < args.positions && slots[next] == previous) {
-    fold = fold_range(sorted, pyramid, shape, item.remainder, next,
-                      end_of_group(slots, args.positions, next))
-               .first;
+    fold =
+        fold_range(sorted, pyramid, shape, column, next, end_of_group(slots, args.positions, next))
+            .state;
   }
+
+  // Going backwards leaves each group's fold at its start.
   Batch batch = batch_at(sorted, first, present);
   State folds[kRun];
   MI_UNROLL for (int j = kRun - 1; j >= 0; --j) {
@@ -93,12 +110,13 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
   Run<long, kRun> locations;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     if (run.of[j] == kNoSlot) starts &= ~(1U << j);
-    locations.of[j] = (run.of[j] * args.columns + item.remainder) * args.unit;
+    locations.of[j] = (run.of[j] * args.columns + column) * args.unit;
   }
-  Run<Value, kRun> own = Cell::at(out, args.type, locations, args.include_self != 0 ? starts : 0);
+  Run<Value, kRun> own =
+      Cell::load_at(out, args.type, locations, args.include_self != 0 ? starts : 0);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     fold = folds[j];
     if (args.include_self != 0) fold = Op::combine(lifted(own.of[j]), fold);
-    if (has_bit(starts, j)) Cell::put(out + locations.of[j], args.type, Op::lower(fold));
+    if (has_bit(starts, j)) Cell::store_at(out + locations.of[j], args.type, Op::lower(fold));
   }
 }

@@ -1,10 +1,10 @@
-// SegmentIds.
+// SegmentIds, in the one kernel find_segments. Thread i of a line checks its offset i, and writes
+// the segments of its run i of entries. A line has enough threads for both.
 #include "offsets.h"
 
 using namespace mi;
 using namespace operand::segment_ids;
 
-// Each line has enough threads for a run of its entries and for one of its offsets each.
 kernel void find_segments(device char* out [[buffer(0)]], const device char* offsets [[buffer(1)]],
                           constant SegmentIdsArgs& args [[buffer(2)]],
                           device atomic_uint* flag [[buffer(3)]],

@@ -1,4 +1,9 @@
-// The elementwise steps of SegmentSoftmax.
+// SegmentSoftmax. Two of its four steps are folds by reduce.metal, into the scratch `folded`.
+//
+//   1. a fold             each segment's maximum
+//   2. weigh_entries      exp(entry - maximum), into float32 scratch
+//   3. a fold             each segment's sum of those weights
+//   4. normalize_entries  weight / sum
 #include "offsets.h"
 
 using namespace mi;
@@ -12,15 +17,15 @@ inline float weight_below(float value, float maximum) {
 }
 inline float share_of_sum(float weight, float sum) { return sum == 0.0f ? 0.0f : weight / sum; }
 
-// The two elementwise steps of a segment softmax: against each segment's maximum, then its sum.
+// Either elementwise step, for one run of entries. Entries outside all segments give 0.
 template <bool kNormalizes>
-inline void relate_to_segment(device char* out, const device char* data, const device char* offsets,
-                              const device char* folded, constant SoftmaxArgs& args, long number) {
-  Spot spot = spot_of(number, args.lines.pieces, args.side_by_side);
-  if (spot.line >= args.lines.count) return;
+inline void softmax_step(device char* out, const device char* data, const device char* offsets,
+                         const device char* folded, constant SoftmaxArgs& args, long number) {
+  LinePosition mine = in_memory_order(number, args.lines.pieces, args.side_by_side);
+  if (mine.line >= args.lines.count) return;
   constant Strand* strands = args.lines.strand;
-  Locations<kOperandCount> at = locate<kOperandCount>(args.lines.walk, spot.line);
-  long first = spot.step * kRun;
+  Locations<kOperandCount> at = locate<kOperandCount>(args.lines.walk, mine.line);
+  long first = mine.index * kRun;
   uint wanted = within<kRun>(args.lines.length - first);
   Run<int, kRun> segments =
       segments_of(offsets, strands[kOffsets], at.of[kOffsets], args.segments + 1, first);
@@ -47,7 +52,7 @@ kernel void weigh_entries(device char* out [[buffer(0)]], const device char* dat
                           constant SoftmaxArgs& args [[buffer(4)]],
                           uint2 group [[threadgroup_position_in_grid]],
                           uint tid [[thread_index_in_threadgroup]]) {
-  relate_to_segment<false>(out, data, offsets, folded, args, thread_number(group, tid));
+  softmax_step<false>(out, data, offsets, folded, args, thread_number(group, tid));
 }
 
 kernel void normalize_entries(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
@@ -56,5 +61,5 @@ kernel void normalize_entries(device char* out [[buffer(0)]], const device char*
                               constant SoftmaxArgs& args [[buffer(4)]],
                               uint2 group [[threadgroup_position_in_grid]],
                               uint tid [[thread_index_in_threadgroup]]) {
-  relate_to_segment<true>(out, data, offsets, folded, args, thread_number(group, tid));
+  softmax_step<true>(out, data, offsets, folded, args, thread_number(group, tid));
 }

@@ -1,4 +1,5 @@
-// Select.
+// Select, in the one kernel select_pieces. A thread writes kVectorBytes of the output: as one
+// vector where the operands are contiguous or scalar, and otherwise an element at a time.
 #include "runs.h"
 
 using namespace mi;
@@ -9,15 +10,15 @@ inline bool is_vector(constant Strand& strand, long location) {
                               (int(strand.first_address + location) & (kVectorBytes - 1)) == 0);
 }
 
-template <typename Part>
+template <typename Word>
 inline uint4 load_vector(const device char* at, long step) {
   if (step != 0) return load_as<uint4>(at);
-  ulong repeated = load_as<Part>(at) * (~0UL / Part(~0UL));
+  // The factor has a 1 in each Word, so the product repeats the scalar.
+  ulong repeated = load_as<Word>(at) * (~0UL / Word(~0UL));
   return uint4(uint(repeated), uint(repeated >> 32), uint(repeated), uint(repeated >> 32));
 }
 
-// A thread writes kVectorBytes, as one vector where the operands are contiguous or scalar.
-template <typename Part, int kCount>
+template <typename Word, int kCount>
 inline void select_piece(device char* out, const device char* condition, const device char* x,
                          const device char* y, constant SelectArgs& args, long number) {
   Piece piece = piece_of<kCount>(args, number);
@@ -32,26 +33,28 @@ inline void select_piece(device char* out, const device char* condition, const d
                      is_vector(strands[kY], at.of[kY]);
   uint4 chosen = uint4(0);
   uint4 other = uint4(0);
+  // These loads go first, so that they overlap with those of the condition.
   if (has_vectors) {
-    chosen = load_vector<Part>(x, strands[kX].step);
-    other = load_vector<Part>(y, strands[kY].step);
+    chosen = load_vector<Word>(x, strands[kX].step);
+    other = load_vector<Word>(y, strands[kY].step);
   }
   uint flags = load_flags<kCount>(condition, strands[kCondition], at.of[kCondition], piece.wanted);
   if (has_vectors) {
-    MI_UNROLL for (int byte = 0; byte < kVectorBytes; byte += sizeof(Part) < 4 ? sizeof(Part) : 4) {
-      uint mask = has_bit(flags, byte / sizeof(Part)) ? 0U : uint(Part(~0UL)) << byte % 4 * 8;
+    // Takes y's bytes for each false element, at most one 32-bit lane at a time.
+    MI_UNROLL for (int byte = 0; byte < kVectorBytes; byte += sizeof(Word) < 4 ? sizeof(Word) : 4) {
+      uint mask = has_bit(flags, byte / sizeof(Word)) ? 0U : uint(Word(~0UL)) << byte % 4 * 8;
       chosen[byte / 4] = (chosen[byte / 4] & ~mask) | (other[byte / 4] & mask);
     }
     store_as(out, chosen);
     return;
   }
-  Run<Part, kCount> run = {};
+  Run<Word, kCount> run = {};
   MI_UNROLL for (int j = 0; j < kCount; ++j) {
     const device char* from =
         has_bit(flags, j) ? x + j * strands[kX].step : y + j * strands[kY].step;
-    if (has_bit(piece.wanted, j)) run.of[j] = load_as<Part>(from);
+    if (has_bit(piece.wanted, j)) run.of[j] = load_as<Word>(from);
   }
-  store_parts<Part>(out, strands[kOut].step, 0, piece.wanted, run);
+  store_words<Word>(out, strands[kOut].step, 0, piece.wanted, run);
 }
 
 kernel void select_pieces(device char* out [[buffer(0)]],

@@ -77,7 +77,7 @@ inline void shortlist(Row row, const device Key* maxima, uint k, threadgroup uin
     KeyRun<Key, kBucket> keys;
     keys.present = within<kBucket>(long(buckets) - first);
     Run<Key, kBucket> run =
-        load_parts<Key, Key, kBucket>(reinterpret_cast<const device char*>(maxima + first),
+        load_words<Key, Key, kBucket>(reinterpret_cast<const device char*>(maxima + first),
                                       sizeof(Key), int(keys.present == ~0U), keys.present);
     MI_UNROLL for (uint j = 0; j < kBucket; ++j) keys.of[j] = run.of[j];
     list_best<Key>(keys, first, row.args->key_bits, k, list, totals, tid);

@@ -104,7 +104,7 @@ kernel void sum_digits(device uint* counts [[buffer(0)]], constant SortArgs& arg
 }
 
 inline uint count_before(const device uint* column, constant SortArgs& args, uint span) {
-  if (args.has_running_sums == 0) return sum_of_column(column, span);
+  if (args.has_running_sums == 0) return sum_of_bin(column, span);
   return span == 0 ? 0 : column[(span - 1) * kBins];
 }
 

@@ -59,7 +59,7 @@ inline Progress announced(bool has_found, ulong prefix, ulong wanted,
 inline Progress after_pass(SearchMemory memory, constant RowArgs& args, uint pass, Target target,
                            uint tid) {
   uint bin = kBins - 1 - tid;
-  ulong weight = sum_of_column(histogram_of(memory, args, pass, 0) + bin, args.spans);
+  ulong weight = sum_of_bin(histogram_of(memory, args, pass, 0) + bin, args.spans);
   Prefix<ulong> above = group_sum(weight, memory.sums, tid);
   Progress progress = {0, wanted_of(target, above.total)};
   if (pass > 0) progress = memory.progress[pass & 1];
