@@ -1,5 +1,25 @@
-// Sample. A row spreads over many threadgroups in every dispatch that reads all of it. Once
-// top-k has left a shortlist, the later dispatches read only that.
+// Sample. Each filter becomes a Cut, which says of any token whether it is kept, so nothing is
+// sorted. The kernels hand on one RowState for each row.
+//
+//   1. find_span_tops   each span's largest key, and the maxima that a shortlist needs
+//   2. init_row_states  reads and checks a row's settings, and finds its largest key
+//   3. for each of top-k, min_tokens_to_keep and top-p that the job has, a search (see
+//   threshold.h):
+//      weigh_tokens     once for each digit
+//      finish_cut       stores that filter's cut in the row's state
+//   4. to filter:
+//      flag_removed     flags the tokens that the cuts, and min-p, do not keep
+//      or to draw:
+//      weigh_kept       the mass of the kept tokens in each span
+//      draw_tokens      finds the token at which the masses reach a random share of their total
+//
+// Steps that read a whole row give a threadgroup to each of its spans, and the others one to the
+// row. If a row's top-k is small, its finish_cut makes a shortlist (see shortlist.h). Later steps
+// then read only the listed tokens, and weigh_tokens and weigh_kept have next to nothing to do.
+//
+// A token's mass is its probability relative to the likeliest token's, times `top_mass`. Masses are
+// integers, so that their sums do not depend on the order of addition.
+#include "candidates.h"
 #include "shortlist.h"
 #include "threshold.h"
 
@@ -10,18 +30,19 @@ inline bool is_valid(thread const RowState& state) {
   return are_valid(state.filters) && can_be_sampled(state.top);
 }
 
-// Weighs each token that `cut` keeps by its probability.
+// A Source that weighs each token that `cut` keeps by its mass.
 struct Masses {
   Row row;
   Cut<uint> cut;
-  float top;
-  float scale;
-  float unit;
+  float top;    // the largest logit
+  float scale;  // the factor on the logits
+  float top_mass;
 };
 
 inline ulong weight(thread const Masses& masses, uint key, uint position) {
   if (!keeps(masses.cut, key, position)) return 0;
-  return ulong(math::exp(relative_logit(float_of(key), masses.top, masses.scale)) * masses.unit);
+  return ulong(math::exp(relative_logit(float_of(key), masses.top, masses.scale)) *
+               masses.top_mass);
 }
 
 inline Masses masses_of(Row row, thread const RowState& state, Cut<uint> cut, float scale,
@@ -29,6 +50,7 @@ inline Masses masses_of(Row row, thread const RowState& state, Cut<uint> cut, fl
   return {row, cut, float_of(state.top), scale, sample.top_mass};
 }
 
+// The tokens that pass all filters, as a draw weighs them.
 inline Masses kept_masses(Row row, thread const RowState& state, constant SampleArgs& sample) {
   Cut<uint> cut = final_cut(state.filters, float_of(state.top), state.cuts[kTopKSearch],
                             state.cuts[kTopPSearch], state.cuts[kMinTokensSearch]);
@@ -49,7 +71,7 @@ inline ulong weigh_own_span(thread const Masses& masses, constant RowArgs& args,
   return group_sum(mass, sums, tid).total;
 }
 
-// Whether the row's own settings call for a search that some row of the job may need.
+// A job runs a search if any of its rows may need it. This says whether one row does.
 inline bool needs_search(thread const RowState& state, uint search, uint vocabulary) {
   if (!is_valid(state) || state.filters.temperature == 0.0f) return false;
   if (search == kTopKSearch)
@@ -58,50 +80,44 @@ inline bool needs_search(thread const RowState& state, uint search, uint vocabul
 }
 
 inline Target target_of(Filters filters, uint search, uint vocabulary) {
+  // top_p in units of 2^-32, which must fit 32 bits: 0.99999994 is the last float below 1.
   if (search == kTopPSearch)
     return {ulong(clamp(filters.top_p, 0.0f, 0.99999994f) * 4294967296.0f), true};
   if (search == kTopKSearch) return {top_k_count(filters, vocabulary), false};
   return {min(uint(filters.min_tokens), vocabulary), false};
 }
 
-// Each span's largest key, and the start of the first run that holds it.
-struct Largest {
-  using State = Pair<uint, uint>;
-  static inline State combine(State a, State b) {
-    return b.first > a.first || (b.first == a.first && b.second < a.second) ? b : a;
-  }
-};
-
-kernel void find_span_tops(device Largest::State* tops [[buffer(0)]],
+// A top's position is only that of the first run that holds its key.
+kernel void find_span_tops(device Candidate<uint>* tops [[buffer(0)]],
                            const device char* logits [[buffer(1)]],
                            constant RowArgs& args [[buffer(2)]], device uint* maxima [[buffer(3)]],
                            uint2 group [[threadgroup_position_in_grid]],
                            uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup Largest::State totals[kSimdgroups];
+  threadgroup Candidate<uint> totals[kSimdgroups];
   Row row = row_at(logits, args, group.y);
-  Largest::State top = {0, 0};
+  Candidate<uint> top = Best<uint>::none();
   maxima += maxima_before(args, group.y);
   for (uint tile = group.x * args.span; tile < span_end(args, group.x); tile += kTile) {
     uint first = tile + tid * kRun;
-    Largest::State mine = {note_maxima<uint>(row, maxima, first, tid), first};
-    top = Largest::combine(top, mine);
+    Candidate<uint> mine = {store_maxima<uint>(row, maxima, first, tid), first};
+    top = Best<uint>::combine(top, mine);
   }
-  top = group_scan<Largest>(top, top, totals, tid).total;
+  top = group_scan<Best<uint>>(top, top, totals, tid).total;
   if (tid == 0) tops[long(group.y) * args.spans + group.x] = top;
 }
 
 kernel void init_row_states(
-    device RowState* states [[buffer(0)]], const device Largest::State* tops [[buffer(1)]],
+    device RowState* states [[buffer(0)]], const device Candidate<uint>* tops [[buffer(1)]],
     constant RowArgs& args [[buffer(2)]], constant SampleArgs& sample [[buffer(3)]],
     const device char* temperature [[buffer(4)]], const device char* top_k [[buffer(5)]],
     const device char* top_p [[buffer(6)]], const device char* min_p [[buffer(7)]],
     device atomic_uint* flag [[buffer(8)]], const device char* logits [[buffer(9)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup Largest::State totals[kSimdgroups];
+  threadgroup Candidate<uint> totals[kSimdgroups];
   long row = group.y;
-  Largest::State top = {0, 0};
+  Candidate<uint> top = Best<uint>::none();
   if (tid < args.spans) top = tops[row * args.spans + tid];
-  top = group_scan<Largest>(top, top, totals, tid).total;
+  top = group_scan<Best<uint>>(top, top, totals, tid).total;
   if (tid != 0) return;
   Locations<kOperandCount> at = locate<kOperandCount>(args.walk, row);
   Filters filters = {1.0f, 0, 1.0f, 0.0f, sample.min_tokens, sample.order};
@@ -110,11 +126,19 @@ kernel void init_row_states(
   if (sample.present[kTopK] != 0) filters.top_k = load_as<int>(top_k + at.of[kTopK]);
   if (sample.present[kTopP] != 0) filters.top_p = load_as<float>(top_p + at.of[kTopP]);
   if (sample.present[kMinP] != 0) filters.min_p = load_as<float>(min_p + at.of[kMinP]);
-  RowState state = {filters, top.first, 0, {finite_cut(), {top.first, kAllTies}, finite_cut()}};
+
+  // Until a search says otherwise, top-k and top-p keep every finite logit, and min_tokens_to_keep
+  // shields only the likeliest tokens.
+  RowState state = {filters, top.key, 0, {}};
+  state.cuts[kTopKSearch] = finite_cut();
+  state.cuts[kMinTokensSearch].key = top.key;
+  state.cuts[kMinTokensSearch].last = kAllTies;
+  state.cuts[kTopPSearch] = finite_cut();
   if (filters.temperature == 0.0f) {
-    while (key_at<uint>(row_at(logits, args, row), top.second) != top.first) ++top.second;
-    state.cuts[kTopKSearch].key = top.first;
-    state.cuts[kTopKSearch].last = top.second;
+    // A greedy row keeps only its first likeliest token, and needs no search.
+    while (key_at<uint>(row_at(logits, args, row), top.position) != top.key) ++top.position;
+    state.cuts[kTopKSearch].key = top.key;
+    state.cuts[kTopKSearch].last = top.position;
   } else {
     state.listed = shortlist_size(filters, args.length);
   }
@@ -124,20 +148,22 @@ kernel void init_row_states(
 
 kernel void weigh_tokens(
     device ulong* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
-    const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
-    constant CutArgs& cut [[buffer(4)]], const device RowState* states [[buffer(5)]],
+    const device char* logits [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
+    constant CutArgs& cut_args [[buffer(4)]], const device RowState* states [[buffer(5)]],
     constant SampleArgs& sample [[buffer(6)]], device ulong* span_masses [[buffer(7)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup atomic_uint bins[2 * kBins];
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   RowState state = states[group.y];
-  if (!needs_search(state, cut.search, args.length)) return;
-  Counting tokens = {row_at(data, args, group.y)};
+  if (!needs_search(state, cut_args.search, args.length)) return;
+  Counting tokens = {row_at(logits, args, group.y)};
   Masses masses = nucleus_masses(tokens.row, state, sample);
   if (state.listed != 0) {
-    // In mlx-lm's order, top-p takes its share of the whole row's mass.
-    if (cut.search == kTopPSearch && cut.pass == 0 && sample.order == FilterOrder::mlx_lm) {
+    // A shortlist needs no histograms. But in mlx-lm's order, top-p takes its share of the whole
+    // row's mass, which the first pass finds.
+    if (cut_args.search == kTopPSearch && cut_args.pass == 0 &&
+        sample.order == FilterOrder::mlx_lm) {
       ulong mass = weigh_own_span(masses, args, sums, group.x, tid);
       if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
     }
@@ -145,11 +171,11 @@ kernel void weigh_tokens(
   }
   SearchMemory memory = {histograms, progress, sums, &chosen};
   memory = for_row(memory, args, group.y);
-  Target target = target_of(state.filters, cut.search, args.length);
-  if (cut.search == kTopPSearch) {
-    weigh_span<uint>(masses, memory, args, cut.pass, target, bins, group.x, tid);
+  Target target = target_of(state.filters, cut_args.search, args.length);
+  if (cut_args.search == kTopPSearch) {
+    weigh_span<uint>(masses, memory, args, cut_args.pass, target, bins, group.x, tid);
   } else {
-    weigh_span<uint>(tokens, memory, args, cut.pass, target, bins, group.x, tid);
+    weigh_span<uint>(tokens, memory, args, cut_args.pass, target, bins, group.x, tid);
   }
 }
 
@@ -168,36 +194,37 @@ inline long lists_before(constant RowArgs& args, long row) {
   return row * min(args.length, uint(kLongestShortlist));
 }
 
-kernel void finish_cut(device ulong* histograms [[buffer(0)]],
-                       device Progress* progress [[buffer(1)]],
-                       const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
-                       constant CutArgs& cut [[buffer(4)]], device RowState* states [[buffer(5)]],
-                       constant SampleArgs& sample [[buffer(6)]],
-                       const device ulong* span_masses [[buffer(7)]],
-                       const device uint* maxima [[buffer(8)]], device uint* lists [[buffer(9)]],
-                       uint2 group [[threadgroup_position_in_grid]],
-                       uint tid [[thread_index_in_threadgroup]]) {
+kernel void finish_cut(
+    device ulong* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
+    const device char* logits [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
+    constant CutArgs& cut_args [[buffer(4)]], device RowState* states [[buffer(5)]],
+    constant SampleArgs& sample [[buffer(6)]], const device ulong* span_masses [[buffer(7)]],
+    const device uint* maxima [[buffer(8)]], device uint* lists [[buffer(9)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   threadgroup uint list[kLongestShortlist];
   threadgroup uint totals[kSimdgroups];
-  threadgroup Pair<uint, ulong> entries[kThreads];
+  threadgroup ListEntry<uint, ulong> entries[kThreads];
   RowState state = states[group.y];
-  if (!needs_search(state, cut.search, args.length)) return;
-  Row row = row_at(data, args, group.y);
-  Target target = target_of(state.filters, cut.search, args.length);
-  device Cut<uint>* result = &states[group.y].cuts[cut.search];
+  if (!needs_search(state, cut_args.search, args.length)) return;
+  Row row = row_at(logits, args, group.y);
+  Target target = target_of(state.filters, cut_args.search, args.length);
+  device Cut<uint>* result = &states[group.y].cuts[cut_args.search];
   if (state.listed == 0) {
     SearchMemory memory = {histograms, progress, sums, &chosen};
     finish_search<uint>(row, for_row(memory, args, group.y), args, target, result, tid);
     return;
   }
 
+  // Top-k makes the shortlist, and the later searches read it.
   lists += lists_before(args, group.y);
-  if (cut.search == kTopKSearch) {
+  if (cut_args.search == kTopKSearch) {
     shortlist<uint>(row, maxima + maxima_before(args, group.y), state.listed, list, totals, tid);
     if (tid < state.listed) lists[tid] = list[tid];
   }
+  // Each thread weighs one listed token. The cut is at the token where, from the likeliest down,
+  // the weights reach the target.
   Token token = listed_token(row, lists, state.listed, tid);
   ulong mine = 1;
   ulong wanted = min(uint(target.amount), state.listed);
@@ -207,7 +234,7 @@ kernel void finish_cut(device ulong* histograms [[buffer(0)]],
     ulong total = sample.order == FilterOrder::mlx_lm
                       ? sum_of(span_masses + long(group.y) * args.spans, args.spans, sums, tid)
                       : group_sum(mine, sums, tid).total;
-    wanted = wanted_of(target, total);
+    wanted = wanted_weight(target, total);
   }
   if (crosses(weight_ahead<uint, ulong>(token.key, mine, state.listed, entries, tid), mine,
               wanted)) {
@@ -251,15 +278,13 @@ kernel void weigh_kept(device ulong* span_masses [[buffer(0)]],
   if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
 }
 
-kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* logits [[buffer(1)]],
-                        constant RowArgs& args [[buffer(2)]],
-                        const device RowState* states [[buffer(3)]],
-                        constant SampleArgs& sample [[buffer(4)]],
-                        const device ulong* span_masses [[buffer(5)]],
-                        const device char* keys [[buffer(6)]], device float* logprobs [[buffer(7)]],
-                        const device uint* lists [[buffer(8)]],
-                        uint2 group [[threadgroup_position_in_grid]],
-                        uint tid [[thread_index_in_threadgroup]]) {
+kernel void draw_tokens(
+    device uint* tokens [[buffer(0)]], const device char* logits [[buffer(1)]],
+    constant RowArgs& args [[buffer(2)]], const device RowState* states [[buffer(3)]],
+    constant SampleArgs& sample [[buffer(4)]], const device ulong* span_masses [[buffer(5)]],
+    const device char* random_keys [[buffer(6)]], device float* logprobs [[buffer(7)]],
+    const device uint* lists [[buffer(8)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   RowState state = states[group.y];
@@ -269,19 +294,22 @@ kernel void draw_tokens(device uint* tokens [[buffer(0)]], const device char* lo
     return;
   }
   Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);
+  // A thread brings the mass of one listed token, or without a shortlist that of one span.
   Token listed = listed_token(kept.row, lists + lists_before(args, group.y), state.listed, tid);
   ulong mine = weight(kept, listed.key, listed.position);
   if (state.listed == 0 && tid < args.spans) mine = span_masses[long(group.y) * args.spans + tid];
   Prefix<ulong> prefix = group_sum(mine, sums, tid);
   ulong total = prefix.total;
-  const device char* key = keys + location_of(args.walk, kKey, group.y);
+
+  const device char* key = random_keys + location_of(args.walk, kKey, group.y);
   ulong random = random_bits(load_as<uint>(key), load_as<uint>(key + sample.key_step));
+  // total * random / 2^64, counted from 1.
   ulong wanted = share_of(total, uint(random >> 32)) + (share_of(total, uint(random)) >> 32) + 1;
   uint token = crosses(prefix.before, mine, wanted) ? listed.position : kAllTies;
   if (state.listed == 0) token = find_crossing<uint>(kept, args, mine, wanted, sums, &chosen, tid);
-  if (token == kAllTies) return;
+  if (token == kAllTies) return;  // another thread has it
   tokens[group.y] = token;
   logprobs[group.y] =
       relative_logit(float_of(key_at<uint>(kept.row, token)), kept.top, kept.scale) -
-      math::log(float(total) / kept.unit);
+      math::log(float(total) / kept.top_mass);
 }

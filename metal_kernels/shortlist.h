@@ -1,6 +1,9 @@
-// The best k entries of a row, for k up to kThreads, from one read of it. They all lie in the k
-// buckets with the best maxima, and one threadgroup holds in registers first the maxima, then those
-// buckets.
+// A shortlist holds the positions of a row's best k entries, for k up to kLongestShortlist.
+//
+// The row is cut into buckets of kBucket entries, and a first dispatch stores the maximum of each.
+// The best k entries all lie in the k buckets with the best maxima. So one threadgroup, whose
+// threads hold kBucket keys each, can find first those buckets and then those entries, and most of
+// the row is read only once.
 #pragma once
 
 #include "group.h"
@@ -12,12 +15,14 @@ inline long maxima_before(constant RowArgs& args, long row) {
   return row * maxima_per_row(args.length);
 }
 
-// A threadgroup stores the maxima of one tile. Returns that of the thread's own run.
+// A threadgroup stores the maxima of the buckets of one tile. Returns the largest key of the
+// thread's own run, which starts at `first`.
 template <typename Key>
-inline Key note_maxima(Row row, device Key* maxima, uint first, uint tid) {
+inline Key store_maxima(Row row, device Key* maxima, uint first, uint tid) {
   KeyRun<Key, kRun> keys = keys_at<Key, kRun>(row, first);
   Key mine = 0;
   MI_UNROLL for (int j = 0; j < kRun; ++j) mine = max(mine, keys.of[j]);
+  // Neighbouring threads share a bucket.
   Key most = mine;
   for (uint distance = 1; distance < kBucket / kRun; distance *= 2)
     most = max(most, Shuffle<Key>::from(most, ushort((tid ^ distance) % kSimdWidth)));
@@ -25,8 +30,8 @@ inline Key note_maxima(Row row, device Key* maxima, uint first, uint tid) {
   return mine;
 }
 
-// The k-th largest of the threadgroup's keys, found bit by bit, or a smaller number that just k
-// keys reach.
+// The k-th largest of the threadgroup's keys, found bit by bit. It stops early at a smaller number
+// that exactly k keys reach.
 template <typename Key>
 inline Key threshold_of(thread const KeyRun<Key, kBucket>& keys, uint key_bits, uint k,
                         threadgroup uint* totals, uint tid) {
@@ -44,7 +49,8 @@ inline Key threshold_of(thread const KeyRun<Key, kBucket>& keys, uint key_bits, 
   return threshold;
 }
 
-// Lists the positions of the best k keys, in order. The thread's keys start at position `first`.
+// Lists the positions of the best k keys, in ascending order. The thread's keys start at position
+// `first`.
 template <typename Key>
 inline void list_best(thread const KeyRun<Key, kBucket>& keys, uint first, uint key_bits, uint k,
                       threadgroup uint* list, threadgroup uint* totals, uint tid) {
@@ -55,6 +61,7 @@ inline void list_best(thread const KeyRun<Key, kBucket>& keys, uint first, uint 
     above |= uint(keys.of[j] > threshold) << j;
     ties |= uint(keys.of[j] == threshold) << j;
   }
+  // One scan counts both kinds, in the two halves of a word.
   Prefix<uint> both = group_sum(popcount(above) << 16 | popcount(ties), totals, tid);
   uint ties_kept = k - (both.total >> 16);
   uint tie = both.before & 0xffff;
@@ -66,8 +73,8 @@ inline void list_best(thread const KeyRun<Key, kBucket>& keys, uint first, uint 
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-// Fills `list` with the positions of the row's best k entries, in order. A row of up to kThreads
-// buckets needs no maxima.
+// Fills `list` with the positions of the row's best k entries, in ascending order. A row that the
+// threadgroup can hold whole needs no maxima.
 template <typename Key>
 inline void shortlist(Row row, const device Key* maxima, uint k, threadgroup uint* list,
                       threadgroup uint* totals, uint tid) {
@@ -81,23 +88,31 @@ inline void shortlist(Row row, const device Key* maxima, uint k, threadgroup uin
                                       sizeof(Key), int(keys.present == ~0U), keys.present);
     MI_UNROLL for (uint j = 0; j < kBucket; ++j) keys.of[j] = run.of[j];
     list_best<Key>(keys, first, row.args->key_bits, k, list, totals, tid);
+    // Thread t goes on with the t-th of the listed buckets.
     first = tid < k ? list[tid] * kBucket : row.args->length;
   }
   KeyRun<Key, kBucket> keys = keys_at<Key, kBucket>(row, first);
   list_best<Key>(keys, first, row.args->key_bits, k, list, totals, tid);
 }
 
-// Thread t holds entry t of a shortlist of k. Returns the weight of the entries that beat its own.
 template <typename Key, typename Weight>
-inline Weight weight_ahead(Key key, Weight weight, uint k, threadgroup Pair<Key, Weight>* entries,
-                           uint tid) {
-  Pair<Key, Weight> mine = {key, weight};
+struct ListEntry {
+  Key key;
+  Weight weight;
+};
+
+// Thread t brings entry t of a shortlist of k. Returns the weight of the entries that beat its own,
+// which is its rank if each weighs 1.
+template <typename Key, typename Weight>
+inline Weight weight_ahead(Key key, Weight weight, uint k,
+                           threadgroup ListEntry<Key, Weight>* entries, uint tid) {
+  ListEntry<Key, Weight> mine = {key, weight};
   entries[tid] = mine;
   threadgroup_barrier(mem_flags::mem_threadgroup);
   Weight ahead = 0;
   for (uint i = 0; i < k; ++i) {
-    Pair<Key, Weight> other = entries[i];
-    if (other.first > key || (other.first == key && i < tid)) ahead += other.second;
+    ListEntry<Key, Weight> other = entries[i];
+    if (other.key > key || (other.key == key && i < tid)) ahead += other.weight;
   }
   return ahead;
 }

@@ -1,5 +1,19 @@
-// A stable radix sort of rows of keys with their positions, and searches in sorted rows.
-// MI_VARIANT is the key type.
+// A stable sort of rows of keys with their positions, and Search. MI_VARIANT is the key type.
+//
+// First the keys are put in scratch:
+//   read_keys      from values
+//   read_groups    from the ids of groups
+//
+// Short rows are then sorted in one dispatch:
+//   sort_by_rank   histograms the keys that come before each
+// Others get a radix sort, in which threadgroup (x, y) takes span x of row y. For each digit:
+//   count_digits   makes a histogram of each span
+//   sum_digits     turns those into running sums, if the row has many spans
+//   sort_by_digit  moves each key to its place
+//
+// Two kernels read sorted rows:
+//   flag_firsts    flags each key that differs from the one before
+//   search_sorted  is Search, and also finds where each group starts
 #include "group.h"
 #include "rows.h"
 
@@ -14,8 +28,9 @@ kernel void read_keys(device Key* keys [[buffer(0)]], const device char* data [[
                       uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, args.length);
-  if (item.quotient >= args.rows) return;
-  keys[number] = key_at<Key>(row_at(data, args, item.quotient), uint(item.remainder));
+  long row = item.quotient;
+  if (row >= args.rows) return;
+  keys[number] = key_at<Key>(row_at(data, args, row), uint(item.remainder));
 }
 
 // Ids that belong to no group resolve to -1, which sorts after all the others.
@@ -27,14 +42,15 @@ kernel void read_groups(device Key* keys [[buffer(0)]], const device char* data 
                         uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, args.length);
-  if (item.quotient >= args.rows) return;
-  long id = load<long>(data + location_of(args.walk, 0, item.quotient), args.data, item.remainder);
+  long row = item.quotient;
+  if (row >= args.rows) return;
+  long id = load<long>(data + location_of(args.walk, 0, row), args.data, item.remainder);
   long position = resolve(id, args.data.type, groups.groups, bounds_of(groups.bounds));
   keys[number] = Key(position);
   if (position < 0 && raises(groups.bounds.mode)) raise_flag(flag);
 }
 
-// For short rows: a thread, or a simdgroup, counts the keys that come before its own.
+// A thread, or a simdgroup, histograms the keys that come before its own.
 kernel void sort_by_rank(device Key* sorted_keys [[buffer(0)]],
                          device uint* sorted_positions [[buffer(1)]],
                          const device Key* keys [[buffer(2)]],
@@ -44,26 +60,28 @@ kernel void sort_by_rank(device Key* sorted_keys [[buffer(0)]],
                          uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid) >> ctz(args.threads_per_key);
   Split item = split(number, args.length);
-  if (item.quotient >= args.rows) return;
-  const device Key* row = keys + item.quotient * args.length;
+  long row = item.quotient;
+  if (row >= args.rows) return;
+  const device Key* row_keys = keys + row * args.length;
   uint place = uint(item.remainder);
-  Key key = row[place];
+  Key key = row_keys[place];
   uint rank = 0;
   for (uint i = tid % args.threads_per_key; i < args.length; i += args.threads_per_key) {
-    Key other = row[i];
+    Key other = row_keys[i];
     rank += uint(other < key || (other == key && i < place));
   }
   if (args.threads_per_key > 1) rank = simd_sum(rank);
   if (tid % args.threads_per_key != 0) return;
-  sorted_keys[item.quotient * args.length + rank] = key;
+  sorted_keys[row * args.length + rank] = key;
   if (rank < args.kept)
-    sorted_positions[item.quotient * args.kept + rank] =
+    sorted_positions[row * args.kept + rank] =
         args.makes_positions != 0 ? place : positions[number];
 }
 
 inline uint digit_of(Key key, constant SortArgs& args) { return uint(key >> args.shift) % kBins; }
 
-kernel void count_digits(device uint* counts [[buffer(0)]], const device Key* keys [[buffer(1)]],
+kernel void count_digits(device uint* histograms [[buffer(0)]],
+                         const device Key* keys [[buffer(1)]],
                          constant SortArgs& args [[buffer(2)]],
                          uint2 group [[threadgroup_position_in_grid]],
                          uint tid [[thread_index_in_threadgroup]]) {
@@ -83,35 +101,39 @@ kernel void count_digits(device uint* counts [[buffer(0)]], const device Key* ke
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  counts[(long(group.y) * args.spans + group.x) * kBins + tid] =
+  histograms[(long(group.y) * args.spans + group.x) * kBins + tid] =
       atomic_load_explicit(bins + tid, memory_order_relaxed);
 }
 
-// For a row of many spans, adds to each count of one digit those of the spans before.
-kernel void sum_digits(device uint* counts [[buffer(0)]], constant SortArgs& args [[buffer(1)]],
+// Threadgroup (d, y) adds to each span's count of digit d those of the spans before it in row y.
+kernel void sum_digits(device uint* histograms [[buffer(0)]], constant SortArgs& args [[buffer(1)]],
                        uint2 group [[threadgroup_position_in_grid]],
                        uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
-  counts += long(group.y) * args.spans * kBins + group.x;
+  histograms += long(group.y) * args.spans * kBins + group.x;
   uint before = 0;
   for (uint first = 0; first < args.spans; first += kThreads) {
     uint span = first + tid;
-    uint count = span < args.spans ? counts[span * kBins] : 0;
+    uint count = span < args.spans ? histograms[span * kBins] : 0;
     Prefix<uint> prefix = group_sum(count, totals, tid);
-    if (span < args.spans) counts[span * kBins] = before + prefix.before + count;
+    if (span < args.spans) histograms[span * kBins] = before + prefix.before + count;
     before += prefix.total;
   }
 }
 
-inline uint count_before(const device uint* column, constant SortArgs& args, uint span) {
-  if (args.has_running_sums == 0) return sum_of_bin(column, span);
-  return span == 0 ? 0 : column[(span - 1) * kBins];
+// How often one digit occurs in the spans before `span`. `bin` is its bin in the first histogram.
+inline uint count_before(const device uint* bin, constant SortArgs& args, uint span) {
+  if (args.has_running_sums == 0) return sum_of_bin(bin, span);
+  return span == 0 ? 0 : bin[(span - 1) * kBins];
 }
 
 inline uint lanes_where(bool condition) { return uint(simd_vote::vote_t(simd_ballot(condition))); }
 
-// How many earlier keys of the simdgroup have this digit. `sizes` counts them from call to call.
-inline uint rank_in_simdgroup(uint digit, bool is_key, threadgroup ushort* sizes, uint lane) {
+// How many earlier keys of the simdgroup have this digit. `digit_counts` histograms them from call
+// to call.
+inline uint rank_in_simdgroup(uint digit, bool is_key, threadgroup ushort* digit_counts,
+                              uint lane) {
+  // The lanes that have the same digit, narrowed a bit at a time.
   uint peers = lanes_where(is_key);
   MI_UNROLL for (uint bit = 1; bit < kBins; bit *= 2) {
     uint set = lanes_where((digit & bit) != 0);
@@ -119,34 +141,36 @@ inline uint rank_in_simdgroup(uint digit, bool is_key, threadgroup ushort* sizes
   }
   uint rank = popcount(peers & ((1U << lane) - 1));
   simdgroup_barrier(mem_flags::mem_threadgroup);
-  uint earlier = sizes[digit];
+  uint earlier = digit_counts[digit];
   simdgroup_barrier(mem_flags::mem_threadgroup);
-  if (is_key && rank == 0) sizes[digit] = ushort(earlier + popcount(peers));
+  if (is_key && rank == 0) digit_counts[digit] = ushort(earlier + popcount(peers));
   return earlier + rank;
 }
 
-// Thread d keeps the next free place for digit d. A tile is sorted in threadgroup memory first, so
-// that neighbouring threads write neighbours.
+// A tile is sorted in threadgroup memory first, so that neighbouring threads write neighbours.
 kernel void sort_by_digit(
     device Key* sorted_keys [[buffer(0)]], device uint* sorted_positions [[buffer(1)]],
     const device Key* keys [[buffer(2)]], const device uint* positions [[buffer(3)]],
-    constant SortArgs& args [[buffer(4)]], const device uint* counts [[buffer(5)]],
+    constant SortArgs& args [[buffer(4)]], const device uint* histograms [[buffer(5)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
-  threadgroup ushort sizes[kSimdgroups * kBins];
-  threadgroup uint shifts[kBins];
+  threadgroup ushort digit_counts[kSimdgroups * kBins];
+  threadgroup uint tile_to_row[kBins];
   threadgroup Key tile_keys[kTile];
   threadgroup uint tile_positions[kTile];
-  counts += long(group.y) * args.spans * kBins + tid;
-  uint next = count_before(counts, args, group.x) +
-              group_sum(count_before(counts, args, args.spans), totals, tid).before;
+  histograms += long(group.y) * args.spans * kBins + tid;
+  // Thread d keeps the row's next free place for digit d. Before it come all smaller digits, and
+  // digit d of the earlier spans.
+  uint next = count_before(histograms, args, group.x) +
+              group_sum(count_before(histograms, args, args.spans), totals, tid).before;
 
-  long row = long(group.y) * args.length;
+  long row_start = long(group.y) * args.length;
   uint end = min((group.x + 1) * args.span, args.length);
   uint lane = tid % kSimdWidth;
-  threadgroup ushort* own_sizes = sizes + tid / kSimdWidth * kBins;
+  threadgroup ushort* own_counts = digit_counts + tid / kSimdWidth * kBins;
   for (uint tile = group.x * args.span; tile < end; tile += kTile) {
-    for (uint digit = lane; digit < kBins; digit += kSimdWidth) own_sizes[digit] = 0;
+    // Each simdgroup loads its part of the tile, and ranks each key among those of the same digit.
+    for (uint digit = lane; digit < kBins; digit += kSimdWidth) own_counts[digit] = 0;
     uint first = tile + (tid - lane) * kRun + lane;
     Key mine[kRun] = {};
     uint origins[kRun];
@@ -154,30 +178,32 @@ kernel void sort_by_digit(
     MI_UNROLL for (uint j = 0; j < kRun; ++j) {
       uint i = first + j * kSimdWidth;
       origins[j] = i;
-      if (i < end) mine[j] = keys[row + i];
-      if (i < end && args.makes_positions == 0) origins[j] = positions[row + i];
+      if (i < end) mine[j] = keys[row_start + i];
+      if (i < end && args.makes_positions == 0) origins[j] = positions[row_start + i];
     }
     MI_UNROLL for (uint j = 0; j < kRun; ++j) {
-      ranks[j] =
-          rank_in_simdgroup(digit_of(mine[j], args), first + j * kSimdWidth < end, own_sizes, lane);
+      ranks[j] = rank_in_simdgroup(digit_of(mine[j], args), first + j * kSimdWidth < end,
+                                   own_counts, lane);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
+    // Thread d turns the simdgroups' counts of digit d into where those keys start in the tile.
     uint size = 0;
-    for (uint s = 0; s < kSimdgroups; ++s) size += sizes[s * kBins + tid];
+    for (uint s = 0; s < kSimdgroups; ++s) size += digit_counts[s * kBins + tid];
     uint start = group_sum(size, totals, tid).before;
-    shifts[tid] = next - start;
+    tile_to_row[tid] = next - start;
     next += size;
     for (uint s = 0; s < kSimdgroups; ++s) {
-      uint some = sizes[s * kBins + tid];
-      sizes[s * kBins + tid] = ushort(start);
-      start += some;
+      uint count = digit_counts[s * kBins + tid];
+      digit_counts[s * kBins + tid] = ushort(start);
+      start += count;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
+    // The keys go to their places in the tile, and from there to those in the row.
     MI_UNROLL for (uint j = 0; j < kRun; ++j) {
       if (first + j * kSimdWidth >= end) continue;
-      uint place = own_sizes[digit_of(mine[j], args)] + ranks[j];
+      uint place = own_counts[digit_of(mine[j], args)] + ranks[j];
       tile_keys[place] = mine[j];
       tile_positions[place] = origins[j];
     }
@@ -185,9 +211,9 @@ kernel void sort_by_digit(
 
     for (uint i = tid; i < min(end - tile, uint(kTile)); i += kThreads) {
       Key key = tile_keys[i];
-      uint place = shifts[digit_of(key, args)] + i;
-      sorted_keys[row + place] = key;
-      sorted_positions[row + place] = tile_positions[i];
+      uint place = tile_to_row[digit_of(key, args)] + i;
+      sorted_keys[row_start + place] = key;
+      sorted_positions[row_start + place] = tile_positions[i];
     }
   }
 }
@@ -199,7 +225,8 @@ kernel void flag_firsts(device uchar* firsts [[buffer(0)]], const device Key* ke
                         uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid);
   Split item = split(number, args.length);
-  if (item.quotient >= args.rows) return;
+  long row = item.quotient;
+  if (row >= args.rows) return;
   Key key = keys[number];
   bool is_nan = is_inexact(args.data.type) && key == ~Key(0) << (8 * sizeof(Key) - args.key_bits);
   firsts[number] = uchar(item.remainder == 0 || is_nan || key != keys[number - 1]);
@@ -210,27 +237,29 @@ inline uint count_below(const device char* line, constant Strand& strand, uint l
                         bool right) {
   uint found = 0;
   while (length > 0) {
-    uint some = (length + 1) / 2;
-    Key probed = load_key<Key>(line, strand, found + some - 1);
-    if (probed < key || (right && probed == key)) found += some;
-    length -= some;
+    uint stride = (length + 1) / 2;
+    Key probed = load_key<Key>(line, strand, found + stride - 1);
+    if (probed < key || (right && probed == key)) found += stride;
+    length -= stride;
   }
   return found;
 }
 
-// Values that are left out count up from 0, which finds where each group starts.
+// If the values are left out, it looks for 0, 1, 2 and so on.
 kernel void search_sorted(device char* out [[buffer(0)]], const device char* sequence [[buffer(1)]],
                           const device char* values [[buffer(2)]],
                           constant SearchArgs& args [[buffer(3)]],
                           uint2 group [[threadgroup_position_in_grid]],
                           uint tid [[thread_index_in_threadgroup]]) {
   Split item = split(thread_number(group, tid), args.lines.length);
-  if (item.quotient >= args.lines.count) return;
-  Locations<kOperandCount> at = locate<kOperandCount>(args.lines.walk, item.quotient);
-  Key key = Key(item.remainder);
+  long row = item.quotient;
+  long i = item.remainder;
+  if (row >= args.lines.count) return;
+  Locations<kOperandCount> at = locate<kOperandCount>(args.lines.walk, row);
+  Key key = Key(i);
   if (is_present(args.lines.strand[kValues]))
-    key = load_key<Key>(values + at.of[kValues], args.lines.strand[kValues], item.remainder);
-  store_as(out + at.of[kOut] + item.remainder * args.lines.strand[kOut].step,
+    key = load_key<Key>(values + at.of[kValues], args.lines.strand[kValues], i);
+  store_as(out + at.of[kOut] + i * args.lines.strand[kOut].step,
            count_below(sequence + at.of[kSequence], args.lines.strand[kSequence],
                        uint(args.sequence_length), key, args.right != 0));
 }
