@@ -14,14 +14,15 @@ using namespace operand::compact;
 MI_CONSTANT ushort kNotReplaced = 0xffff;
 
 // Bit j says whether entry first + j is true.
-inline uint true_entries(const device char* mask, constant CompactArgs& args, long batch,
+inline uint true_entries(const device char* mask, constant CompactArgs& args, long batch_location,
                          long first) {
   uint wanted = within<kMaskRun>(args.length - first);
   if (args.entries.rank == 1)
-    return load_flags<kMaskRun>(mask, args.mask, batch + first * args.mask.step, wanted);
+    return load_flags<kMaskRun>(mask, args.mask, batch_location + first * args.mask.step, wanted);
   uint flags = 0;
   for (int j = 0; has_bit(wanted, j); ++j) {
-    flags |= load_flags<1>(mask, args.mask, batch + location_of(args.entries, kMask, first + j), 1)
+    flags |= load_flags<1>(mask, args.mask,
+                           batch_location + location_of(args.entries, kMask, first + j), 1)
              << j;
   }
   return flags;
@@ -32,11 +33,11 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
                         uint2 group [[threadgroup_position_in_grid]],
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
-  long batch = location_of(args.batches, kMask, group.y);
+  long batch_location = location_of(args.batches, kMask, group.y);
   long end = (group.x + 1) * args.span;
   uint count = 0;
   for (long first = group.x * args.span + tid * kMaskRun; first < end; first += kMaskTile) {
-    count += popcount(true_entries(mask, args, batch, first));
+    count += popcount(true_entries(mask, args, batch_location, first));
   }
   count = group_count(count, totals, tid);
   if (tid == 0) counts[group.y * args.spans + group.x] = count;
@@ -78,15 +79,15 @@ template <typename Word>
 inline void move_tile(device char* out, const device char* values, const device char* source,
                       constant CompactArgs& args, Tile tile, uint tid) {
   for (uint start = tid; start < tile.count; start += kQuad * kThreads) {
-    Word parts[kQuad] = {};
+    Word words[kQuad] = {};
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       uint i = start + j * kThreads;
       if (i < tile.count)
-        parts[j] = load_as<Word>(element_to_copy<true>(values, source, args, tile, i));
+        words[j] = load_as<Word>(element_to_copy<true>(values, source, args, tile, i));
     }
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       uint i = start + j * kThreads;
-      if (i < tile.count) store_as(out + i * sizeof(Word), parts[j]);
+      if (i < tile.count) store_as(out + i * sizeof(Word), words[j]);
     }
   }
 }

@@ -94,7 +94,7 @@ inline long location_of(constant Walk& walk, int operand, long position) {
   return location + position * walk.step[0][operand];
 }
 
-// Field by field, since a whole struct cannot be copied out of `constant` memory in the emulator.
+// Field by field, since the lint allows no copy of a whole struct out of `constant` memory.
 inline Bounds bounds_of(constant Bounds& bounds) { return {bounds.mode, bounds.wrap_negative}; }
 
 // Says that the job may have met a fault, which the CPU then looks for.

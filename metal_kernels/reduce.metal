@@ -75,7 +75,7 @@ inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wan
   return batch;
 }
 
-// A tile that a segment ends in is never read, so it is not folded.
+// A tile that reaches past the end of a segment is never read, so it is not folded.
 template <typename Entries>
 inline Partial fold_tile(thread const Entries& entries, const device char* offsets,
                          constant SegmentArgs& args, constant PyramidArgs& shape, long line,

@@ -3,15 +3,13 @@
 //
 //   1. find_span_tops   each span's largest key, and the maxima that a shortlist needs
 //   2. init_row_states  reads and checks a row's settings, and finds its largest key
-//   3. for each of top-k, min_tokens_to_keep and top-p that the job has, a search (see
-//   threshold.h):
-//      weigh_tokens     once for each digit
-//      finish_cut       stores that filter's cut in the row's state
-//   4. to filter:
-//      flag_removed     flags the tokens that the cuts, and min-p, do not keep
-//      or to draw:
-//      weigh_kept       the mass of the kept tokens in each span
-//      draw_tokens      finds the token at which the masses reach a random share of their total
+//   3. weigh_tokens     one pass of a threshold search for a filter's cut (see threshold.h)
+//      finish_cut       ends that search, and stores the cut in the row's state
+//   4. weigh_kept       the mass of the kept tokens in each span
+//   5. draw_tokens      finds the token at which the masses reach a random share of their total
+//
+// Step 3 runs for each of top-k, min_tokens_to_keep and top-p that the job has. Min-p needs no
+// search. A job that only filters ends with flag_removed, in place of steps 4 and 5.
 //
 // Steps that read a whole row give a threadgroup to each of its spans, and the others one to the
 // row. If a row's top-k is small, its finish_cut makes a shortlist (see shortlist.h). Later steps
@@ -120,6 +118,7 @@ kernel void init_row_states(
   top = group_scan<Best<uint>>(top, top, totals, tid).total;
   if (tid != 0) return;
   Locations<kOperandCount> at = locate<kOperandCount>(args.walk, row);
+  // The settings that are left out change nothing.
   Filters filters = {1.0f, 0, 1.0f, 0.0f, sample.min_tokens, sample.order};
   if (sample.present[kTemperature] != 0)
     filters.temperature = load_as<float>(temperature + at.of[kTemperature]);

@@ -152,7 +152,7 @@ struct Ends {
   Link through;
 };
 
-// A result inside a run, `sum`, is rounded otherwise than the one at the run's end, `through`, so
+// A result inside a run, `sum`, is rounded differently from the one at the run's end, `through`, so
 // the two may be out of order. Within the run they are `local` and `total`, which show the right
 // order. Where `sum` breaks it, `through` takes its place.
 template <typename AnyState>

@@ -43,7 +43,7 @@ kernel void fold_update_tiles(
   long column = item.remainder;
   if (tile >= shape.tiles) return;
   long begin = tile * shape.tile;
-  // A tile that a group ends in is never read, so it folds nothing.
+  // A tile with updates of several groups is never read, so it folds nothing.
   bool is_one_group = slots[begin] == slots[begin + shape.tile - 1];
   SortedUpdates sorted = {updates + column * args.column_step, order, &args, false};
   pyramid[number] = fold_entries(sorted, begin, is_one_group ? begin + shape.tile : begin);
@@ -78,7 +78,8 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
   uint present = within<kRun>(args.positions - first);
   Run<uint, kRun> run = load_uints<uint>(slots, first, present);
 
-  // Bit j says whether a group starts at update j.
+  // Bit j of `starts` says whether a group starts at update j. The very first has no slot before
+  // it, so one that differs stands in.
   uint previous = first > 0 && present != 0 ? slots[first - 1] : ~run.of[0];
   uint starts = 0;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
@@ -93,9 +94,8 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
   long next = first + kRun;
   State fold = identity<Op>();
   if (next < args.positions && slots[next] == previous) {
-    fold =
-        fold_range(sorted, pyramid, shape, column, next, end_of_group(slots, args.positions, next))
-            .state;
+    long end = end_of_group(slots, args.positions, next);
+    fold = fold_range(sorted, pyramid, shape, column, next, end).state;
   }
 
   // Going backwards leaves each group's fold at its start.

@@ -14,15 +14,15 @@ kernel void find_segments(device char* out [[buffer(0)]], const device char* off
   if (number >= args.lines.count * args.lines.pieces) return;
   Piece piece = piece_of<kRun>(args.lines, number);
   constant Strand& strand = args.lines.strand[kOffsets];
-  long line = location_of(args.lines.walk, kOffsets, piece.line);
+  long line_location = location_of(args.lines.walk, kOffsets, piece.line);
   long i = piece.first / kRun;
   if (i < args.offsets) {
-    long previous = i == 0 ? 0 : load<long>(offsets + line, strand, i - 1);
-    if (!is_valid_offset(previous, load<long>(offsets + line, strand, i), args.limit))
+    long previous = i == 0 ? 0 : load<long>(offsets + line_location, strand, i - 1);
+    if (!is_valid_offset(previous, load<long>(offsets + line_location, strand, i), args.limit))
       raise_flag(flag);
   }
   if (piece.wanted != 0) {
     store_values(out, args.lines.strand[kOut], location_of(args.lines, kOut, piece), piece.wanted,
-                 segments_of(offsets, strand, line, args.offsets, piece.first));
+                 segments_of(offsets, strand, line_location, args.offsets, piece.first));
   }
 }

@@ -5,7 +5,7 @@
 //   read_groups    from the ids of groups
 //
 // Short rows are then sorted in one dispatch:
-//   sort_by_rank   histograms the keys that come before each
+//   sort_by_rank   counts the keys that come before each
 // Others get a radix sort, in which threadgroup (x, y) takes span x of row y. For each digit:
 //   count_digits   makes a histogram of each span
 //   sum_digits     turns those into running sums, if the row has many spans
@@ -50,7 +50,7 @@ kernel void read_groups(device Key* keys [[buffer(0)]], const device char* data 
   if (position < 0 && raises(groups.bounds.mode)) raise_flag(flag);
 }
 
-// A thread, or a simdgroup, histograms the keys that come before its own.
+// A thread, or a simdgroup, counts the keys that come before its own.
 kernel void sort_by_rank(device Key* sorted_keys [[buffer(0)]],
                          device uint* sorted_positions [[buffer(1)]],
                          const device Key* keys [[buffer(2)]],
@@ -129,8 +129,8 @@ inline uint count_before(const device uint* bin, constant SortArgs& args, uint s
 
 inline uint lanes_where(bool condition) { return uint(simd_vote::vote_t(simd_ballot(condition))); }
 
-// How many earlier keys of the simdgroup have this digit. `digit_counts` histograms them from call
-// to call.
+// How many earlier keys of the simdgroup have this digit. `digit_counts` counts them from call to
+// call.
 inline uint rank_in_simdgroup(uint digit, bool is_key, threadgroup ushort* digit_counts,
                               uint lane) {
   // The lanes that have the same digit, narrowed a bit at a time.
