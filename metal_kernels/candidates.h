@@ -10,9 +10,10 @@ struct Best {
   using State = Candidate<Key>;
   // Every entry beats this one.
   static inline State none() { return {0, ~0U}; }
-  static inline State combine(State a, State b) {
-    return b.key > a.key || (b.key == a.key && b.position < a.position) ? b : a;
+  static inline bool beats(State a, State b) {
+    return a.key > b.key || (a.key == b.key && a.position < b.position);
   }
+  static inline State combine(State a, State b) { return beats(b, a) ? b : a; }
 };
 
 template <typename Key>
