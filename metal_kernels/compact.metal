@@ -1,26 +1,28 @@
-// Counts the true entries of each span, then lets every span write from the sum of those before it.
+// Compact. Threadgroup (x, y) takes span x of batch y.
+//
+//   1. count_spans  counts the true entries of each span
+//   2. write_spans  adds up the counts before its own span, and writes its part of the output
+//
+// A true entry's rank is the number of true entries before it. write_spans lists a tile's true
+// entries in threadgroup memory first, so that neighbouring threads write neighbouring elements.
 #include "group.h"
 #include "runs.h"
 
 using namespace mi;
+using namespace operand::compact;
 
-enum Operand { kOut, kMask, kValues, kSource };
-enum Output { kCount, kCoordinates, kSelected, kExpanded };
-
-// Flags are small, so a thread takes twice the usual run.
-MI_CONSTANT int kFlags = 2 * kRun;
-MI_CONSTANT uint kFlagTile = kThreads * kFlags;
-MI_CONSTANT ushort kUnmoved = 0xffff;
+MI_CONSTANT ushort kNotReplaced = 0xffff;
 
 // Bit j says whether entry first + j is true.
-inline uint true_entries(const device char* mask, constant CompactArgs& args, long batch,
+inline uint true_entries(const device char* mask, constant CompactArgs& args, long batch_location,
                          long first) {
-  uint wanted = within<kFlags>(args.length - first);
+  uint wanted = within<kMaskRun>(args.length - first);
   if (args.entries.rank == 1)
-    return load_flags<kFlags>(mask, args.mask, batch + first * args.mask.step, wanted);
+    return load_flags<kMaskRun>(mask, args.mask, batch_location + first * args.mask.step, wanted);
   uint flags = 0;
   for (int j = 0; has_bit(wanted, j); ++j) {
-    flags |= load_flags<1>(mask, args.mask, batch + offset_of(args.entries, kMask, first + j), 1)
+    flags |= load_flags<1>(mask, args.mask,
+                           batch_location + location_of(args.entries, kMask, first + j), 1)
              << j;
   }
   return flags;
@@ -31,18 +33,18 @@ kernel void count_spans(device ulong* counts [[buffer(0)]], const device char* m
                         uint2 group [[threadgroup_position_in_grid]],
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
-  long batch = locate<2>(args.batches, group.y).of[kMask];
+  long batch_location = location_of(args.batches, kMask, group.y);
   long end = (group.x + 1) * args.span;
   uint count = 0;
-  for (long first = group.x * args.span + tid * kFlags; first < end; first += kFlagTile) {
-    count += popcount(true_entries(mask, args, batch, first));
+  for (long first = group.x * args.span + tid * kMaskRun; first < end; first += kMaskTile) {
+    count += popcount(true_entries(mask, args, batch_location, first));
   }
   count = group_count(count, totals, tid);
   if (tid == 0) counts[group.y * args.spans + group.x] = count;
 }
 
 inline void store_coordinates(device char* out, constant CompactArgs& args, long rank, long entry) {
-  for (int d = args.rank - 1; d >= 0; --d) {
+  for (int d = args.dimensions - 1; d >= 0; --d) {
     Split parts = {0, entry};
     if (d > 0) parts = split(entry, args.shape[d]);
     store_as(out + (d * args.capacity + rank) * args.width, int(parts.remainder));
@@ -50,55 +52,58 @@ inline void store_coordinates(device char* out, constant CompactArgs& args, long
   }
 }
 
-// A tile writes `count` neighbours of the output. `places` holds the entry that each comes from,
-// or, for an expansion, its rank. Both count from the tile's own first.
+// A tile of the mask, and the `count` neighbouring elements of the output that follow from it.
 struct Tile {
-  long first;
-  long rank;
+  long first;       // its first entry
+  long first_rank;  // the rank of its first true entry
   uint count;
+  // For each of those elements, its entry. In an expansion, its rank or kNotReplaced. Both count
+  // from the tile's first.
   const threadgroup ushort* places;
 };
 
-// Where neighbour i of the tile's output comes from.
-template <bool kFlat>
-inline const device char* origin_of(const device char* values, const device char* source,
-                                    constant CompactArgs& args, Tile tile, uint i) {
-  bool expands = args.output == kExpanded;
+// Where element i of the tile's output comes from.
+template <bool kOneDimension>
+inline const device char* element_to_copy(const device char* values, const device char* source,
+                                          constant CompactArgs& args, Tile tile, uint i) {
+  bool expands = args.output == CompactOutput::expanded;
   uint place = tile.places[i];
-  if (expands && place != kUnmoved && tile.rank + place < args.capacity)
-    return source + (tile.rank + place) * args.source_step;
+  if (expands && place != kNotReplaced && tile.first_rank + place < args.capacity)
+    return source + (tile.first_rank + place) * args.source_step;
   long entry = tile.first + (expands ? i : place);
-  return values + (kFlat ? entry * args.values.step : offset_of(args.entries, kValues, entry));
+  return values +
+         (kOneDimension ? entry * args.values.step : location_of(args.entries, kValues, entry));
 }
 
-template <typename Part>
+template <typename Word>
 inline void move_tile(device char* out, const device char* values, const device char* source,
                       constant CompactArgs& args, Tile tile, uint tid) {
   for (uint start = tid; start < tile.count; start += kQuad * kThreads) {
-    Part parts[kQuad] = {};
+    Word words[kQuad] = {};
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       uint i = start + j * kThreads;
-      if (i < tile.count) parts[j] = load_as<Part>(origin_of<true>(values, source, args, tile, i));
+      if (i < tile.count)
+        words[j] = load_as<Word>(element_to_copy<true>(values, source, args, tile, i));
     }
     MI_UNROLL for (int j = 0; j < kQuad; ++j) {
       uint i = start + j * kThreads;
-      if (i < tile.count) store_as(out + i * sizeof(Part), parts[j]);
+      if (i < tile.count) store_as(out + i * sizeof(Word), words[j]);
     }
   }
 }
 
 inline void write_tile(device char* out, const device char* values, const device char* source,
                        constant CompactArgs& args, Tile tile, uint tid) {
-  if (args.output == kCoordinates) {
+  if (args.output == CompactOutput::coordinates) {
     for (uint i = tid; i < tile.count; i += kThreads)
-      store_coordinates(out, args, tile.rank + i, tile.first + tile.places[i]);
+      store_coordinates(out, args, tile.first_rank + i, tile.first + tile.places[i]);
     return;
   }
-  out += (args.output == kExpanded ? tile.first : tile.rank) * args.width;
+  out += (args.output == CompactOutput::expanded ? tile.first : tile.first_rank) * args.width;
   if (args.entries.rank > 1) {
     for (uint i = tid; i < tile.count; i += kThreads) {
       store_bits(out + i * args.width, args.width,
-                 load_bits(origin_of<false>(values, source, args, tile, i), args.width));
+                 load_bits(element_to_copy<false>(values, source, args, tile, i), args.width));
     }
   } else if (args.width == 4) {
     move_tile<uint>(out, values, source, args, tile, tid);
@@ -121,12 +126,12 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
                         uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup uint totals[kSimdgroups];
-  threadgroup ushort places[kFlagTile];
-  Offsets<4> at = locate<4>(args.batches, group.y);
+  threadgroup ushort places[kMaskTile];
+  Locations<kOperandCount> at = locate<kOperandCount>(args.batches, group.y);
   out += at.of[kOut];
   counts += group.y * args.spans;
   long total = long(sum_of(counts, args.spans, sums, tid));
-  if (args.output == kCount) {
+  if (args.output == CompactOutput::count) {
     store_bits(out, args.width, ulong(total));
     return;
   }
@@ -134,27 +139,29 @@ kernel void write_spans(device char* out [[buffer(0)]], const device char* mask 
 
   long before = long(sum_of(counts, group.x, sums, tid));
   long end = min((group.x + 1) * args.span, args.length);
-  bool expands = args.output == kExpanded;
-  for (long first = group.x * args.span; first < end; first += kFlagTile) {
+  bool expands = args.output == CompactOutput::expanded;
+  for (long first = group.x * args.span; first < end; first += kMaskTile) {
     long room = expands ? end - first : args.capacity - before;
     if (room <= 0) break;
-    uint flags = true_entries(mask, args, at.of[kMask], first + tid * kFlags);
+    uint flags = true_entries(mask, args, at.of[kMask], first + tid * kMaskRun);
     Prefix<uint> prefix = group_sum(popcount(flags), totals, tid);
     uint rank = prefix.before;
     if (expands) {
-      for (int j = 0; j < kFlags; ++j)
-        places[tid * kFlags + j] = has_bit(flags, j) ? ushort(rank++) : ushort(kUnmoved);
+      for (int j = 0; j < kMaskRun; ++j)
+        places[tid * kMaskRun + j] = has_bit(flags, j) ? ushort(rank++) : ushort(kNotReplaced);
     } else {
-      for (; flags != 0; flags &= flags - 1) places[rank++] = ushort(tid * kFlags + ctz(flags));
+      for (; flags != 0; flags &= flags - 1) places[rank++] = ushort(tid * kMaskRun + ctz(flags));
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    long count = expands ? kFlagTile : prefix.total;
+    long count = expands ? kMaskTile : prefix.total;
     Tile tile = {first, before, uint(min(room, count)), places};
     write_tile(out, values + at.of[kValues], source + at.of[kSource], args, tile, tid);
     before += prefix.total;
   }
   if (expands) return;
-  int arrays = args.output == kCoordinates ? args.rank : 1;
+
+  // All threadgroups of the batch share the padding.
+  int arrays = args.output == CompactOutput::coordinates ? args.dimensions : 1;
   for (long rank = total + group.x * kThreads + tid; rank < args.capacity;
        rank += args.spans * kThreads) {
     for (int d = 0; d < arrays; ++d)

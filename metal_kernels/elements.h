@@ -1,5 +1,5 @@
-// Loading and storing elements whose type is known only at run time. The branches are uniform, and
-// one library then serves every type that shares an accumulator.
+// Loading and storing single elements whose type is known only at run time. All threads take the
+// same branch, and one library then serves every type that shares an accumulator.
 #pragma once
 
 #include "grid.h"
@@ -64,6 +64,7 @@ struct Codec<float> {
     if (type == Type::f16) return as_type<ushort>(half(value));
     uint bits = as_type<uint>(value);
     if (type == Type::f32) return bits;
+    // To bfloat16: a NaN stays one, and all else rounds to nearest, with ties to even.
     return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
 };
@@ -94,20 +95,6 @@ inline bool is_present(constant Strand& strand) { return strand.width != 0; }
 template <typename T>
 inline T load(const device char* line, constant Strand& strand, long index) {
   return Codec<T>::decode(load_bits(line + index * strand.step, strand.width), strand.type);
-}
-
-// How many of the ascending offsets are at most `entry`, given that it is from `low` to `high`.
-inline long offsets_up_to(const device char* offsets, constant Strand& strand, long low, long high,
-                          long entry) {
-  while (low < high) {
-    long middle = (low + high) >> 1;
-    if (load<long>(offsets, strand, middle) <= entry) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
 }
 
 }  // namespace mi

@@ -1,4 +1,8 @@
-// Which work a thread has, and where its operands lie.
+// Which work a thread has, and where its operands lie. Every kernel builds on this file.
+//
+// In a kernel, `group` is the threadgroup's position in the grid and `tid` the thread's within it.
+// Planner in csrc/gpu/planner.h says which grids there are. Arrays are bound as bytes, because
+// their types and strides are known only at run time.
 #pragma once
 
 #include "shared/arguments.h"
@@ -48,27 +52,28 @@ inline Split split(long value, long divisor) {
   return {quotient, value - quotient * divisor};
 }
 
-struct Spot {
+struct LinePosition {
   long line;
-  long step;
+  long index;
 };
 
-// Item `number` in the memory order of lines that lie `inner` side by side.
-inline Spot spot_of(long number, long steps, long inner) {
-  Split column = split(number, inner);
-  Split step = split(column.quotient, steps);
-  return {step.quotient * inner + column.remainder, step.remainder};
+// Item `number` in memory order, where lines of `length` items are interleaved `side_by_side` at a
+// time. Neighbouring threads then touch neighbouring memory.
+inline LinePosition in_memory_order(long number, long length, long side_by_side) {
+  Split across = split(number, side_by_side);
+  Split along = split(across.quotient, length);
+  return {along.quotient * side_by_side + across.remainder, along.remainder};
 }
 
 template <int kCount>
-struct Offsets {
+struct Locations {
   long of[kCount];
 };
 
-// The offsets of the first kCount operands at a position of the walk.
+// The locations of the first kCount operands at a position of the walk.
 template <int kCount>
-inline Offsets<kCount> locate(constant Walk& walk, long position) {
-  Offsets<kCount> at = {};
+inline Locations<kCount> locate(constant Walk& walk, long position) {
+  Locations<kCount> at = {};
   for (int d = int(walk.rank) - 1; d > 0; --d) {
     Split parts = split(position, walk.size[d]);
     for (int i = 0; i < kCount; ++i) at.of[i] += parts.remainder * walk.step[d][i];
@@ -79,18 +84,20 @@ inline Offsets<kCount> locate(constant Walk& walk, long position) {
 }
 
 // The same for one operand.
-inline long offset_of(constant Walk& walk, int operand, long position) {
-  long offset = 0;
+inline long location_of(constant Walk& walk, int operand, long position) {
+  long location = 0;
   for (int d = int(walk.rank) - 1; d > 0; --d) {
     Split parts = split(position, walk.size[d]);
-    offset += parts.remainder * walk.step[d][operand];
+    location += parts.remainder * walk.step[d][operand];
     position = parts.quotient;
   }
-  return offset + position * walk.step[0][operand];
+  return location + position * walk.step[0][operand];
 }
 
+// Field by field, since the lint allows no copy of a whole struct out of `constant` memory.
 inline Bounds bounds_of(constant Bounds& bounds) { return {bounds.mode, bounds.wrap_negative}; }
 
+// Says that the job may have met a fault, which the CPU then looks for.
 inline void raise_flag(device atomic_uint* flag) {
   atomic_store_explicit(flag, 1U, memory_order_relaxed);
 }

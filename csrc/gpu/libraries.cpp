@@ -56,12 +56,13 @@ bool folds_quads(Fold fold, Type type) {
 std::string quad_library(const char* file) { return std::string(file) + ":Sum<Floats>"; }
 
 std::string key_library(const char* file, Type type) {
-  return std::string(file) + ":" + accumulator_name(width_of(type) == 8 ? Type::u64 : Type::u32);
+  return std::string(file) + ":" + accumulator_name(key_type(type));
 }
 
 std::vector<std::string> all_libraries() {
-  std::set<std::string> names = {"gather", "elementwise",          "compact",
-                                 "sample", quad_library("reduce"), quad_library("scatter")};
+  std::set<std::string> names = {"compact",     "elementwise",     "gather", "sample",
+                                 "segment_ids", "segment_softmax", "select"};
+  for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
     for (const char* file : {"sort", "top_k"}) names.insert(key_library(file, type));
     for (Fold fold : {Fold::sum, Fold::prod, Fold::min, Fold::max}) {
