@@ -68,11 +68,12 @@ void Tiling::choose_line(bool ordered) {
   for (size_t i = 0; i < starts.size(); ++i) starts[i] = int64_t(i) * step;
 }
 
-template <typename Offset>
-void Runs::find(const Offset* offsets, int64_t size) {
+template <typename Location>
+void Runs::find(const Location* locations, int64_t size) {
   auto continues = [=](int64_t i) {
-    using Unsigned = std::make_unsigned_t<Offset>;
-    return Unsigned(offsets[i]) == Unsigned(offsets[i - 1]) + (int64_t(offsets[i - 1]) != kNowhere);
+    using Unsigned = std::make_unsigned_t<Location>;
+    return Unsigned(locations[i]) ==
+           Unsigned(locations[i - 1]) + (int64_t(locations[i - 1]) != kNowhere);
   };
   count = 0;
   auto has_run_at = [=](int64_t i) { return continues(i) && continues(i + 1) && continues(i + 2); };
@@ -87,7 +88,7 @@ void Runs::find(const Offset* offsets, int64_t size) {
   *std::copy_n(places.items, found, starts) = size;
 }
 
-void TileOffsets::move_to(const Cursor& tile) {
+void TileLocations::move_to(const Cursor& tile) {
   int64_t entries = tiling_.entries(tile);
   bool same = entries == count;
   count = entries;
@@ -108,19 +109,19 @@ void TileOffsets::move_to(const Cursor& tile) {
 
   complete = true;
   // After one index out of bounds, more are likely.
-  offsets.near = tiling_.is_near && !offsets.wide ? resolve_near_entries(tile) : nullptr;
-  if (!offsets.near) offsets.wide = resolve_entries(tile);
+  locations.near = tiling_.is_near && !locations.wide ? resolve_near_entries(tile) : nullptr;
+  if (!locations.near) locations.wide = resolve_entries(tile);
   if (tiling_.row.size == 1 && tiling_.line.step[Indexing::kDense] == 1) {
-    offsets.visit([this](const auto* found) { runs.find(found, count); });
+    locations.visit([this](const auto* found) { runs.find(found, count); });
   }
 }
 
-Line TileOffsets::index_line(const Cursor& tile, size_t k) const {
+Line TileLocations::index_line(const Cursor& tile, size_t k) const {
   int operand = Indexing::kFirstIndex + int(k);
   return {at_.indices[k].at(tile[operand]), at_.indices[k].type, tiling_.line.step[operand]};
 }
 
-const int32_t* TileOffsets::resolve_near_entries(const Cursor& tile) {
+const int32_t* TileLocations::resolve_near_entries(const Cursor& tile) {
   int32_t* sums = reinterpret_cast<int32_t*>(buffer_.items);
   const int32_t* found = tiling_.near_starts.empty() ? nullptr : tiling_.near_starts.data();
   for (size_t k = 0; k < at_.indices.size(); ++k) {
@@ -139,7 +140,7 @@ const int32_t* TileOffsets::resolve_near_entries(const Cursor& tile) {
   return found;
 }
 
-const int64_t* TileOffsets::resolve_entries(const Cursor& tile) {
+const int64_t* TileLocations::resolve_entries(const Cursor& tile) {
   int64_t* sums = buffer_;
   const int64_t* starts = tiling_.starts.empty() ? nullptr : tiling_.starts.data();
   int64_t entries = count;

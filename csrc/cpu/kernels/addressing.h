@@ -1,4 +1,4 @@
-// Turns index arrays into offsets, a block at a time, for Gather and Scatter.
+// Turns index arrays into locations, a block at a time, for Gather and Scatter.
 #pragma once
 
 #include "cpu/kernels/indices.h"
@@ -31,26 +31,26 @@ class Tiling {
   std::vector<int64_t> starts;
   std::vector<int32_t> near_starts;  // the same, where `is_near`
   int64_t reach = 0;                 // no entry points further than this from its tile's base
-  bool is_near;                      // entries are single elements, at offsets that fit 32 bits
+  bool is_near;                      // entries are single elements, at locations that fit 32 bits
 
  private:
   bool join_short_lines();
   void choose_line(bool ordered);
 };
 
-// Stretches of consecutive offsets, as slices, shifts and halos make them, which move as whole
+// Stretches of consecutive locations, as slices, shifts and halos make them, which move as whole
 // rows.
 struct Runs {
   static constexpr int kMost = 8;
   int count = 0;
   int64_t starts[kMost + 1];
 
-  template <typename Offset>
-  void find(const Offset* offsets, int64_t size);
+  template <typename Location>
+  void find(const Location* locations, int64_t size);
 };
 
-// Offsets in 64 bits or, where those would only waste time, in 32. Near ones are never kNowhere.
-struct Offsets {
+// Locations in 64 bits or, where those would only waste time, in 32. Near ones are never kNowhere.
+struct Locations {
   const int64_t* wide = nullptr;
   const int32_t* near = nullptr;
 
@@ -61,17 +61,17 @@ struct Offsets {
   }
 };
 
-// The offsets of a tile's entries, relative to `base`. Consecutive tiles often share them.
-class TileOffsets {
+// The locations of a tile's entries, relative to `base`. Consecutive tiles often share them.
+class TileLocations {
  public:
-  TileOffsets(const Indexing& at, const Tiling& tiling) : at_(at), tiling_(tiling) {}
+  TileLocations(const Indexing& at, const Tiling& tiling) : at_(at), tiling_(tiling) {}
 
   void move_to(const Cursor& tile);
 
   int64_t base = 0;  // kNowhere if an index that is constant along the line is out of bounds
   int64_t count = 0;
-  bool complete = true;  // no offset is kNowhere
-  Offsets offsets;
+  bool complete = true;  // no location is kNowhere
+  Locations locations;
   Upcoming next_indices;
   Runs runs;  // none unless the entries are contiguous elements
 

@@ -7,23 +7,23 @@ namespace mi::cpu::MI_LEVEL {
 namespace {
 
 template <typename Bits>
-void gather_elements(const Bits* source, const TileOffsets& line, Upcoming next_source,
+void gather_elements(const Bits* source, const TileLocations& line, Upcoming next_source,
                      const Bits* fill, Bits* out, int64_t step) {
   int64_t count = line.count;
   auto fetch = [=, next_indices = line.next_indices](int64_t i) MI_INLINE {
     next_indices.fetch(i);
     next_source.fetch(i);
   };
-  if (const int32_t* near = line.offsets.near; near && step == 1) {
+  if (const int32_t* near = line.locations.near; near && step == 1) {
     for_elements(count, [=](int64_t i) MI_INLINE { out[i] = source[near[i]]; }, fetch);
   } else if (near) {
     for_elements(count, [=](int64_t i) MI_INLINE { out[i * step] = source[near[i]]; }, fetch);
   } else {
-    const int64_t* offsets = line.offsets.wide;
+    const int64_t* locations = line.locations.wide;
     for (int64_t i = 0; i < count; ++i) {
       // Choosing the address, not the value, leaves no branch to mispredict.
-      uintptr_t missing = -uintptr_t(offsets[i] == kNowhere);
-      uintptr_t address = uintptr_t(source) + uintptr_t(offsets[i]) * sizeof(Bits);
+      uintptr_t missing = -uintptr_t(locations[i] == kNowhere);
+      uintptr_t address = uintptr_t(source) + uintptr_t(locations[i]) * sizeof(Bits);
       out[i * step] =
           *reinterpret_cast<const Bits*>((address & ~missing) | (uintptr_t(fill) & missing));
     }
@@ -31,15 +31,15 @@ void gather_elements(const Bits* source, const TileOffsets& line, Upcoming next_
 }
 
 template <typename Bits>
-void gather_rows(const Bits* source, const int64_t* offsets, int64_t count, int64_t columns,
+void gather_rows(const Bits* source, const int64_t* locations, int64_t count, int64_t columns,
                  Bits fill, Bits* out, int64_t step) {
   with_row_copy(columns * sizeof(Bits), [=](auto copy) MI_INLINE {
     for (int64_t i = 0; i < count; ++i) {
-      if (i + kRowsAhead < count) prefetch_row(source, offsets[i + kRowsAhead], columns);
-      if (offsets[i] == kNowhere) [[unlikely]] {
+      if (i + kRowsAhead < count) prefetch_row(source, locations[i + kRowsAhead], columns);
+      if (locations[i] == kNowhere) [[unlikely]] {
         fill_line(reinterpret_cast<char*>(out + i * step), sizeof(Bits), fill, columns);
       } else {
-        copy(out + i * step, source + offsets[i]);
+        copy(out + i * step, source + locations[i]);
       }
     }
   });
@@ -49,7 +49,7 @@ template <typename Bits>
 bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int64_t end) {
   const Bits fill = Bits(job.fill);
   int64_t step = tiling.line.step[Indexing::kDense];
-  TileOffsets line(job.at, tiling);
+  TileLocations line(job.at, tiling);
   const Runs& runs = line.runs;
   bool complete = true;
   Cursor tile(tiling.tiles, begin);
@@ -64,7 +64,7 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
     }
     const Bits* source = reinterpret_cast<const Bits*>(job.at.addressed.data) + line.base;
     if (tiling.row.size > 1) {
-      gather_rows<Bits>(source, line.offsets.wide, line.count, columns, fill, out, step);
+      gather_rows<Bits>(source, line.locations.wide, line.count, columns, fill, out, step);
     } else if (runs.count == 0) {
       // Jumping about in a short stretch hides from the hardware that the next one will follow.
       Upcoming next_source;
@@ -74,8 +74,8 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
       gather_elements<Bits>(source, line, next_source, &fill, out, step);
     } else {
       for (int r = 0; r < runs.count; ++r) {
-        int64_t first = runs.starts[r], offset = line.offsets[first];
-        gather_rows(source, &offset, 1, runs.starts[r + 1] - first, fill, out + first, 0);
+        int64_t first = runs.starts[r], location = line.locations[first];
+        gather_rows(source, &location, 1, runs.starts[r + 1] - first, fill, out + first, 0);
       }
     }
   }

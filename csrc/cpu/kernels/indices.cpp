@@ -39,7 +39,7 @@ MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64
 }  // namespace
 
 bool resolve_near(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
-                  int32_t* offsets, const int32_t* starts) {
+                  int32_t* locations, const int32_t* starts) {
   Buffer<int64_t, kLongestIndexLine> staged;
   return with_indices(line, count, staged, [=]<typename Index>(const Index* indices) MI_INLINE {
     using Unsigned = std::make_unsigned_t<Index>;
@@ -48,7 +48,7 @@ bool resolve_near(Line line, int64_t count, int64_t size, int64_t stride, Bounds
       for (int64_t i = 0; i < count; ++i) {
         Unsigned position = Unsigned(indices[i]) + (indices[i] < 0 ? end : 0);
         found |= excess(position, Unsigned(size));
-        offsets[i] = int32_t(uint32_t(position) * uint32_t(stride) + uint32_t(start_of(i)));
+        locations[i] = int32_t(uint32_t(position) * uint32_t(stride) + uint32_t(start_of(i)));
       }
     };
     starts ? fill([=](int64_t i) { return starts[i]; }) : fill([](int64_t) { return 0; });
@@ -65,21 +65,21 @@ bool are_positions(const uint32_t* indices, int64_t count, int64_t size) {
 }
 
 bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
-                  int64_t* offsets, const int64_t* starts) {
+                  int64_t* locations, const int64_t* starts) {
   int64_t end = counts_from_end(bounds, line.type) ? size : 0;
   Buffer<int64_t, kLongestIndexLine> staged;
   return with_indices(line, count, staged, [=](const auto* indices) MI_INLINE {
     // Unsigned arithmetic, because the product of a bad index may overflow before it is discarded.
     auto fill = [=](auto position_of, bool may_miss, uint64_t step) MI_INLINE {
-      auto offset_of = [=](int64_t i, uint64_t start) MI_INLINE {
+      auto location_of = [=](int64_t i, uint64_t start) MI_INLINE {
         int64_t position = position_of(indices[i]);
-        int64_t offset = int64_t(uint64_t(position) * step + start);
-        return may_miss && !is_inside(position, size) ? kNowhere : offset;
+        int64_t location = int64_t(uint64_t(position) * step + start);
+        return may_miss && !is_inside(position, size) ? kNowhere : location;
       };
       if (starts) {
-        for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, starts[i]);
+        for (int64_t i = 0; i < count; ++i) locations[i] = location_of(i, starts[i]);
       } else {
-        for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, 0);
+        for (int64_t i = 0; i < count; ++i) locations[i] = location_of(i, 0);
       }
       return !may_miss;
     };

@@ -9,20 +9,20 @@ namespace mi::cpu::MI_LEVEL {
 inline constexpr int64_t kRowsAhead = 16;
 inline constexpr int64_t kPrefetchBytes = 256;
 
-// A prefetch cannot fault, so `offset` may be anything, even kNowhere.
+// A prefetch cannot fault, so `location` may be anything, even kNowhere.
 template <typename T>
-MI_FUNC void prefetch(const T* items, int64_t offset, int64_t further_bytes = 0) {
+MI_FUNC void prefetch(const T* items, int64_t location, int64_t further_bytes = 0) {
   __builtin_prefetch(
-      reinterpret_cast<void*>(uintptr_t(items) + uintptr_t(offset) * sizeof(T) + further_bytes));
+      reinterpret_cast<void*>(uintptr_t(items) + uintptr_t(location) * sizeof(T) + further_bytes));
 }
 
 template <typename T>
-MI_FUNC void prefetch_row(const T* items, int64_t offset, int64_t columns) {
+MI_FUNC void prefetch_row(const T* items, int64_t location, int64_t columns) {
   int64_t bytes = std::min<int64_t>(columns * sizeof(T), kPrefetchBytes);
-  prefetch(items, offset);
+  prefetch(items, location);
   if (bytes <= 16) return;
-  for (int64_t i = 64; i < bytes; i += 64) prefetch(items, offset, i);
-  prefetch(items, offset, bytes - 1);
+  for (int64_t i = 64; i < bytes; i += 64) prefetch(items, location, i);
+  prefetch(items, location, bytes - 1);
 }
 
 // Calls body(i) for each i in [0, count), and per_line(i) whenever i passes a multiple of 16.

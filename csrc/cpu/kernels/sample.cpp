@@ -12,8 +12,8 @@ using enum SampleJob::Operand;
 using Tokens = Candidates<uint32_t>;
 
 template <typename T>
-T setting(const Tensor& tensor, int64_t offset, T otherwise) {
-  return tensor ? *reinterpret_cast<const T*>(tensor.at(offset)) : otherwise;
+T setting(const Tensor& tensor, int64_t location, T otherwise) {
+  return tensor ? *reinterpret_cast<const T*>(tensor.at(location)) : otherwise;
 }
 
 Filters filters_of(const SampleJob& job, const Cursor& row) {

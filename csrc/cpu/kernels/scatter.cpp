@@ -17,13 +17,13 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
-// An offset that a few samples of the line agree on, or kNowhere.
-template <typename Offset>
-int64_t common_offset(const Offset* offsets, int64_t count) {
+// A location that a few samples of the line agree on, or kNowhere.
+template <typename Location>
+int64_t common_location(const Location* locations, int64_t count) {
   if (count < 128) return kNowhere;
-  for (int64_t candidate : {offsets[0], offsets[count / 2], offsets[count - 1]}) {
+  for (int64_t candidate : {locations[0], locations[count / 2], locations[count - 1]}) {
     int votes = 0;
-    for (int i = 1; i <= 16; ++i) votes += offsets[i * (count / 17)] == candidate;
+    for (int i = 1; i <= 16; ++i) votes += locations[i * (count / 17)] == candidate;
     if (votes >= 5) return candidate;
   }
   return kNowhere;
@@ -76,13 +76,13 @@ class Scatter {
   }
 
  private:
-  Line out_at(int64_t offset) const { return {job_.out.at(offset), job_.out.type, 1}; }
+  Line out_at(int64_t location) const { return {job_.out.at(location), job_.out.type, 1}; }
 
   void for_ranges(int64_t count, void (Scatter::*task)(Range)) {
     // No piece of a row may straddle two ranges.
     auto bound = [&](int64_t i) {
-      int64_t offset = i == count ? size_ : size_ / count * i;
-      return offset - offset % tiling_.row.size % Tiling::kLongestPiece;
+      int64_t location = i == count ? size_ : size_ / count * i;
+      return location - location % tiling_.row.size % Tiling::kLongestPiece;
     };
     parallel_for(count, bytes_, [&](int64_t i) {
       if (bound(i) < bound(i + 1)) (this->*task)({bound(i), bound(i + 1)});
@@ -93,7 +93,7 @@ class Scatter {
   // them lands at or beyond `reached`.
   template <typename F>
   void for_batches(Range tiles, Range owned, F apply) {
-    TileOffsets line(job_.at, tiling_);
+    TileLocations line(job_.at, tiling_);
     Buffer<uint8_t, Tiling::kLongestLine> flags;
     Buffer<int32_t, Tiling::kLongestLine> picks;
     Cursor tile(tiling_.tiles, tiles.begin);
@@ -105,24 +105,24 @@ class Scatter {
       if (!line.complete || line.base == kNowhere) faulted_ = true;
       if (line.base == kNowhere) continue;
 
-      const Offsets offsets = line.offsets;
+      const Locations locations = line.locations;
       auto is_owned = [lowest = uint64_t(owned.begin - line.base), size = uint64_t(owned.size())](
-                          int64_t offset) { return uint64_t(offset) - lowest < size; };
+                          int64_t location) { return uint64_t(location) - lowest < size; };
       UpdateBatch batch{job_.at.dense.at(tile[Indexing::kDense]),
                         tiling_.line.step[Indexing::kDense],
                         tiling_.row.step[Indexing::kDense],
                         columns,
-                        offsets,
+                        locations,
                         nullptr,
                         line.count};
       batch.next_indices = line.next_indices;
       if (job_.fold != Fold::assign) {
         int64_t hot =
-            offsets.visit([&](const auto* all) { return common_offset(all, line.count); });
+            locations.visit([&](const auto* all) { return common_location(all, line.count); });
         if (is_owned(hot)) batch.hot = hot;
       }
       if (!line.complete || first < owned.begin || reached > owned.end) {
-        offsets.visit([&, n = line.count](const auto* all) MI_INLINE {
+        locations.visit([&, n = line.count](const auto* all) MI_INLINE {
           for (int64_t i = 0; i < n; ++i) flags.items[i] = is_owned(all[i]);
         });
         batch.count = find_flags(flags, line.count, picks);
@@ -131,13 +131,13 @@ class Scatter {
       reached = std::min(reached, owned.end);
       if (job_.fold == Fold::assign && line.runs.count > 0 && batch.count == line.count) {
         for (const int64_t* run = line.runs.starts; *run < line.count; ++run) {
-          int64_t offset = offsets[*run];
+          int64_t location = locations[*run];
           apply(line.base, reached,
                 UpdateBatch{batch.updates + *run * job_.out.width(),
                             0,
                             1,
                             run[1] - *run,
-                            {&offset},
+                            {&location},
                             nullptr,
                             1});
         }
@@ -185,7 +185,7 @@ class Scatter {
 
   template <typename T>
   void widening_touched_rows(Range owned) {
-    std::unordered_map<int64_t, Range> touched;  // from the output's offsets to those of `sums`
+    std::unordered_map<int64_t, Range> touched;  // from the output's locations to those of `sums`
     std::vector<T> sums;
     Buffer<int64_t, Tiling::kLongestLine> moved;
     copy_base(job_, owned);
@@ -193,19 +193,19 @@ class Scatter {
       int64_t hot = batch.hot;
       for (int64_t i = 0; i < batch.count; ++i) {
         int64_t entry = batch.picks ? batch.picks[i] : i, used = int64_t(sums.size());
-        int64_t offset = base + batch.offsets[entry];
-        auto [row, is_new] = touched.try_emplace(offset, Range{used, used + batch.columns});
+        int64_t location = base + batch.locations[entry];
+        auto [row, is_new] = touched.try_emplace(location, Range{used, used + batch.columns});
         if (is_new) {
           sums.resize(row->second.end);
-          convert_from(out_at(offset), batch.columns, sums.data() + used);
+          convert_from(out_at(location), batch.columns, sums.data() + used);
         }
         moved.items[entry] = row->second.begin;
-        if (batch.offsets[entry] == hot) batch.hot = row->second.begin;
+        if (batch.locations[entry] == hot) batch.hot = row->second.begin;
       }
-      batch.offsets = {moved};
+      batch.locations = {moved};
       loop_(reinterpret_cast<char*>(sums.data()), 0, batch);
     });
-    for (auto [offset, row] : touched) convert_to(out_at(offset), row.size(), &sums[row.begin]);
+    for (auto [location, row] : touched) convert_to(out_at(location), row.size(), &sums[row.begin]);
   }
 
   // For many updates to a small output: each task takes a share of the updates instead. Returns
@@ -218,9 +218,9 @@ class Scatter {
     bool uses_output = !widens_ && (job_.base || !may_overflow);
     Scratch<char> memory;
     memory.reserve((copies - uses_output) * stride);
-    auto copy_at = [&](int64_t i, int64_t offset) {
+    auto copy_at = [&](int64_t i, int64_t location) {
       return (i == 0 && uses_output ? job_.out.data : memory + (i - uses_output) * stride) +
-             offset * width_of(type);
+             location * width_of(type);
     };
     parallel_for(copies, bytes_, [&](int64_t i) {
       char* copy = copy_at(i, 0);

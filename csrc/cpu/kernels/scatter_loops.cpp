@@ -6,11 +6,11 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-// Calls body(entry, offset) for each update, where each is a single element.
+// Calls body(entry, location) for each update, where each is a single element.
 template <typename F>
 MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
   int64_t count = batch.count;
-  const int32_t *picks = batch.picks, *near = batch.offsets.near;
+  const int32_t *picks = batch.picks, *near = batch.locations.near;
   if (near && !picks) {
     for_elements(
         count, [=](int64_t i) MI_INLINE { body(i, near[i]); },
@@ -18,7 +18,7 @@ MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
   } else if (near) {
     for (int64_t i = 0; i < count; ++i) body(picks[i], near[picks[i]]);
   } else {
-    const int64_t* wide = batch.offsets.wide;
+    const int64_t* wide = batch.locations.wide;
     for (int64_t i = 0; i < count; ++i) {
       int64_t entry = picks ? picks[i] : i;
       body(entry, wide[entry]);
@@ -32,15 +32,15 @@ template <typename T, typename S, bool kPrefetches = true, typename F>
 MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body) {
   const S* updates = reinterpret_cast<const S*>(batch.updates);
   const int32_t* picks = batch.picks;
-  const int64_t* offsets = batch.offsets.wide;
+  const int64_t* locations = batch.locations.wide;
   for (int64_t i = 0; i < batch.count; ++i) {
     if (kPrefetches && i + kRowsAhead < batch.count) {
       int64_t ahead = picks ? picks[i + kRowsAhead] : i + kRowsAhead;
-      prefetch_row(target, shift + offsets[ahead], batch.columns);
+      prefetch_row(target, shift + locations[ahead], batch.columns);
       if (picks) prefetch_row(updates, ahead * batch.entry_step, batch.columns);
     }
     int64_t entry = picks ? picks[i] : i;
-    body(target + (shift + offsets[entry]), updates + entry * batch.entry_step);
+    body(target + (shift + locations[entry]), updates + entry * batch.entry_step);
   }
 }
 
@@ -50,8 +50,8 @@ void assign(char* bytes, int64_t shift, const UpdateBatch& batch) {
   int64_t columns = batch.columns;
   if (columns == 1) {
     const Bits* updates = reinterpret_cast<const Bits*>(batch.updates);
-    for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t offset)
-                           MI_INLINE { target[shift + offset] = updates[e * step]; });
+    for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t location)
+                           MI_INLINE { target[shift + location] = updates[e * step]; });
   } else if (batch.column_step == 0) {
     for_rows<Bits, Bits>(target, shift, batch, [=](Bits* to, const Bits* from) {
       std::fill_n(to, columns, Bits(*from));
@@ -75,8 +75,8 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
     slot = T(Op<A>::combine(A(slot), value));
   };
   if (hot == kNowhere) {
-    return for_entries(batch, [=](int64_t e, int64_t offset) MI_INLINE {
-      apply(target[shift + offset], convert<A>(updates[e * step]));
+    return for_entries(batch, [=](int64_t e, int64_t location) MI_INLINE {
+      apply(target[shift + location], convert<A>(updates[e * step]));
     });
   }
   // Updates to one slot would each wait for the last, so they are dealt out to spare slots.
@@ -84,15 +84,15 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
   T spares[kSpares];
 
   std::fill_n(spares, kSpares, kIdempotent ? target[shift + hot] : T(Op<A>::neutral()));
-  for_entries(batch, [=, &spares](int64_t e, int64_t offset) MI_INLINE {
-    T* slots[] = {target + (shift + offset), spares + (e & (kSpares - 1))};
-    apply(*slots[offset == hot], convert<A>(updates[e * step]));
+  for_entries(batch, [=, &spares](int64_t e, int64_t location) MI_INLINE {
+    T* slots[] = {target + (shift + location), spares + (e & (kSpares - 1))};
+    apply(*slots[location == hot], convert<A>(updates[e * step]));
   });
   for (int i = 1; i < kSpares; ++i) apply(spares[0], A(spares[i]));
   if constexpr (kAddsFloats<Op, S>) {
     if (any_non_finite(spares[0])) {
-      return for_entries(batch, [=](int64_t e, int64_t offset) {
-        if (offset == hot) apply(target[shift + hot], convert<A>(updates[e * step]));
+      return for_entries(batch, [=](int64_t e, int64_t location) {
+        if (location == hot) apply(target[shift + hot], convert<A>(updates[e * step]));
       });
     }
   }
@@ -106,7 +106,7 @@ void add_hot_rows(float* hot_row, UpdateBatch& batch, int32_t* others) {
   int64_t hot = 0, rest = 0;
   for (int64_t i = 0; i < batch.count; ++i) {
     int32_t entry = batch.picks ? batch.picks[i] : int32_t(i);
-    bool is_hot = batch.offsets.wide[entry] == batch.hot;
+    bool is_hot = batch.locations.wide[entry] == batch.hot;
     sources.items[hot] = entry * batch.entry_step;
     others[rest] = entry;
     hot += is_hot, rest += !is_hot;
@@ -178,8 +178,8 @@ void multiply(char* bytes, int64_t shift, const UpdateBatch& batch) {
   T* target = reinterpret_cast<T*>(bytes);
   if (batch.columns == 1) {
     const S* updates = reinterpret_cast<const S*>(batch.updates);
-    return for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t offset) MI_INLINE {
-      target[shift + offset] = target[shift + offset] * convert<T>(updates[e * step]);
+    return for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t location) MI_INLINE {
+      target[shift + location] = target[shift + location] * convert<T>(updates[e * step]);
     });
   }
   for_rows<T, S>(target, shift, batch,

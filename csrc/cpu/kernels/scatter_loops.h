@@ -5,20 +5,20 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-// Entry e of `updates` goes to target[offsets[e]], `columns` elements at a time.
+// Entry e of `updates` goes to target[locations[e]], `columns` elements at a time.
 struct UpdateBatch {
   const char* updates;
   int64_t entry_step, column_step, columns;
-  Offsets offsets;
+  Locations locations;
   const int32_t* picks;  // the entries to apply, or null for the first `count`
   int64_t count;
-  int64_t hot = kNowhere;  // an offset that most entries share
+  int64_t hot = kNowhere;  // a location that most entries share
   Upcoming next_indices = {};
 };
 
 using ScatterLoop = void (*)(char* target, int64_t shift, const UpdateBatch& batch);
 
-// The loop adds `shift` to each offset. The target of a fold of floats holds its Accumulator.
+// The loop adds `shift` to each location. The target of a fold of floats holds its Accumulator.
 ScatterLoop scatter_loop(Fold fold, Type type);
 
 uint64_t identity_bits(Fold fold, Type type);

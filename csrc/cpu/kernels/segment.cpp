@@ -75,7 +75,7 @@ class LineFolder {
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
         (kInOrder ? row_loops_.in_order : row_loops_.regrouped)(
-            {rows_, offsets_.items + from, weights_ ? weights_ + from : nullptr, count, columns,
+            {rows_, locations_.items + from, weights_ ? weights_ + from : nullptr, count, columns,
              bool(job_.rows), std::exchange(fresh, false)},
             totals);
       } else if constexpr (kInOrder) {
@@ -90,7 +90,7 @@ class LineFolder {
       }
       used += count;
       if (job_.mean && skips_)
-        used -= std::count(&offsets_[from], &offsets_[from + count], kNowhere);
+        used -= std::count(&locations_[from], &locations_[from + count], kNowhere);
       begin += count;
     }
     return used;
@@ -114,20 +114,20 @@ class LineFolder {
                          rows_ = transposed_.reserve(piece.size() * piece.width()));
       step = columns;
     }
-    int64_t* offsets = offsets_;
+    int64_t* locations = locations_;
     skips_ = bool(job_.mask);
     if (job_.rows) {
-      std::fill_n(offsets + count, kRowsAhead, 0);
+      std::fill_n(locations + count, kRowsAhead, 0);
       if (!resolve_line(line(job_.rows, kRows), count, job_.data.length(), step, job_.bounds,
-                        offsets)) {
+                        locations)) {
         skips_ = layout_.faulted = true;
       }
     } else if (job_.mask || layout_.row.size > 1) {
-      for (int64_t i = 0; i < count; ++i) offsets[i] = (first + i) * step;
+      for (int64_t i = 0; i < count; ++i) locations[i] = (first + i) * step;
     }
     if (job_.mask) {
       const uint8_t* flags = read_flags(line(job_.mask, kMask), count, flags_);
-      for (int64_t i = 0; i < count; ++i) offsets[i] = flags[i] ? offsets[i] : kNowhere;
+      for (int64_t i = 0; i < count; ++i) locations[i] = flags[i] ? locations[i] : kNowhere;
     }
     if (job_.weights) weights_ = read<T>(line(job_.weights, kWeights), count, weight_buffer_);
     if (layout_.row.size == 1) stage_values(count);
@@ -135,14 +135,15 @@ class LineFolder {
 
   void stage_values(int64_t count) {
     T* values = value_buffer_;
-    const int64_t* offsets = offsets_;
+    const int64_t* locations = locations_;
     Buffer<uint64_t> gathered;
     Line data{reinterpret_cast<char*>(gathered.items), job_.data.type, 1};
     if (job_.rows) {
       with_width(job_.data.width(), [&]<typename Bits>(Bits) {
         const Bits* table = reinterpret_cast<const Bits*>(job_.data.at(line_[kData]));
         Bits* to = reinterpret_cast<Bits*>(data.data);
-        for (int64_t i = 0; i < count; ++i) to[i] = offsets[i] == kNowhere ? 0 : table[offsets[i]];
+        for (int64_t i = 0; i < count; ++i)
+          to[i] = locations[i] == kNowhere ? 0 : table[locations[i]];
       });
       convert_from(data, count, values);
     }
@@ -154,7 +155,7 @@ class LineFolder {
     if (skips_) {
       for (int64_t i = 0; i < count; ++i) {
         T value = from[i];
-        values[i] = offsets[i] == kNowhere ? Op<T>::neutral() : value;
+        values[i] = locations[i] == kNowhere ? Op<T>::neutral() : value;
       }
       from = values;
     }
@@ -170,7 +171,7 @@ class LineFolder {
   char* rows_ = nullptr;
   Scratch<char> transposed_;
   const T *values_ = nullptr, *weights_ = nullptr;
-  Buffer<int64_t> offsets_;
+  Buffer<int64_t> locations_;
   Buffer<uint8_t> flags_;
   Buffer<T> value_buffer_, weight_buffer_;
 };

@@ -6,12 +6,12 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-// Rows data[offsets[i]] for i in [0, count). With `prefetches`, kRowsAhead more offsets can be
+// Rows data[locations[i]] for i in [0, count). With `prefetches`, kRowsAhead more locations can be
 // read.
 template <typename T>
 struct RowBatch {
   const char* data;
-  const int64_t* offsets;
+  const int64_t* locations;
   const T* weights;
   int64_t count, columns;
   bool prefetches;
@@ -33,15 +33,15 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   auto walk = [&](auto weigh) MI_INLINE {
     for (int64_t i = 0; i < rows.count; ++i) {
       if (rows.prefetches) {
-        int64_t ahead = rows.offsets[i + kRowsAhead];
+        int64_t ahead = rows.locations[i + kRowsAhead];
         for (size_t byte = 0; byte < (kVectors - 1) * kLanes<T> * sizeof(S) || byte == 0;
              byte += 64) {
           prefetch(data, ahead, byte);
         }
         prefetch(data, ahead, columns * sizeof(S) - 1);
       }
-      if (rows.offsets[i] == kNowhere) continue;
-      const S* row = data + rows.offsets[i];
+      if (rows.locations[i] == kNowhere) continue;
+      const S* row = data + rows.locations[i];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         V value = load<T>(row + column(v), kPartial ? columns : kLanes<T>);
@@ -66,8 +66,8 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
 template <template <typename> class Op, typename T, typename S>
 void fold_rows_in_order(const RowBatch<T>& rows, T* totals) {
   for (int64_t i = 0; i < rows.count; ++i) {
-    if (rows.offsets[i] == kNowhere) continue;
-    const S* row = reinterpret_cast<const S*>(rows.data) + rows.offsets[i];
+    if (rows.locations[i] == kNowhere) continue;
+    const S* row = reinterpret_cast<const S*>(rows.data) + rows.locations[i];
     for (int64_t c = 0; c < rows.columns; ++c) {
       T value = convert<T>(row[c]);
       totals[c] = Op<T>::combine(totals[c], rows.weights ? value * rows.weights[i] : value);
@@ -82,7 +82,7 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
   constexpr int kMost = std::is_same_v<T, float> ? 8 : 2;
   RowBatch<T> rows = all;
   int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? kRowsAhead : 256;
-  for (; left > 0; left -= rows.count, rows.offsets += rows.count) {
+  for (; left > 0; left -= rows.count, rows.locations += rows.count) {
     rows.count = std::min(left, most);
     for (int64_t first = 0; first < rows.columns; first += kMost * kLanes<T>) {
       int64_t columns = std::min<int64_t>(kMost * kLanes<T>, rows.columns - first);

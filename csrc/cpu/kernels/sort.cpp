@@ -68,8 +68,8 @@ class LineSorter {
   static constexpr int64_t kMostBins = 256 << 10;
 
   template <typename T>
-  static T* part(const Tensor& output, int64_t offset) {
-    return reinterpret_cast<T*>(output.at(offset));
+  static T* part(const Tensor& output, int64_t location) {
+    return reinterpret_cast<T*>(output.at(location));
   }
 
   // Calls fill(input, size, keys) for each block of the line.

@@ -223,15 +223,15 @@ Reader::Reader(const Tensor& tensor, int first_dim) : tensor_(tensor) {
   inner_ = take_dim(outer_, outer_.size() - 1);
 }
 
-Line Reader::assemble(int64_t first, int64_t count, char* buffer, int64_t offset) const {
+Line Reader::assemble(int64_t first, int64_t count, char* buffer, int64_t location) const {
   Cursor row(outer_, first / inner_.size);
   int64_t column = first % inner_.size;
   int64_t step = inner_.step[0];
   if (column + count <= inner_.size) {
-    return {tensor_.at(offset + row[0] + column * step), tensor_.type, step};
+    return {tensor_.at(location + row[0] + column * step), tensor_.type, step};
   }
   with_width(tensor_.width(), [&]<typename Bits>(Bits) {
-    const Bits* from = reinterpret_cast<const Bits*>(tensor_.data) + offset;
+    const Bits* from = reinterpret_cast<const Bits*>(tensor_.data) + location;
     Bits* to = reinterpret_cast<Bits*>(buffer);
     const Dim& across = outer_.back();
     for (int64_t done = 0; done < count; column = 0) {

@@ -53,8 +53,8 @@ struct Line {
   Line from(int64_t index) const { return {data + index * step * width_of(type), type, step}; }
 };
 
-inline Line line_at(const Tensor& tensor, int64_t offset) {
-  return {tensor.at(offset), tensor.type, tensor.step()};
+inline Line line_at(const Tensor& tensor, int64_t location) {
+  return {tensor.at(location), tensor.type, tensor.step()};
 }
 
 void copy_line(Line from, Line to, int64_t count);
@@ -134,10 +134,10 @@ class Reader {
   explicit Reader(const Tensor& tensor, int first_dim = 0);
 
   // Elements [first, first + count) as one line, copied to `buffer` if they do not form one.
-  // `offset` moves the whole operand, for example to another entry of a batch.
-  Line line(int64_t first, int64_t count, void* buffer, int64_t offset = 0) const {
-    if (!outer_.empty()) return assemble(first, count, static_cast<char*>(buffer), offset);
-    return {tensor_.at(offset + first * inner_.step[0]), tensor_.type, inner_.step[0]};
+  // `location` moves the whole operand, for example to another entry of a batch.
+  Line line(int64_t first, int64_t count, void* buffer, int64_t location = 0) const {
+    if (!outer_.empty()) return assemble(first, count, static_cast<char*>(buffer), location);
+    return {tensor_.at(location + first * inner_.step[0]), tensor_.type, inner_.step[0]};
   }
 
   void copy(int64_t first, int64_t count, char* to) const {
@@ -157,7 +157,7 @@ class Reader {
   int64_t row_size() const { return inner_.size; }
 
  private:
-  Line assemble(int64_t first, int64_t count, char* buffer, int64_t offset) const;
+  Line assemble(int64_t first, int64_t count, char* buffer, int64_t location) const;
 
   const Tensor& tensor_;
   Space outer_;
