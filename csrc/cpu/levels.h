@@ -7,16 +7,17 @@
 
 namespace mi::cpu {
 
-// The searches give a row-major position, or -1 if all is well.
+// The entry points of one level.
 struct Kernels {
   // True if the job may have met a fault.
   bool (*run)(const Job&);
+  // These three find a fault. Each gives a row-major position, or -1 if all is well.
   int64_t (*first_bad_index)(const Tensor& indices, int64_t size, Bounds bounds);
   int64_t (*first_bad_offset)(const Tensor& offsets, int64_t limit);
   int64_t (*first_bad_row)(const SampleJob& job);
   // The element at a row-major position of an integer tensor.
   int64_t (*integer_at)(const Tensor& tensor, int64_t position);
-  // For values up to 0, or NaN.
+  // exp, for values that are at most 0 or are NaN.
   void (*exponentiate)(const float* values, float* out, int64_t count);
 };
 

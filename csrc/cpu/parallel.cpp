@@ -20,23 +20,24 @@ namespace mi::cpu {
 
 namespace {
 
-// A thread works through its own lane before it helps in the others. So consecutive jobs find their
-// parts of an array in the same core's cache, and threads do not fault in the same huge page.
+// The tasks of one job. A thread works through its own share before it helps with the others. So
+// consecutive jobs find their parts of an array in the same core's cache, and threads do not fault
+// in the same huge page.
 class Queue {
  public:
-  Queue(int64_t count, int lanes, void (*task)(void*, int64_t), void* context)
-      : lanes_(lanes), unfinished_(count), task_(task), context_(context) {
-    for (int i = 0; i < lanes; ++i) {
-      lanes_[i].next = count * i / lanes;
-      lanes_[i].end = count * (i + 1) / lanes;
+  Queue(int64_t count, int shares, void (*task)(void*, int64_t), void* context)
+      : shares_(shares), unfinished_(count), task_(task), context_(context) {
+    for (int i = 0; i < shares; ++i) {
+      shares_[i].next = count * i / shares;
+      shares_[i].end = count * (i + 1) / shares;
     }
   }
 
-  void drain(size_t own_lane) {
+  void drain(size_t own_share) {
     int64_t done = 0;
-    for (size_t step = 0; step < lanes_.size(); ++step) {
-      Lane& lane = lanes_[(own_lane + step) % lanes_.size()];
-      for (int64_t i; (i = lane.next++) < lane.end; ++done) {
+    for (size_t step = 0; step < shares_.size(); ++step) {
+      Share& share = shares_[(own_share + step) % shares_.size()];
+      for (int64_t i; (i = share.next++) < share.end; ++done) {
         try {
           task_(context_, i);
         } catch (const std::bad_alloc&) {
@@ -52,12 +53,12 @@ class Queue {
   std::atomic<bool> out_of_memory = false;
 
  private:
-  struct alignas(128) Lane {
+  struct alignas(kFalseSharingBytes) Share {
     std::atomic<int64_t> next;
     int64_t end;
   };
 
-  std::vector<Lane> lanes_;
+  std::vector<Share> shares_;
   std::atomic<int64_t> unfinished_;
   void (*task_)(void*, int64_t);
   void* context_;
@@ -69,7 +70,7 @@ int usable_cores() { return int(std::thread::hardware_concurrency()); }
 
 void drain_together(const std::shared_ptr<Queue>& queue, int threads) {
   dispatch_apply_f(threads, DISPATCH_APPLY_AUTO, queue.get(),
-                   [](void* shared, size_t lane) { static_cast<Queue*>(shared)->drain(lane); });
+                   [](void* shared, size_t share) { static_cast<Queue*>(shared)->drain(share); });
 }
 
 #else
@@ -85,7 +86,7 @@ class Helpers {
  public:
   void invite(const std::shared_ptr<Queue>& queue, int count) {
     std::unique_lock lock(mutex_);
-    while (int(helpers_.size()) < count && hire()) {
+    while (int(helpers_.size()) < count && add_helper()) {
     }
     std::erase_if(invitations_, [](const auto& old) { return old->is_finished(); });
     invitations_.insert(invitations_.end(), count, queue);
@@ -98,10 +99,10 @@ class Helpers {
  private:
   struct Helper {
     std::atomic<pid_t> thread = 0;
-    std::atomic<int> polling_on = -1;  // a core
+    std::atomic<int> polling_core = -1;  // -1 unless it is polling
   };
 
-  bool hire() {
+  bool add_helper() {
     Helper& helper = helpers_.emplace_back();
     try {
       std::thread([this, &helper] { serve(helper); }).detach();
@@ -113,12 +114,13 @@ class Helpers {
     }
   }
 
-  // A polling helper that gave way to this thread would wait behind it for the whole job, because
-  // the scheduler looks for an idle core only when a thread wakes.
+  // A helper that polls on this thread's core would wait behind it for the whole job, because the
+  // scheduler looks for an idle core only when a thread wakes. Forbidding the core for a moment
+  // moves the helper at once.
   static void move_off_this_core(Helper& helper) {
     int core = sched_getcpu();
     cpu_set_t allowed, others;
-    if (core < 0 || helper.polling_on != core ||
+    if (core < 0 || helper.polling_core != core ||
         sched_getaffinity(helper.thread, sizeof allowed, &allowed))
       return;
     others = allowed;
@@ -133,10 +135,11 @@ class Helpers {
     for (;;) {
       // The thread that waits in mx.eval is often woken on this core, and must not wait for it.
       spin_briefly([&] {
-        self.polling_on = sched_getcpu();
-        return has_invitations_ || (std::this_thread::yield(), has_invitations_);
+        self.polling_core = sched_getcpu();
+        if (!has_invitations_) std::this_thread::yield();
+        return has_invitations_.load();
       });
-      self.polling_on = -1;
+      self.polling_core = -1;
       std::unique_lock lock(mutex_);
       invited_.wait(lock, [this] { return !invitations_.empty(); });
       std::shared_ptr<Queue> queue = std::move(invitations_.front());
@@ -172,12 +175,13 @@ int thread_count() { return configured_threads; }
 
 void set_thread_count(int count) { configured_threads = count; }
 
-void run_tasks(int64_t count, int threads, int lanes, void (*task)(void*, int64_t), void* context) {
+void run_tasks(int64_t count, int threads, int shares, void (*task)(void*, int64_t),
+               void* context) {
   if (threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(context, i);
     return;
   }
-  auto queue = std::make_shared<Queue>(count, lanes, task, context);
+  auto queue = std::make_shared<Queue>(count, shares, task, context);
   drain_together(queue, threads);
   if (queue->out_of_memory) throw std::bad_alloc();
 }

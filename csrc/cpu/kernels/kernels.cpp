@@ -18,7 +18,11 @@ int64_t integer_at(const Tensor& tensor, int64_t position) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {run_any,       first_bad_index, first_bad_offset,
-                          first_bad_row, integer_at,      exponentiate};
+const Kernels kKernels = {.run = run_any,
+                          .first_bad_index = first_bad_index,
+                          .first_bad_offset = first_bad_offset,
+                          .first_bad_row = first_bad_row,
+                          .integer_at = integer_at,
+                          .exponentiate = exponentiate};
 
 }  // namespace mi::cpu::MI_LEVEL

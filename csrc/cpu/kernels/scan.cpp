@@ -199,7 +199,7 @@ class Scan {
             fold_chunk(at, begin, end, take_carry, pass_on);
           }
         },
-        true);
+        StartOrder::ascending);
   }
 
   void fold_chunk(const Steps& at, int64_t begin, int64_t end, auto take_carry,
