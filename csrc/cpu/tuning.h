@@ -30,4 +30,40 @@ inline constexpr int64_t kMaxTasksPerThread = 32;
 // A waiting thread polls for about as long as waking it would take.
 inline constexpr int kSpinMicroseconds = 50;
 
+// ---- Staging (staging.h, transpose.h) ----
+
+// The elements that a kernel stages at a time. A few such blocks fit in L1 cache together. It must
+// be a power of two, from 256 to 2048. [rounding]
+inline constexpr int64_t kBlock = 1024;
+
+// The side of a square that is transposed in registers, where vectors have that many lanes.
+inline constexpr int kMaxSquareSide = 16;
+
+// A transposed operand is read in panels of this many rows, a multiple of kMaxSquareSide, and its
+// columns are prefetched this far ahead.
+inline constexpr int64_t kPanelRows = 16;
+inline constexpr int64_t kPanelColumnsAhead = 32;
+
+// Up to this many contiguous elements, a loop is quicker than a call to memcpy.
+inline constexpr int64_t kMaxLoopCopyElements = 8;
+
+// Up to this size, a row that repeats one element is filled by a few small vector stores.
+inline constexpr int64_t kMaxBroadcastRowBytes = 64;
+
+// Rows with fewer columns are copied a column at a time, few enough rows at once to stay in cache.
+inline constexpr int64_t kMinRowCopyColumns = 16;
+inline constexpr int64_t kRowsPerColumnCopy = 256;
+
+// ---- Rows at scattered locations (prefetch.h, row_copy.h) ----
+
+// How many rows ahead of its use a row is prefetched, and how much of it.
+inline constexpr int64_t kRowsAhead = 16;
+inline constexpr int64_t kMaxPrefetchBytes = 256;
+
+// A row up to this size seldom spans two cache lines, so only its start is prefetched.
+inline constexpr int64_t kMaxSinglePrefetchBytes = 16;
+
+// Up to this size, a row is copied by inline moves, which save the call to memcpy.
+inline constexpr int64_t kMaxInlineCopyBytes = 1024;
+
 }  // namespace mi::cpu::tuning

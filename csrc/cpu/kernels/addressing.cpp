@@ -129,7 +129,7 @@ const int32_t* TileLocations::resolve_near_entries(const Cursor& tile) {
     if (line.step == 0) continue;
     int64_t size = at_.axis_size(k), stride = at_.axis_stride(k);
     if (line.step == 1) next_indices = {line.from(count).data, width_of(line.type)};
-    if (!found && stride == 1 && is_plain<int32_t>(line) &&
+    if (!found && stride == 1 && is_contiguous_as<int32_t>(line) &&
         are_positions(reinterpret_cast<const uint32_t*>(line.data), count, size)) {
       found = reinterpret_cast<const int32_t*>(line.data);
     } else if (!resolve_near(line, count, size, stride, at_.bounds, sums,

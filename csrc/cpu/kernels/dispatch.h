@@ -55,6 +55,7 @@ MI_FUNC auto with_width(int width, F f) {
   }
 }
 
+// Carries an operator template as a value, which a generic lambda can take.
 template <template <typename> class Op>
 struct Operator {
   template <typename T>
@@ -90,7 +91,8 @@ inline constexpr bool kMultipliesFloats =
 template <template <typename> class Op, typename S>
 inline constexpr bool kAddsFloats = !std::is_integral_v<S> && kIsOperator<Op, Sum>;
 
-// accumulator_of at compile time, but for products of floats.
+// The type in which Op combines elements that are stored as S. It matches `accumulator_of`, except
+// that products of floats are wider.
 template <template <typename> class Op, typename S>
 auto accumulator() {
   if constexpr (kMultipliesFloats<Op, S>) {

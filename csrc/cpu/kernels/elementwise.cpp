@@ -14,7 +14,7 @@ class Branch {
  public:
   Branch(const Reader& reader, int64_t longest) : reader_(reader) {
     // A scalar is spread over its buffer only once.
-    if (reader.is_uniform()) read(reader.line(0, longest, rows_), longest, block_.items);
+    if (reader.is_broadcast()) read(reader.line(0, longest, rows_), longest, block_.items);
   }
 
   void open(int64_t first, int64_t count) {
@@ -24,7 +24,7 @@ class Branch {
   }
 
   const Bits* block(int64_t first, int64_t count) {
-    if (reader_.is_uniform()) return block_;
+    if (reader_.is_broadcast()) return block_;
     return read(stretch_.data ? stretch_.from(first - start_) : reader_.line(first, count, rows_),
                 count, block_.items);
   }
@@ -40,7 +40,8 @@ class Branch {
 template <typename Bits>
 void select_block(const uint8_t* flags, const Bits* x, const Bits* y, Bits* out, int64_t count) {
   for_vectors<Bits>(count, [=](int64_t i, int64_t n) MI_INLINE {
-    store<Bits>(out + i, choose<Bits>(flags + i, n, load<Bits>(x + i, n), load<Bits>(y + i, n)), n);
+    store<Bits>(out + i,
+                select_lanes<Bits>(flags + i, n, load<Bits>(x + i, n), load<Bits>(y + i, n)), n);
   });
 }
 
@@ -69,7 +70,7 @@ bool run(const SelectJob& job) {
   int64_t row = space.back().size, stretch = kBlock;
   if (space.size() > 1 && row >= kBlock / 4 && row <= kLongestPanelRow) stretch = row;
   for (const Reader* branch : {&x, &y}) {
-    int64_t panel = Reader::kPanelRows * branch->row_size();
+    int64_t panel = kPanelRows * branch->row_size();
     if (branch->is_transposed() && branch->row_size() <= kLongestPanelRow)
       stretch = panel * (kBlock / panel + 1);
   }

@@ -1,6 +1,7 @@
 #include <atomic>
 
 #include "cpu/kernels/addressing.h"
+#include "cpu/kernels/row_copy.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -15,9 +16,10 @@ void gather_elements(const Bits* source, const TileLocations& line, Upcoming nex
     next_source.fetch(i);
   };
   if (const int32_t* near = line.locations.near; near && step == 1) {
-    for_elements(count, [=](int64_t i) MI_INLINE { out[i] = source[near[i]]; }, fetch);
+    for_each_prefetching(count, [=](int64_t i) MI_INLINE { out[i] = source[near[i]]; }, fetch);
   } else if (near) {
-    for_elements(count, [=](int64_t i) MI_INLINE { out[i * step] = source[near[i]]; }, fetch);
+    for_each_prefetching(
+        count, [=](int64_t i) MI_INLINE { out[i * step] = source[near[i]]; }, fetch);
   } else {
     const int64_t* locations = line.locations.wide;
     for (int64_t i = 0; i < count; ++i) {
@@ -35,7 +37,8 @@ void gather_rows(const Bits* source, const int64_t* locations, int64_t count, in
                  Bits fill, Bits* out, int64_t step) {
   with_row_copy(columns * sizeof(Bits), [=](auto copy) MI_INLINE {
     for (int64_t i = 0; i < count; ++i) {
-      if (i + kRowsAhead < count) prefetch_row(source, locations[i + kRowsAhead], columns);
+      if (i + tuning::kRowsAhead < count)
+        prefetch_row(source, locations[i + tuning::kRowsAhead], columns);
       if (locations[i] == kNowhere) [[unlikely]] {
         fill_line(reinterpret_cast<char*>(out + i * step), sizeof(Bits), fill, columns);
       } else {
@@ -89,9 +92,9 @@ bool is_worth_transposing(const Indexing& at) {
   Space space = at.space();
   const Dim& row = space.back();
   return space.size() == 2 && space[0].step[Indexing::kAddressed] == 0 &&
-         !Indexing::moves_index(row) && row.size >= Reader::kPanelRows &&
+         !Indexing::moves_index(row) && row.size >= kPanelRows &&
          std::abs(row.step[Indexing::kAddressed]) > 1 && at.axis_stride(0) == 1 &&
-         at.axis_size(0) >= Reader::kPanelRows && space[0].size >= at.axis_size(0) / 2;
+         at.axis_size(0) >= kPanelRows && space[0].size >= at.axis_size(0) / 2;
 }
 
 bool gather_through_transpose(const GatherJob& job) {
@@ -106,11 +109,10 @@ bool gather_through_transpose(const GatherJob& job) {
   lay_out(matrix, {rows, row.size}, {1, row.step[Indexing::kAddressed]});
   Scratch<char> copy;
   plain.at.addressed.data = copy.reserve(matrix.size() * width);
-  parallel_ranges(ceil_div(rows, Reader::kPanelRows), 2 * matrix.size() * width,
+  parallel_ranges(ceil_div(rows, kPanelRows), 2 * matrix.size() * width,
                   [&](int64_t begin, int64_t end) {
-                    int64_t first = begin * Reader::kPanelRows * row.size;
-                    Reader(matrix).copy(first,
-                                        std::min(end * Reader::kPanelRows, rows) * row.size - first,
+                    int64_t first = begin * kPanelRows * row.size;
+                    Reader(matrix).copy(first, std::min(end * kPanelRows, rows) * row.size - first,
                                         copy + first * width);
                   });
   Dims shape = {entries.size, row.size};

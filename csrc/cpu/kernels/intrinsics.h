@@ -29,6 +29,9 @@ inline constexpr int kVectorBytes = 32;
 inline constexpr int kVectorBytes = 16;
 #endif
 
+inline constexpr int kCacheLineBytes = 64;
+
+// A vector of any number of lanes. Vector<T>, in vector.h, is the one that fills a register.
 template <typename T, int kCount>
 struct PackOf {
   typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
@@ -50,8 +53,8 @@ MI_FUNC void copy_both_ends(void* to, const void* from, int64_t bytes, int size)
               size);
 }
 
-// A memcpy of fewer than `limit` bytes, a constant, that makes no call.
-MI_FUNC void copy_few(void* to, const void* from, int64_t bytes, int limit) {
+// A memcpy that makes no call. `bytes` is below `limit`, which is a constant of at most 64.
+MI_FUNC void copy_short(void* to, const void* from, int64_t bytes, int limit) {
 #pragma GCC unroll 6
   for (int size = 32; size > 0; size /= 2) {
     if (size < limit && bytes >= size) return copy_both_ends(to, from, bytes, size);
@@ -59,7 +62,7 @@ MI_FUNC void copy_few(void* to, const void* from, int64_t bytes, int limit) {
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-// Selects the words that lie in the first `bytes` bytes.
+// A mask of the words that lie in the first `bytes` bytes.
 MI_FUNC __m256i leading_words(int64_t bytes) {
   return __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < int32_t(bytes));
 }
@@ -80,10 +83,11 @@ MI_FUNC V load_bytes(const void* from, int64_t bytes, V padding) {
              (__m256i(padding) & ~mask));
   }
 #endif
-  copy_few(&padding, from, bytes, sizeof(V));
+  copy_short(&padding, from, bytes, sizeof(V));
   return padding;
 }
 
+// Writes the first `bytes` bytes of `value`, fewer than it holds.
 template <typename V>
 MI_FUNC void store_bytes(void* to, int64_t bytes, V value) {
 #if defined(__AVX512F__)
@@ -92,7 +96,7 @@ MI_FUNC void store_bytes(void* to, int64_t bytes, V value) {
   if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(to, mask, __m256i(value));
   if constexpr (sizeof(V) == 16) return _mm_mask_storeu_epi8(to, mask, __m128i(value));
 #endif
-  copy_few(to, &value, bytes, sizeof(V));
+  copy_short(to, &value, bytes, sizeof(V));
 }
 
 // Bit i says whether byte i of the 64 at `flags` is non-zero.
@@ -156,7 +160,7 @@ struct BitPlaces {
 };
 
 // Appends first + i for each set bit i. Up to 16 entries after the last are overwritten too.
-MI_FUNC int32_t* append_places(int32_t* to, int32_t first, uint64_t bits) {
+MI_FUNC int32_t* append_set_bits(int32_t* to, int32_t first, uint64_t bits) {
 #if defined(__AVX512F__)
   Ints places = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + first;
   for (int i = 0; i < 4; ++i, bits >>= 16, places += 16) {
@@ -189,21 +193,22 @@ MI_FUNC Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 #if defined(__x86_64__)
-// Max::combine and Min::combine, where `a` waits for one instruction instead of three.
-template <bool kLarger>
-MI_FUNC Floats extreme(Floats a, Floats b) {
+// Max::combine or Min::combine. In a fold `a` is the running value, and here only one instruction
+// depends on it, against three in the portable form.
+template <bool kIsMax>
+MI_FUNC Floats max_or_min(Floats a, Floats b) {
 #if defined(__AVX512F__)
   __mmask16 is_number = _mm512_cmp_ps_mask(b, b, _CMP_ORD_Q);
-  return kLarger ? _mm512_mask_max_ps(b, is_number, b, a) : _mm512_mask_min_ps(b, is_number, b, a);
+  return kIsMax ? _mm512_mask_max_ps(b, is_number, b, a) : _mm512_mask_min_ps(b, is_number, b, a);
 #elif defined(__AVX2__)
-  return b != b ? b : Floats(kLarger ? _mm256_max_ps(b, a) : _mm256_min_ps(b, a));
+  return b != b ? b : Floats(kIsMax ? _mm256_max_ps(b, a) : _mm256_min_ps(b, a));
 #else
-  return b != b ? b : Floats(kLarger ? _mm_max_ps(b, a) : _mm_min_ps(b, a));
+  return b != b ? b : Floats(kIsMax ? _mm_max_ps(b, a) : _mm_min_ps(b, a));
 #endif
 }
 #endif
 
-// GCC splits the plain conversions in two.
+// GCC would compile these two conversions as half a vector at a time.
 MI_FUNC Words widen_shorts(Shorts shorts) {
 #if defined(__AVX512F__)
   return Words(_mm512_cvtepu16_epi32(__m256i(shorts)));
@@ -224,7 +229,7 @@ MI_FUNC Doubles widen_floats(Pack<float, kFloatLanes / 2> floats) {
 #endif
 }
 
-// A vector of Bits from the first of `bytes`.
+// Zero-extends as many of the leading `bytes` as fill a vector of Bits.
 template <typename Bits, typename Bytes, typename V = Pack<Bits, kVectorBytes / sizeof(Bits)>>
 MI_FUNC V widen_bytes(Bytes bytes) {
 #if defined(__AVX512F__)
@@ -249,9 +254,11 @@ MI_FUNC Floats floats_from_halves(Shorts halves) {
 #elif defined(__x86_64__)
   Words bits = widen_shorts(halves);
   Words magnitude = (bits & 0x7fff) << 13;
+  // The factor makes up the difference between the two formats' exponent biases, 127 - 15.
   Words finite = Words(Floats(magnitude) * 0x1p112f);
-  return Floats((Ints(magnitude) >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000)
-                                                                                        << 16);
+  constexpr int32_t kShiftedHalfInfinity = 0x7c00 << 13;
+  Words absolute = Ints(magnitude) >= kShiftedHalfInfinity ? magnitude | 0x7f800000 : finite;
+  return Floats(absolute | (bits & 0x8000) << 16);
 #else
   return vcvt_f32_f16(float16x4_t(halves));
 #endif
@@ -266,10 +273,11 @@ MI_FUNC Shorts halves_from_floats(Floats floats) {
   Ints magnitude = Ints(floats) & 0x7fffffff;
   // Adding 0.5 rounds a tiny value to a multiple of 2^-24, the spacing of subnormal halves.
   Ints subnormal = Ints(Floats(magnitude) + 0.5f) - 0x3f000000;
+  // This moves the exponent to the half's bias, and rounds to nearest with ties to even.
   Ints normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  Ints bits = magnitude < 0x38800000 ? subnormal : normal;
-  bits = magnitude >= 0x47800000 ? Ints{} + 0x7c00 : bits;
-  bits = magnitude > 0x7f800000 ? Ints{} + 0x7e00 : bits;
+  Ints bits = magnitude < 0x38800000 ? subnormal : normal;  // below 2^-14
+  bits = magnitude >= 0x47800000 ? Ints{} + 0x7c00 : bits;  // from 2^16, infinity
+  bits = magnitude > 0x7f800000 ? Ints{} + 0x7e00 : bits;   // NaN
   return __builtin_convertvector(bits | (Ints(floats) >> 16 & 0x8000), Shorts);
 #else
   return Shorts(vcvt_f16_f32(floats));

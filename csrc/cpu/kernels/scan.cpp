@@ -304,7 +304,7 @@ class Scan {
     // Several steps go together where they need no buffer.
     constexpr int kTogether = 4;
     auto is_direct = [&](Operand operand) {
-      return !*operands_[operand] || is_plain<S>(line(operand, at, columns));
+      return !*operands_[operand] || is_contiguous_as<S>(line(operand, at, columns));
     };
     bool together = !job_.resets && is_direct(kOut) && is_direct(kX) && is_direct(kCoefficients);
     for (; together && t + kTogether <= axis_.size; t += kTogether) {

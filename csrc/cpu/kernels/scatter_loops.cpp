@@ -1,5 +1,6 @@
 #include "cpu/kernels/scatter_loops.h"
 
+#include "cpu/kernels/row_copy.h"
 #include "cpu/kernels/segment_loops.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -12,7 +13,7 @@ MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
   int64_t count = batch.count;
   const int32_t *picks = batch.picks, *near = batch.locations.near;
   if (near && !picks) {
-    for_elements(
+    for_each_prefetching(
         count, [=](int64_t i) MI_INLINE { body(i, near[i]); },
         [next = batch.next_indices](int64_t i) MI_INLINE { next.fetch(i); });
   } else if (near) {
@@ -34,8 +35,8 @@ MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body)
   const int32_t* picks = batch.picks;
   const int64_t* locations = batch.locations.wide;
   for (int64_t i = 0; i < batch.count; ++i) {
-    if (kPrefetches && i + kRowsAhead < batch.count) {
-      int64_t ahead = picks ? picks[i + kRowsAhead] : i + kRowsAhead;
+    if (kPrefetches && i + tuning::kRowsAhead < batch.count) {
+      int64_t ahead = picks ? picks[i + tuning::kRowsAhead] : i + tuning::kRowsAhead;
       prefetch_row(target, shift + locations[ahead], batch.columns);
       if (picks) prefetch_row(updates, ahead * batch.entry_step, batch.columns);
     }

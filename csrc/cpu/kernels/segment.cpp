@@ -117,7 +117,7 @@ class LineFolder {
     int64_t* locations = locations_;
     skips_ = bool(job_.mask);
     if (job_.rows) {
-      std::fill_n(locations + count, kRowsAhead, 0);
+      std::fill_n(locations + count, tuning::kRowsAhead, 0);
       if (!resolve_line(line(job_.rows, kRows), count, job_.data.length(), step, job_.bounds,
                         locations)) {
         skips_ = layout_.faulted = true;

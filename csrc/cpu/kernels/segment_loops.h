@@ -33,7 +33,7 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   auto walk = [&](auto weigh) MI_INLINE {
     for (int64_t i = 0; i < rows.count; ++i) {
       if (rows.prefetches) {
-        int64_t ahead = rows.locations[i + kRowsAhead];
+        int64_t ahead = rows.locations[i + tuning::kRowsAhead];
         for (size_t byte = 0; byte < (kVectors - 1) * kLanes<T> * sizeof(S) || byte == 0;
              byte += 64) {
           prefetch(data, ahead, byte);
@@ -81,7 +81,7 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
   // Only floats are worth the code for every width.
   constexpr int kMost = std::is_same_v<T, float> ? 8 : 2;
   RowBatch<T> rows = all;
-  int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? kRowsAhead : 256;
+  int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? tuning::kRowsAhead : 256;
   for (; left > 0; left -= rows.count, rows.locations += rows.count) {
     rows.count = std::min(left, most);
     for (int64_t first = 0; first < rows.columns; first += kMost * kLanes<T>) {

@@ -6,12 +6,13 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
+// The common steps have loops of their own, which the compiler can vectorise.
 template <typename Bits>
 MI_FUNC void copy_strided(const Bits* from, int64_t from_step, Bits* to, int64_t to_step,
                           int64_t count) {
   if (to_step == 1 && from_step == 0) {
     std::fill_n(to, count, Bits(*from));
-  } else if (to_step == 1 && from_step == 1 && count > 8) {
+  } else if (to_step == 1 && from_step == 1 && count > tuning::kMaxLoopCopyElements) {
     std::memcpy(to, from, count * sizeof(Bits));
   } else if (to_step == 1 && from_step == 2) {
     for (int64_t i = 0; i < count; ++i) to[i] = from[2 * i];
@@ -26,32 +27,32 @@ MI_FUNC void copy_strided(const Bits* from, int64_t from_step, Bits* to, int64_t
 // Makes contiguous a panel of rows that start side by side and whose elements lie `step` apart.
 template <typename Bits>
 void copy_panel(const Bits* from, int64_t step, Bits* to, int64_t columns) {
-  constexpr int64_t kColumnsAhead = 32;
-  for (int64_t next = 0; next < columns; next += kSide<Bits>) {
-    int64_t column = std::min(next, columns - kSide<Bits>);
-    for (int64_t c = next + kColumnsAhead;
-         c < std::min(columns, next + kColumnsAhead + kSide<Bits>); ++c) {
-      __builtin_prefetch(from + c * step + Reader::kPanelRows - 1);
+  for (int64_t next = 0; next < columns; next += kSquareSide<Bits>) {
+    // The last square overlaps the one before.
+    int64_t column = std::min(next, columns - kSquareSide<Bits>);
+    int64_t ahead = next + tuning::kPanelColumnsAhead;
+    for (int64_t c = ahead; c < std::min(columns, ahead + kSquareSide<Bits>); ++c) {
+      __builtin_prefetch(from + c * step + kPanelRows - 1);
     }
-    for (int64_t row = 0; row < Reader::kPanelRows; row += kSide<Bits>) {
+    for (int64_t row = 0; row < kPanelRows; row += kSquareSide<Bits>) {
       Square<Bits>(from + column * step + row, step).store(to + row * columns + column, columns);
     }
   }
 }
 
-// Packs rows that lie `pitch` apart and whose elements lie `step` apart.
+// Makes contiguous some rows that lie `pitch` apart and whose elements lie `step` apart. Each
+// special case takes the rows that it can, and the last loop takes the rest.
 template <typename Bits>
 void copy_rows(const Bits* from, int64_t pitch, int64_t step, Bits* to, int64_t rows,
                int64_t columns) {
   auto advance = [&](int64_t count) {
     from += count * pitch, to += count * columns, rows -= count;
   };
-  if (pitch == 1 && std::abs(step) > 1 && columns >= Reader::kPanelRows) {
-    for (; rows >= Reader::kPanelRows; advance(Reader::kPanelRows))
-      copy_panel(from, step, to, columns);
+  if (pitch == 1 && std::abs(step) > 1 && columns >= kPanelRows) {
+    for (; rows >= kPanelRows; advance(kPanelRows)) copy_panel(from, step, to, columns);
   }
   if (pitch == 0 && rows > 1) {
-    // Equal rows: what has been written doubles each time.
+    // All rows are equal, so each copy doubles what has been written.
     copy_strided(from, step, to, 1, columns);
     for (int64_t done = columns; done < rows * columns; done *= 2) {
       std::memcpy(to + done, to, std::min(done, rows * columns - done) * sizeof(Bits));
@@ -59,17 +60,20 @@ void copy_rows(const Bits* from, int64_t pitch, int64_t step, Bits* to, int64_t 
     return;
   }
   if (step == 0) {
-    // Whole vectors overshoot into the next rows, so the last few are left.
+    // Each row repeats one element. Whole vectors overshoot into the next rows, so the last few
+    // rows
+    // are left out.
     constexpr int kCount = 16 / sizeof(Bits);
-    int64_t spare = ceil_div(kCount, columns);
-    for (; rows > spare && columns <= 4 * kCount; advance(1)) {
-      auto same = *from - Pack<Bits, kCount>{};
-      for (int64_t c = 0; c < columns; c += kCount) std::memcpy(to + c, &same, sizeof same);
+    constexpr int64_t kMaxColumns = tuning::kMaxBroadcastRowBytes / sizeof(Bits);
+    int64_t left_out = ceil_div(kCount, columns);
+    for (; rows > left_out && columns <= kMaxColumns; advance(1)) {
+      auto repeated = *from - Pack<Bits, kCount>{};
+      for (int64_t c = 0; c < columns; c += kCount) std::memcpy(to + c, &repeated, sizeof repeated);
     }
   }
-  // Narrow rows go a column at a time, few enough of them to stay in cache.
-  while (columns < 16 && rows > columns) {
-    int64_t count = std::min<int64_t>(rows, 256);
+  // Narrow rows go a column at a time.
+  while (columns < tuning::kMinRowCopyColumns && rows > columns) {
+    int64_t count = std::min(rows, tuning::kRowsPerColumnCopy);
     for (int64_t c = 0; c < columns; ++c)
       copy_strided(from + c * step, pitch, to + c, columns, count);
     advance(count);
@@ -77,12 +81,13 @@ void copy_rows(const Bits* from, int64_t pitch, int64_t step, Bits* to, int64_t 
   for (; rows > 0; advance(1)) copy_strided(from, step, to, 1, columns);
 }
 
+// Whether S converts to T in one step.
 template <typename T, typename S>
 inline constexpr bool kWidens =
     (std::is_same_v<T, float> && kIsHalf<S>) ||
     (std::is_integral_v<T> && std::is_integral_v<S> && sizeof(S) < sizeof(T));
 
-// For the accumulators of products, the type that a narrower element passes through.
+// The accumulators of products take two steps: an element becomes a Narrow<T> first.
 template <typename T>
 inline constexpr bool kIsWide = std::is_same_v<T, double> || std::is_same_v<T, WideComplex>;
 template <typename T>
@@ -156,6 +161,7 @@ void convert_to(Line to, int64_t count, const T* from) {
           for_vectors<T>(size, [=](int64_t i, int64_t n)
                                    MI_INLINE { store<T>(items + i, load<T>(values + i, n), n); });
         } else if constexpr (std::is_signed_v<T>) {
+          // Signed accumulators hold minima and maxima, whose neutral values must saturate.
           T lowest = std::numeric_limits<S>::min();
           T highest = type == Type::bool_ ? 1 : std::numeric_limits<S>::max();
           for (int64_t i = 0; i < size; ++i) items[i] = S(std::clamp(values[i], lowest, highest));
@@ -203,7 +209,8 @@ void convert_to_flags(Line line, int64_t count, uint8_t* flags) {
 int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places) {
   int32_t* end = places;
   for (int64_t i = 0; i < count; i += 64) {
-    if (uint64_t bits = flag_bits(flags + i, count - i)) end = append_places(end, int32_t(i), bits);
+    if (uint64_t bits = flag_bits(flags + i, count - i))
+      end = append_set_bits(end, int32_t(i), bits);
   }
   return end - places;
 }
@@ -233,11 +240,11 @@ Line Reader::assemble(int64_t first, int64_t count, char* buffer, int64_t locati
   with_width(tensor_.width(), [&]<typename Bits>(Bits) {
     const Bits* from = reinterpret_cast<const Bits*>(tensor_.data) + location;
     Bits* to = reinterpret_cast<Bits*>(buffer);
-    const Dim& across = outer_.back();
+    const Dim& between_rows = outer_.back();
     for (int64_t done = 0; done < count; column = 0) {
       int64_t size = std::min(count - done, inner_.size - column);
       int64_t rows = size < inner_.size ? 1 : std::min(row.left_in_last(), (count - done) / size);
-      copy_rows(from + row[0] + column * step, across.step[0], step, to + done, rows, size);
+      copy_rows(from + row[0] + column * step, between_rows.step[0], step, to + done, rows, size);
       done += rows * size;
       row.skip_in_last(rows);
     }

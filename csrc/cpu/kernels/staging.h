@@ -11,23 +11,27 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-inline constexpr int64_t kBlock = 1024;
+using tuning::kBlock;
+using tuning::kPanelRows;
 
-// A block, with room for a last vector that overshoots.
+// Spare elements at the end of working memory, so that a last vector may overshoot.
+inline constexpr int64_t kPadding = 64;
+
+// An uninitialised block on the stack, with padding.
 template <typename T, int64_t kSize = kBlock>
 struct Buffer {
-  alignas(64) T items[kSize + 64];
+  alignas(kCacheLineBytes) T items[kSize + kPadding];
   Buffer() {}
   operator T*() { return items; }
 };
 
-// Uninitialised heap memory, with the same room.
+// Uninitialised heap memory, with padding. Growing it loses its contents.
 template <typename T>
 class Scratch {
  public:
   T* reserve(int64_t count) {
     if (count > capacity_) {
-      items_.reset(new T[count + 64]);
+      items_.reset(new T[count + kPadding]);
       capacity_ = count;
       prefer_huge_pages(items_.get(), count * sizeof(T));
     }
@@ -40,8 +44,8 @@ class Scratch {
   int64_t capacity_ = -1;
 };
 
-// Elements `step` apart. It is packed to travel in two registers: passed through memory, it made
-// each call wait for the stores of the block before.
+// Elements that lie `step` apart. The bit fields let it travel in two registers. Passed through
+// memory, it would make each call wait for the stores of the block before.
 struct Line {
   char* data;
   Type type : 8;
@@ -53,6 +57,7 @@ struct Line {
   Line from(int64_t index) const { return {data + index * step * width_of(type), type, step}; }
 };
 
+// The line along the last dimension that starts at `location`.
 inline Line line_at(const Tensor& tensor, int64_t location) {
   return {tensor.at(location), tensor.type, tensor.step()};
 }
@@ -60,20 +65,22 @@ inline Line line_at(const Tensor& tensor, int64_t location) {
 void copy_line(Line from, Line to, int64_t count);
 void fill_line(char* to, int width, uint64_t bits, int64_t count);
 
+// Between a line and contiguous values of type T. If the widths are equal, the bits are copied.
 template <typename T>
 void convert_from(Line from, int64_t count, T* to);
 template <typename T>
 void convert_to(Line to, int64_t count, const T* from);
 
+// Whether the line can be used as an array of T, with no staging.
 template <typename T>
-MI_FUNC bool is_plain(Line line) {
+MI_FUNC bool is_contiguous_as(Line line) {
   return line.step == 1 && width_of(line.type) == sizeof(T);
 }
 
-// The line as accumulators or, if T has the elements' own width, as bits.
+// The line as an array of T: its own memory if possible, or else a copy in `buffer`.
 template <typename T>
 MI_FUNC const T* read(Line line, int64_t count, T* buffer) {
-  if (is_plain<T>(line)) return reinterpret_cast<const T*>(line.data);
+  if (is_contiguous_as<T>(line)) return reinterpret_cast<const T*>(line.data);
   convert_from(line, count, buffer);
   return buffer;
 }
@@ -87,7 +94,7 @@ MI_FUNC T read_one(Line line) {
 // Where to put results for `line`. Pass the pointer to `write` afterwards.
 template <typename T>
 MI_FUNC T* destination(Line line, T* buffer) {
-  return is_plain<T>(line) ? reinterpret_cast<T*>(line.data) : buffer;
+  return is_contiguous_as<T>(line) ? reinterpret_cast<T*>(line.data) : buffer;
 }
 
 template <typename T>
@@ -111,7 +118,8 @@ MI_FUNC uint64_t flag_bits(const uint8_t* flags, int64_t count) {
   return nonzero_bits(reinterpret_cast<uint8_t*>(&tail));
 }
 
-// The places of the non-zero flags. `places` needs room for count + 16.
+// Lists the places, which are indices within a block, of the non-zero flags, and returns how many
+// there are. `places` needs room for count + 16.
 int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places);
 
 // Calls body(line, begin, end) on the part of each line that [first, last) covers, where lines
@@ -145,11 +153,11 @@ class Reader {
     if (from.data != to) copy_line(from, {to, tensor_.type, 1}, count);
   }
 
-  bool is_uniform() const { return outer_.empty() && inner_.step[0] == 0; }
+  // Whether all elements are one and the same.
+  bool is_broadcast() const { return outer_.empty() && inner_.step[0] == 0; }
 
   // Whether neighbouring rows are interleaved in memory. Then `line` is much quicker if it is
   // asked for whole panels of kPanelRows rows.
-  static constexpr int64_t kPanelRows = 16;
   bool is_transposed() const {
     return !outer_.empty() && outer_.back().step[0] == 1 && std::abs(inner_.step[0]) > 1 &&
            std::min(outer_.back().size, inner_.size) >= kPanelRows;
@@ -160,8 +168,8 @@ class Reader {
   Line assemble(int64_t first, int64_t count, char* buffer, int64_t location) const;
 
   const Tensor& tensor_;
-  Space outer_;
-  Dim inner_;
+  Space outer_;  // from row to row; empty if the whole operand is one line
+  Dim inner_;    // along a row
 };
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -5,13 +5,13 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-// The positions of the best kBest keys in each of kSide rows, a lane for each row. The rows lie one
-// after another, and a square's worth of keys may be read past the last. Ties go to the lower
-// position, or with `from_end` to the higher.
+// The positions of the best kBest keys in each of kSquareSide rows, a lane for each row. The rows
+// lie one after another, and a square's worth of keys may be read past the last. Ties go to the
+// lower position, or with `from_end` to the higher.
 template <typename Key, int kBest>
 void best_of_rows(const Key* keys, int64_t length, bool from_end, Key* positions) {
   using V = typename Square<Key>::Row;
-  constexpr int kRows = kSide<Key>;
+  constexpr int kRows = kSquareSide<Key>;
   V best[kBest] = {}, places[kBest] = {};
   // A column goes ahead of its equals, so the columns that win ties come last.
   int64_t step = from_end ? 1 : -1;
@@ -62,7 +62,7 @@ class TopK {
   }
 
  private:
-  static constexpr int kRows = kSide<Key>, kMostSideBySide = 8;
+  static constexpr int kRows = kSquareSide<Key>, kMostSideBySide = 8;
   static constexpr int64_t kLongestSideBySide = 256;
 
   // Keeping the best few of many rows in registers costs a step for each key and each rank.

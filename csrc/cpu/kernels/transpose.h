@@ -2,15 +2,16 @@
 #pragma once
 
 #include "cpu/kernels/vector.h"
+#include "cpu/tuning.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 template <typename Bits>
-inline constexpr int kSide = std::min(kLanes<Bits>, 16);
+inline constexpr int kSquareSide = std::min(kLanes<Bits>, tuning::kMaxSquareSide);
 
 template <typename Bits>
 struct Square {
-  static constexpr int kCount = kSide<Bits>;
+  static constexpr int kCount = kSquareSide<Bits>;
   using Row = Pack<Bits, kCount>;
   Row rows[kCount];
 
@@ -18,7 +19,9 @@ struct Square {
   MI_FUNC Square(const Bits* from, int64_t step) {
 #pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) std::memcpy(rows + i, from + i * step, sizeof(Row));
-    // Each round rotates the bits of an element's number by one.
+    // Each round interleaves the upper half of the rows with the lower half, which rotates the bits
+    // of
+// an element's index (row, column) by one. After log2(kCount) rounds the two have swapped.
 #pragma GCC unroll 4
     for (int round = 1; round < kCount; round *= 2) {
       Row mixed[kCount];

@@ -1,4 +1,7 @@
 // Vectors of accumulators, and how each element type is loaded into one and stored from one.
+//
+// Throughout the kernels, T is the type that is computed in, S the type that is stored in memory, V
+// a vector of T, and Bits an unsigned type that only moves data.
 #pragma once
 
 #include <algorithm>
@@ -35,12 +38,12 @@ namespace mi {
 template <>
 MI_FUNC cpu::MI_LEVEL::Floats Max<cpu::MI_LEVEL::Floats>::combine(cpu::MI_LEVEL::Floats a,
                                                                   cpu::MI_LEVEL::Floats b) {
-  return cpu::MI_LEVEL::extreme<true>(a, b);
+  return cpu::MI_LEVEL::max_or_min</*kIsMax=*/true>(a, b);
 }
 template <>
 MI_FUNC cpu::MI_LEVEL::Floats Min<cpu::MI_LEVEL::Floats>::combine(cpu::MI_LEVEL::Floats a,
                                                                   cpu::MI_LEVEL::Floats b) {
-  return cpu::MI_LEVEL::extreme<false>(a, b);
+  return cpu::MI_LEVEL::max_or_min</*kIsMax=*/false>(a, b);
 }
 }  // namespace mi
 #endif
@@ -71,6 +74,7 @@ struct VectorOf<T, true> : std::type_identity<T> {};
 template <typename T>
 using Vector = typename VectorOf<T>::type;
 
+// A vector with `value` in every lane. Subtracting zero, unlike adding it, keeps the sign of -0.
 template <typename T>
 MI_FUNC auto splat(T value) {
   if constexpr (kLanes<T> == 1) {
@@ -99,6 +103,7 @@ MI_FUNC auto lane(Pair<V, V> pair, int index) {
   return Pair<T, T>{lane(pair.first, index), lane(pair.second, index)};
 }
 
+// Lane i of the result is lane kSource[i] of `low` followed by `high`.
 template <int... kSource, typename V>
 MI_FUNC V rearrange(V low, V high) {
 #ifdef __clang__
@@ -182,6 +187,7 @@ MI_FUNC Stored<T, S> narrow(Vector<T> vector) {
     return halves_from_floats(vector);
   } else if constexpr (std::is_same_v<S, BFloat>) {
     Words bits = Words(vector);
+    // Rounds to nearest with ties to even. A NaN gets its quiet bit, so that it stays a NaN.
     Words rounded = vector != vector ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
     return __builtin_convertvector(rounded >> 16, Shorts);
   } else {
@@ -209,6 +215,7 @@ MI_FUNC Vector<T> load(const S* from, int64_t count) {
   return load<T>(from);
 }
 
+// The same, with the other lanes from `padding`.
 template <typename T, typename S>
 MI_FUNC Vector<T> load(const S* from, int64_t count, Vector<T> padding) {
   if constexpr (kLanes<T> > 1) {
@@ -219,7 +226,8 @@ MI_FUNC Vector<T> load(const S* from, int64_t count, Vector<T> padding) {
 
 // Each lane from `x` if its flag is non-zero, or else from `y`. Reads no more than `count` flags.
 template <typename Bits>
-MI_FUNC Vector<Bits> choose(const uint8_t* flags, int64_t count, Vector<Bits> x, Vector<Bits> y) {
+MI_FUNC Vector<Bits> select_lanes(const uint8_t* flags, int64_t count, Vector<Bits> x,
+                                  Vector<Bits> y) {
   Pack<uint8_t, std::max(16, kLanes<Bits>)> bytes = {};
   if (count < kLanes<Bits>) {
     bytes = load_bytes(flags, count, bytes);
@@ -267,10 +275,11 @@ MI_FUNC void for_vectors(int64_t size, F body) {
 
 template <typename T>
 MI_FUNC bool are_finite(const T* values, int64_t count) {
+  // x - x is 0 if x is finite, and otherwise NaN.
   Vector<T> zeros = {};
   for_vectors<T>(count, [&](int64_t i, int64_t n) MI_INLINE {
-    Vector<T> some = load<T>(values + i, n);
-    zeros = zeros + (some - some);
+    Vector<T> vector = load<T>(values + i, n);
+    zeros = zeros + (vector - vector);
   });
   return !any_non_finite(zeros);
 }

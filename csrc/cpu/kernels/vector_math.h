@@ -5,6 +5,7 @@
 
 namespace mi::cpu::MI_LEVEL {
 
+// Horner's rule, with the coefficients in rising order.
 template <typename... Rest>
 MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
   if constexpr (sizeof...(higher) == 0) {
@@ -15,27 +16,31 @@ MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
 }
 
 // For x <= 0 or NaN. Results below the smallest normal float are 0.
+// exp(x) = 2^exponent * exp(rest), where the exponent is x / ln 2 rounded to an integer.
 MI_FUNC Floats exp_nonpositive(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kUnderflowsBelow = -87.0f;
+  // Adding this rounds to an integer, and leaves that integer in the low bits.
   constexpr float kRounder = 0x1.8p23f;
-  Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
-  Floats twos = shifted - kRounder;
+  Floats shifted = multiply_add(x, splat(kLog2E), splat(kRounder));
+  Floats exponent = shifted - kRounder;
   // ln 2 comes in two parts, of which the first multiplies exactly.
-  Floats rest = multiply_add(twos, splat(-0.693359375f), x);
-  rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+  Floats rest = multiply_add(exponent, splat(-0.693359375f), x);
+  rest = multiply_add(exponent, splat(2.12194440e-4f), rest);
   Floats series = polynomial(rest, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120,
                              1.0f / 720, 1.0f / 5040);
   Floats power = Floats((Words(shifted) + 127) << 23);
-  return x < -87.0f ? Floats{} : series * power;
+  return x < kUnderflowsBelow ? Floats{} : series * power;
 }
 
-// For finite x >= 1.
+// For finite x >= 1. With x = 2^exponent * mantissa and the mantissa in [sqrt(1/2), sqrt(2)),
+// log(mantissa) = 2 * atanh(s), whose series converges quickly.
 MI_FUNC Floats log_from_one(Floats x) {
   constexpr uint32_t kSqrtHalf = 0x3f3504f3;
-  Words twos = (Words(x) - kSqrtHalf) >> 23;
-  Floats mantissa = Floats(Words(x) - (twos << 23));
+  Words exponent = (Words(x) - kSqrtHalf) >> 23;
+  Floats mantissa = Floats(Words(x) - (exponent << 23));
   Floats s = (mantissa - 1.0f) / (mantissa + 1.0f);
   Floats series = s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
-  return multiply_add(__builtin_convertvector(Ints(twos), Floats), splat(0.693147181f), series);
+  return multiply_add(__builtin_convertvector(Ints(exponent), Floats), splat(0.693147181f), series);
 }
 
 }  // namespace mi::cpu::MI_LEVEL
@@ -50,6 +55,7 @@ struct Math<cpu::MI_LEVEL::Floats> {
     return cpu::MI_LEVEL::exp_nonpositive(low == high ? V{} : low - high);
   }
   static MI_FUNC V log1p(V x) {
+    // The second term makes up for the rounding of 1 + x.
     V rounded = 1.0f + x;
     return cpu::MI_LEVEL::log_from_one(rounded) + (x - (rounded - 1.0f)) / rounded;
   }
@@ -60,11 +66,12 @@ struct Math<cpu::MI_LEVEL::Vector<double>> {
   using V = cpu::MI_LEVEL::Vector<double>;
   static MI_FUNC V real(V x) { return x; }
   static MI_FUNC V ratio(V low, V high) {
-    for (size_t i = 0; i < sizeof(V) / 8; ++i) low[i] = Math<double>::ratio(low[i], high[i]);
+    for (size_t i = 0; i < sizeof(V) / sizeof(double); ++i)
+      low[i] = Math<double>::ratio(low[i], high[i]);
     return low;
   }
   static MI_FUNC V log1p(V x) {
-    for (size_t i = 0; i < sizeof(V) / 8; ++i) x[i] = Math<double>::log1p(x[i]);
+    for (size_t i = 0; i < sizeof(V) / sizeof(double); ++i) x[i] = Math<double>::log1p(x[i]);
     return x;
   }
 };
