@@ -66,4 +66,50 @@ inline constexpr int64_t kMaxSinglePrefetchBytes = 16;
 // Up to this size, a row is copied by inline moves, which save the call to memcpy.
 inline constexpr int64_t kMaxInlineCopyBytes = 1024;
 
+// ---- Tiles, for Gather and Scatter (addressing.h) ----
+//
+// Scatter regroups its sums tile by tile, so all that shapes a tile is [rounding].
+
+// The most entries in a tile, whose locations wait in a buffer on the stack. At least kBlock.
+inline constexpr int64_t kMaxTileEntries = 4096;
+
+// A tile of rows has fewer entries, so that it moves about this many elements.
+inline constexpr int64_t kTileElements = 32 << 10;
+
+// A longer row is cut into pieces of this many columns, which threads can share.
+inline constexpr int64_t kMaxTileColumns = 16 << 10;
+
+// Tiles that do not run along the last dimension share cache lines with their neighbours. They are
+// smaller, so that those lines stay in cache.
+inline constexpr int64_t kMaxInterleavedTileEntries = 256;
+inline constexpr int64_t kInterleavedTileElements = 4096;
+
+// A dimension pays for setting up a tile if it has this many entries, or this many elements.
+inline constexpr int64_t kMinTileEntries = 48;
+inline constexpr int64_t kMinTileElements = 1024;
+
+// Lines up to this length are joined into tiles of up to this many entries, for the same reason.
+inline constexpr int64_t kMaxJoinedLineLength = 256;
+inline constexpr int64_t kJoinedTileEntries = 2048;
+
+// Runs of consecutive locations are copied whole, which pays only if they are few and long. These
+// two do not affect rounding.
+inline constexpr int64_t kMinEntriesForRuns = 32;
+inline constexpr int kMaxRuns = 8;
+
+// For resolving an index and jumping to its location.
+inline constexpr int64_t kGatherEntryCost = 16;
+inline constexpr int64_t kScatterEntryCost = 8;
+
+// ---- Gather (gather.cpp) ----
+
+// A tile that reaches fewer than this many elements for each entry reads most of them, so the
+// elements after those are prefetched for the next tile.
+inline constexpr int64_t kMaxPrefetchedReachPerEntry = 2;
+
+// Copying a transposed table pays if the result has this many elements, and at least one row for
+// every so many of the table's.
+inline constexpr int64_t kMinElementsToTranspose = 64 << 10;
+inline constexpr int64_t kMaxTableRowsPerIndex = 2;
+
 }  // namespace mi::cpu::tuning

@@ -1,3 +1,4 @@
+// Gather. Tasks take ranges of tiles, and copy each tile as rows, as runs or as single elements.
 #include <atomic>
 
 #include "cpu/kernels/addressing.h"
@@ -8,20 +9,21 @@ namespace mi::cpu::MI_LEVEL {
 namespace {
 
 template <typename Bits>
-void gather_elements(const Bits* source, const TileLocations& line, Upcoming next_source,
+void gather_elements(const Bits* source, const TileLocations& resolved, Upcoming next_source,
                      const Bits* fill, Bits* out, int64_t step) {
-  int64_t count = line.count;
-  auto fetch = [=, next_indices = line.next_indices](int64_t i) MI_INLINE {
+  int64_t count = resolved.count;
+  auto fetch = [=, next_indices = resolved.next_indices](int64_t i) MI_INLINE {
     next_indices.fetch(i);
     next_source.fetch(i);
   };
-  if (const int32_t* near = line.locations.near; near && step == 1) {
-    for_each_prefetching(count, [=](int64_t i) MI_INLINE { out[i] = source[near[i]]; }, fetch);
-  } else if (near) {
+  if (const int32_t* locations32 = resolved.locations.int32; locations32 && step == 1) {
     for_each_prefetching(
-        count, [=](int64_t i) MI_INLINE { out[i * step] = source[near[i]]; }, fetch);
+        count, [=](int64_t i) MI_INLINE { out[i] = source[locations32[i]]; }, fetch);
+  } else if (locations32) {
+    for_each_prefetching(
+        count, [=](int64_t i) MI_INLINE { out[i * step] = source[locations32[i]]; }, fetch);
   } else {
-    const int64_t* locations = line.locations.wide;
+    const int64_t* locations = resolved.locations.int64;
     for (int64_t i = 0; i < count; ++i) {
       // Choosing the address, not the value, leaves no branch to mispredict.
       uintptr_t missing = -uintptr_t(locations[i] == kNowhere);
@@ -48,78 +50,83 @@ void gather_rows(const Bits* source, const int64_t* locations, int64_t count, in
   });
 }
 
+// Returns whether all indices were in bounds.
 template <typename Bits>
 bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int64_t end) {
   const Bits fill = Bits(job.fill);
   int64_t step = tiling.line.step[Indexing::kDense];
-  TileLocations line(job.at, tiling);
-  const Runs& runs = line.runs;
-  bool complete = true;
+  TileLocations resolved(job.at, tiling);
+  const Runs& runs = resolved.runs;
+  bool all_in_bounds = true;
   Cursor tile(tiling.tiles, begin);
   for (int64_t t = begin; t < end; ++t, tile.next()) {
     int64_t columns = tiling.columns(tile);
-    line.move_to(tile);
-    complete &= line.complete && line.base != kNowhere;
+    resolved.move_to(tile);
+    all_in_bounds &= resolved.all_in_bounds && resolved.base != kNowhere;
     Bits* out = reinterpret_cast<Bits*>(job.at.dense.data) + tile[Indexing::kDense];
-    if (line.base == kNowhere) {
-      for (int64_t i = 0; i < line.count; ++i) std::fill_n(out + i * step, columns, fill);
+    if (resolved.base == kNowhere) {
+      for (int64_t i = 0; i < resolved.count; ++i) std::fill_n(out + i * step, columns, fill);
       continue;
     }
-    const Bits* source = reinterpret_cast<const Bits*>(job.at.addressed.data) + line.base;
+    const Bits* source = reinterpret_cast<const Bits*>(job.at.addressed.data) + resolved.base;
     if (tiling.row.size > 1) {
-      gather_rows<Bits>(source, line.locations.wide, line.count, columns, fill, out, step);
+      gather_rows<Bits>(source, resolved.locations.int64, resolved.count, columns, fill, out, step);
     } else if (runs.count == 0) {
-      // Jumping about in a short stretch hides from the hardware that the next one will follow.
+      // Random reads within one short part of the source after another are a pattern that the
+      // hardware
+      // does not prefetch.
       Upcoming next_source;
-      if (tiling.reach < 2 * line.count) {
+      if (tiling.reach < tuning::kMaxPrefetchedReachPerEntry * resolved.count) {
         next_source = {reinterpret_cast<const char*>(source + tiling.reach), int64_t(sizeof(Bits))};
       }
-      gather_elements<Bits>(source, line, next_source, &fill, out, step);
+      gather_elements<Bits>(source, resolved, next_source, &fill, out, step);
     } else {
       for (int r = 0; r < runs.count; ++r) {
-        int64_t first = runs.starts[r], location = line.locations[first];
+        int64_t first = runs.starts[r], location = resolved.locations[first];
         gather_rows(source, &location, 1, runs.starts[r + 1] - first, fill, out + first, 0);
       }
     }
   }
-  return complete;
+  return all_in_bounds;
 }
 
 // Where the rows of a matrix are strided and most of it is read, making it row-major first reads
 // each cache line once instead of once for every element in it.
 bool is_worth_transposing(const Indexing& at) {
-  if (at.indices.size() != 1 || at.dense.size() < 64 << 10) return false;
+  if (at.indices.size() != 1 || at.dense.size() < tuning::kMinElementsToTranspose) return false;
   Space space = at.space();
   const Dim& row = space.back();
-  return space.size() == 2 && space[0].step[Indexing::kAddressed] == 0 &&
-         !Indexing::moves_index(row) && row.size >= kPanelRows &&
-         std::abs(row.step[Indexing::kAddressed]) > 1 && at.axis_stride(0) == 1 &&
-         at.axis_size(0) >= kPanelRows && space[0].size >= at.axis_size(0) / 2;
+  bool takes_whole_rows =
+      space.size() == 2 && space[0].step[Indexing::kAddressed] == 0 && !Indexing::moves_index(row);
+  bool is_transposed = std::abs(row.step[Indexing::kAddressed]) > 1 && at.axis_stride(0) == 1;
+  bool fills_a_panel = row.size >= kPanelRows && at.axis_size(0) >= kPanelRows;
+  return takes_whole_rows && is_transposed && fills_a_panel &&
+         space[0].size >= at.axis_size(0) / tuning::kMaxTableRowsPerIndex;
 }
 
 bool gather_through_transpose(const GatherJob& job) {
   Space space = job.at.space();
   const Dim &entries = space[0], &row = space[1];
   int64_t rows = job.at.axis_size(0), width = job.at.dense.width();
-  GatherJob plain = job;
+  GatherJob row_major = job;
   auto lay_out = [](Tensor& tensor, Dims shape, Dims strides) {
     tensor.shape = shape, tensor.strides = strides;
   };
   Tensor matrix = job.at.addressed;
   lay_out(matrix, {rows, row.size}, {1, row.step[Indexing::kAddressed]});
   Scratch<char> copy;
-  plain.at.addressed.data = copy.reserve(matrix.size() * width);
+  row_major.at.addressed.data = copy.reserve(matrix.size() * width);
   parallel_ranges(ceil_div(rows, kPanelRows), 2 * matrix.size() * width,
                   [&](int64_t begin, int64_t end) {
                     int64_t first = begin * kPanelRows * row.size;
-                    Reader(matrix).copy(first, std::min(end * kPanelRows, rows) * row.size - first,
-                                        copy + first * width);
+                    int64_t last = std::min(end * kPanelRows, rows) * row.size;
+                    Reader(matrix).copy(first, last - first, copy + first * width);
                   });
   Dims shape = {entries.size, row.size};
-  lay_out(plain.at.dense, shape, {row.size, 1});
-  lay_out(plain.at.indices[0], shape, {entries.step[Indexing::kFirstIndex], 0});
-  lay_out(plain.at.addressed, {entries.size, row.size, rows}, {0, 1, row.size});
-  return run(plain);
+  lay_out(row_major.at.dense, shape, {row.size, 1});
+  lay_out(row_major.at.indices[0], shape, {entries.step[Indexing::kFirstIndex], 0});
+  lay_out(row_major.at.addressed, {entries.size, row.size, rows}, {0, 1, row.size});
+  return run(row_major);
 }
 
 }  // namespace
@@ -128,11 +135,12 @@ bool run(const GatherJob& job) {
   int64_t size = job.at.dense.size();
   if (size == 0) return true;
   if (is_worth_transposing(job.at)) return gather_through_transpose(job);
-  Tiling tiling(job.at, false);
-  int64_t bytes = 2 * size * job.at.dense.width() + 16 * (size / tiling.row.size);
+  Tiling tiling(job.at, /*keeps_order=*/false);
+  int64_t cost =
+      2 * size * job.at.dense.width() + tuning::kGatherEntryCost * (size / tiling.row.size);
   std::atomic<bool> faulted = false;
   with_width(job.at.dense.width(), [&]<typename Bits>(Bits) {
-    parallel_ranges(size_of(tiling.tiles), bytes, [&](int64_t begin, int64_t end) {
+    parallel_ranges(size_of(tiling.tiles), cost, [&](int64_t begin, int64_t end) {
       if (!gather_tiles<Bits>(job, tiling, begin, end)) faulted = true;
     });
   });

@@ -4,6 +4,7 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
+// Calls f(indices) with an array of uint32_t, int32_t or int64_t, converting only where it must.
 template <typename F>
 MI_FUNC auto with_indices(Line line, int64_t count, int64_t* buffer, F f) {
   if (line.step == 1 && line.type == Type::u32) return f(reinterpret_cast<uint32_t*>(line.data));
@@ -11,21 +12,22 @@ MI_FUNC auto with_indices(Line line, int64_t count, int64_t* buffer, F f) {
   return f(read(line, count, buffer));
 }
 
-// The top bit says whether `position` reaches `size`, which is below that bit. Unlike a comparison
-// of 64-bit lanes, this is quick at every vector level.
+// The top bit is set unless `position` lies in [0, size). `size` must not have that bit. Unlike a
+// comparison of 64-bit lanes, this is quick at every vector level.
 template <typename Unsigned>
-MI_FUNC Unsigned excess(Unsigned position, Unsigned size) {
+MI_FUNC Unsigned top_bit_if_outside(Unsigned position, Unsigned size) {
   return position | (size - 1 - position);
 }
 
-// Whether all indices lie in [-end, size), which leaves `resolve` only the negative ones to move.
+// Whether all indices lie in [-end, size). `end` is `size` if negative indices count from the end,
+// and otherwise 0.
 template <typename Index>
 MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64_t end) {
   if constexpr (sizeof(Index) == 8) {
-    uint64_t found = 0;
+    uint64_t outside = 0;
     for (int64_t i = 0; i < count; ++i)
-      found |= excess<uint64_t>(uint64_t(indices[i]) + end, size + end);
-    return int64_t(found) >= 0;
+      outside |= top_bit_if_outside<uint64_t>(uint64_t(indices[i]) + end, size + end);
+    return int64_t(outside) >= 0;
   }
   Index lowest = 0, highest = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -38,25 +40,25 @@ MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64
 
 }  // namespace
 
-bool resolve_near(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
-                  int32_t* locations, const int32_t* starts) {
-  Buffer<int64_t, kLongestIndexLine> staged;
+bool resolve_line_int32(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
+                        int32_t* locations, const int32_t* starts) {
+  Buffer<int64_t, tuning::kMaxTileEntries> staged;
   return with_indices(line, count, staged, [=]<typename Index>(const Index* indices) MI_INLINE {
     using Unsigned = std::make_unsigned_t<Index>;
-    Unsigned end = counts_from_end(bounds, line.type) ? Unsigned(size) : 0, found = 0;
+    Unsigned end = counts_from_end(bounds, line.type) ? Unsigned(size) : 0, outside = 0;
     auto fill = [&](auto start_of) MI_INLINE {
       for (int64_t i = 0; i < count; ++i) {
         Unsigned position = Unsigned(indices[i]) + (indices[i] < 0 ? end : 0);
-        found |= excess(position, Unsigned(size));
+        outside |= top_bit_if_outside(position, Unsigned(size));
         locations[i] = int32_t(uint32_t(position) * uint32_t(stride) + uint32_t(start_of(i)));
       }
     };
     starts ? fill([=](int64_t i) { return starts[i]; }) : fill([](int64_t) { return 0; });
-    return std::make_signed_t<Index>(found) >= 0;
+    return std::make_signed_t<Index>(outside) >= 0;
   });
 }
 
-bool are_positions(const uint32_t* indices, int64_t count, int64_t size) {
+bool are_all_below(const uint32_t* indices, int64_t count, int64_t size) {
   Words highest = {};
   for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
     highest = Max<Words>::combine(highest, load<uint32_t>(indices + i, n));
@@ -67,28 +69,34 @@ bool are_positions(const uint32_t* indices, int64_t count, int64_t size) {
 bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds bounds,
                   int64_t* locations, const int64_t* starts) {
   int64_t end = counts_from_end(bounds, line.type) ? size : 0;
-  Buffer<int64_t, kLongestIndexLine> staged;
+  Buffer<int64_t, tuning::kMaxTileEntries> staged;
   return with_indices(line, count, staged, [=](const auto* indices) MI_INLINE {
     // Unsigned arithmetic, because the product of a bad index may overflow before it is discarded.
-    auto fill = [=](auto position_of, bool may_miss, uint64_t step) MI_INLINE {
+    auto fill = [=](auto position_of, bool may_be_outside, uint64_t step) MI_INLINE {
       auto location_of = [=](int64_t i, uint64_t start) MI_INLINE {
         int64_t position = position_of(indices[i]);
         int64_t location = int64_t(uint64_t(position) * step + start);
-        return may_miss && !is_inside(position, size) ? kNowhere : location;
+        return may_be_outside && !is_inside(position, size) ? kNowhere : location;
       };
       if (starts) {
         for (int64_t i = 0; i < count; ++i) locations[i] = location_of(i, starts[i]);
       } else {
         for (int64_t i = 0; i < count; ++i) locations[i] = location_of(i, 0);
       }
-      return !may_miss;
+      return !may_be_outside;
     };
-    auto plain = [=](int64_t index) { return from_start(index, end); };
-    if (all_inside(indices, count, size, end))
-      return stride == 1 ? fill(plain, false, 1) : fill(plain, false, stride);
-    if (!moves_indices(bounds.mode) || size == 0) return fill(plain, true, stride);
-    return fill([=](int64_t index) { return resolve(index, line.type, size, bounds); }, false,
-                stride);
+    auto as_given = [=](int64_t index) { return from_start(index, end); };
+    auto clipped_or_wrapped = [=](int64_t index) {
+      return resolve(index, line.type, size, bounds);
+    };
+    if (all_inside(indices, count, size, end)) {
+      // A constant stride saves the multiplication.
+      return stride == 1 ? fill(as_given, /*may_be_outside=*/false, 1)
+                         : fill(as_given, /*may_be_outside=*/false, stride);
+    }
+    if (!moves_indices(bounds.mode) || size == 0)
+      return fill(as_given, /*may_be_outside=*/true, stride);
+    return fill(clipped_or_wrapped, /*may_be_outside=*/false, stride);
   });
 }
 
@@ -101,10 +109,10 @@ int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds) {
     return from_start(index, end) >= 0 || indices.type == Type::u64;
   };
   Reader reader(indices);
-  return find_first(ceil_div(total, kBlock), total * indices.width(), [&](int64_t number) {
-    Buffer<int64_t> rows, wide;
-    int64_t first = number * kBlock, count = std::min(kBlock, total - first);
-    return with_indices(reader.line(first, count, rows), count, wide,
+  return find_first(ceil_div(total, kBlock), total * indices.width(), [&](int64_t block_number) {
+    Buffer<int64_t> assembled, converted;
+    int64_t first = block_number * kBlock, count = std::min(kBlock, total - first);
+    return with_indices(reader.line(first, count, assembled), count, converted,
                         [&](const auto* block) -> int64_t {
                           if (all_inside(block, count, size, end)) return -1;
                           int64_t bad = std::find_if_not(block, block + count, is_fine) - block;

@@ -82,7 +82,7 @@ class Scatter {
     // No piece of a row may straddle two ranges.
     auto bound = [&](int64_t i) {
       int64_t location = i == count ? size_ : size_ / count * i;
-      return location - location % tiling_.row.size % Tiling::kLongestPiece;
+      return location - location % tiling_.row.size % tuning::kMaxTileColumns;
     };
     parallel_for(count, bytes_, [&](int64_t i) {
       if (bound(i) < bound(i + 1)) (this->*task)({bound(i), bound(i + 1)});
@@ -94,15 +94,15 @@ class Scatter {
   template <typename F>
   void for_batches(Range tiles, Range owned, F apply) {
     TileLocations line(job_.at, tiling_);
-    Buffer<uint8_t, Tiling::kLongestLine> flags;
-    Buffer<int32_t, Tiling::kLongestLine> picks;
+    TileBuffer<uint8_t> flags;
+    TileBuffer<int32_t> picks;
     Cursor tile(tiling_.tiles, tiles.begin);
     for (int64_t t = tiles.begin; t < tiles.end; ++t, tile.next()) {
       int64_t first = tile[Indexing::kAddressed], columns = tiling_.columns(tile);
       int64_t reached = first + tiling_.reach + columns;
       if (reached <= owned.begin || first >= owned.end) continue;
       line.move_to(tile);
-      if (!line.complete || line.base == kNowhere) faulted_ = true;
+      if (!line.all_in_bounds || line.base == kNowhere) faulted_ = true;
       if (line.base == kNowhere) continue;
 
       const Locations locations = line.locations;
@@ -121,7 +121,7 @@ class Scatter {
             locations.visit([&](const auto* all) { return common_location(all, line.count); });
         if (is_owned(hot)) batch.hot = hot;
       }
-      if (!line.complete || first < owned.begin || reached > owned.end) {
+      if (!line.all_in_bounds || first < owned.begin || reached > owned.end) {
         locations.visit([&, n = line.count](const auto* all) MI_INLINE {
           for (int64_t i = 0; i < n; ++i) flags.items[i] = is_owned(all[i]);
         });
@@ -187,7 +187,7 @@ class Scatter {
   void widening_touched_rows(Range owned) {
     std::unordered_map<int64_t, Range> touched;  // from the output's locations to those of `sums`
     std::vector<T> sums;
-    Buffer<int64_t, Tiling::kLongestLine> moved;
+    TileBuffer<int64_t> moved;
     copy_base(job_, owned);
     for_batches(all_tiles(), owned, [&](int64_t base, int64_t, UpdateBatch batch) {
       int64_t hot = batch.hot;

@@ -11,7 +11,7 @@ namespace {
 template <typename F>
 MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
   int64_t count = batch.count;
-  const int32_t *picks = batch.picks, *near = batch.locations.near;
+  const int32_t *picks = batch.picks, *near = batch.locations.int32;
   if (near && !picks) {
     for_each_prefetching(
         count, [=](int64_t i) MI_INLINE { body(i, near[i]); },
@@ -19,7 +19,7 @@ MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
   } else if (near) {
     for (int64_t i = 0; i < count; ++i) body(picks[i], near[picks[i]]);
   } else {
-    const int64_t* wide = batch.locations.wide;
+    const int64_t* wide = batch.locations.int64;
     for (int64_t i = 0; i < count; ++i) {
       int64_t entry = picks ? picks[i] : i;
       body(entry, wide[entry]);
@@ -33,7 +33,7 @@ template <typename T, typename S, bool kPrefetches = true, typename F>
 MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body) {
   const S* updates = reinterpret_cast<const S*>(batch.updates);
   const int32_t* picks = batch.picks;
-  const int64_t* locations = batch.locations.wide;
+  const int64_t* locations = batch.locations.int64;
   for (int64_t i = 0; i < batch.count; ++i) {
     if (kPrefetches && i + tuning::kRowsAhead < batch.count) {
       int64_t ahead = picks ? picks[i + tuning::kRowsAhead] : i + tuning::kRowsAhead;
@@ -103,16 +103,16 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
 // Adds the updates of the hot row as one segment, in registers, and leaves the others in `batch`.
 template <typename S>
 void add_hot_rows(float* hot_row, UpdateBatch& batch, int32_t* others) {
-  Buffer<int64_t, Tiling::kLongestLine> sources;
+  TileBuffer<int64_t> sources;
   int64_t hot = 0, rest = 0;
   for (int64_t i = 0; i < batch.count; ++i) {
     int32_t entry = batch.picks ? batch.picks[i] : int32_t(i);
-    bool is_hot = batch.locations.wide[entry] == batch.hot;
+    bool is_hot = batch.locations.int64[entry] == batch.hot;
     sources.items[hot] = entry * batch.entry_step;
     others[rest] = entry;
     hot += is_hot, rest += !is_hot;
   }
-  Buffer<float, Tiling::kLongestPiece> sums;
+  Buffer<float, tuning::kMaxTileColumns> sums;
   fold_rows<Sum, float, S>({batch.updates, sources, nullptr, hot, batch.columns, false, true},
                            sums);
   if (hot == 0 || !are_finite<float>(sums, batch.columns)) return;
@@ -128,7 +128,7 @@ void combine(char* bytes, int64_t shift, const UpdateBatch& given) {
   UpdateBatch batch = given;
   int64_t columns = batch.columns;
   bool uniform = batch.column_step == 0;
-  Buffer<int32_t, Tiling::kLongestLine> others;
+  TileBuffer<int32_t> others;
   if constexpr (kIsOperator<Op, Sum> && std::is_same_v<T, float>) {
     if (batch.hot != kNowhere && !uniform)
       add_hot_rows<S>(target + (shift + batch.hot), batch, others);
