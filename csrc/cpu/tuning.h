@@ -112,4 +112,45 @@ inline constexpr int64_t kMaxPrefetchedReachPerEntry = 2;
 inline constexpr int64_t kMinElementsToTranspose = 64 << 10;
 inline constexpr int64_t kMaxTableRowsPerIndex = 2;
 
+// ---- Scatter (scatter.cpp, scatter_loops.cpp) ----
+
+// Private copies, all [rounding]. Each copy must be filled and then combined, so it needs several
+// updates for each element of the output.
+inline constexpr int64_t kMinUpdatesPerCopiedElement = 3;
+inline constexpr int64_t kMaxPrivateCopies = 8;
+
+// A copy should stay in cache. Narrow rows allow a larger one, because the alternative makes every
+// thread read every index, and for them that is much of the work.
+inline constexpr int64_t kMaxCopyElements = 256 << 10;
+inline constexpr int64_t kMaxCopyElementsForNarrowRows = 1 << 20;
+inline constexpr int64_t kMaxNarrowRowColumns = 4;
+
+// If the output is more than this many times what one tile can reach, most tiles land in a single
+// task's range. The other tasks skip them unread, so copies would gain nothing.
+inline constexpr int64_t kMinOutputPerLocalTile = 16;
+
+// In place, the base is copied this many elements ahead of the updates, which then find it in
+// cache.
+inline constexpr int64_t kBaseCopyAhead = 32 << 10;
+
+// Widening only the touched rows takes as long as widening this many elements of the output for
+// each entry, which is looked up in a hash table, and for each updated element.
+inline constexpr int64_t kTouchedEntryWeight = 64;
+inline constexpr int64_t kTouchedElementWeight = 4;
+
+// A widened range should stay in cache, but each further range is a further pass over the indices.
+// Wide rows can afford as many passes as they have columns, if that is more than this limit.
+inline constexpr int64_t kWidenedRangeElements = 256 << 10;
+inline constexpr int64_t kMaxWidenedRanges = 16;
+
+// A location is hot if it gets this many votes among evenly spaced samples of a tile. Small tiles
+// would not repay the sampling. All [rounding].
+inline constexpr int64_t kMinEntriesForHotLocation = 128;
+inline constexpr int kHotSamples = 16;
+inline constexpr int kMinHotVotes = 5;
+
+// Updates to a hot element are spread over this many partial results, a power of two, so that each
+// need not wait for the one before. [rounding]
+inline constexpr int kHotPartials = 16;
+
 }  // namespace mi::cpu::tuning

@@ -1,5 +1,17 @@
-// Each task owns a range of the output and applies, in order, the updates that land in it. That
-// needs no atomics, and the result does not depend on how the output was divided.
+// Scatter, with no atomics. `choose_strategy` picks one of four ways to share the work:
+//
+// - private_copies, for many updates to a small output. Each task folds a share of the updates into
+//   its own copy of the output, and the copies are then combined. Assignments and products of
+//   floats never go this way, because they must keep their order.
+//
+// In the other three, each task owns a range of the output. It reads all the indices and applies
+// the updates that land in its range, so the result does not depend on how the output was divided.
+//
+// - in_place, where the output's own type can accumulate.
+// - widen_all, where it cannot: half precision needs float32, and products of floats need double.
+//   A task converts its range, applies the updates, and converts the range back.
+// - widen_touched_rows, for few updates to a large output of that kind. A task converts only the
+//   rows that get an update.
 #include <atomic>
 #include <bit>
 #include <unordered_map>
@@ -10,25 +22,42 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-constexpr int64_t kCachedElements = 256 << 10;
+enum class Strategy { private_copies, in_place, widen_all, widen_touched_rows };
 
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
 };
 
-// A location that a few samples of the line agree on, or kNowhere.
+bool multiplies_floats(const ScatterJob& job) {
+  return job.fold == Fold::prod && is_inexact(job.out.type);
+}
+
+// Whether the accumulators are wider than the output's elements.
+bool needs_widening(const ScatterJob& job) {
+  if (multiplies_floats(job)) return job.out.type != Type::f64;
+  return job.fold != Fold::assign && is_inexact(job.out.type) && job.out.width() == 2;
+}
+
+void copy_base(const ScatterJob& job, Range range) {
+  if (job.base && range.size() > 0)
+    Reader(job.base).copy(range.begin, range.size(), job.out.at(range.begin));
+}
+
+// A location that many of a tile's entries seem to share, judging by samples, or kNowhere.
 template <typename Location>
-int64_t common_location(const Location* locations, int64_t count) {
-  if (count < 128) return kNowhere;
+int64_t hot_location(const Location* locations, int64_t count) {
+  if (count < tuning::kMinEntriesForHotLocation) return kNowhere;
+  int64_t spacing = count / (tuning::kHotSamples + 1);
   for (int64_t candidate : {locations[0], locations[count / 2], locations[count - 1]}) {
     int votes = 0;
-    for (int i = 1; i <= 16; ++i) votes += locations[i * (count / 17)] == candidate;
-    if (votes >= 5) return candidate;
+    for (int i = 1; i <= tuning::kHotSamples; ++i) votes += locations[i * spacing] == candidate;
+    if (votes >= tuning::kMinHotVotes) return candidate;
   }
   return kNowhere;
 }
 
+// For contiguous float32, float64 or complex64.
 bool holds_finite_floats(Line line, int64_t count) {
   if (line.type == Type::f64) return are_finite(reinterpret_cast<const double*>(line.data), count);
   return are_finite(reinterpret_cast<const float*>(line.data),
@@ -39,219 +68,256 @@ class Scatter {
  public:
   explicit Scatter(const ScatterJob& job)
       : job_(job),
-        tiling_(job.at, true),
+        tiling_(job.at, /*keeps_order=*/true),
         loop_(scatter_loop(job.fold, job.out.type)),
-        size_(job.out.size()),
-        updates_(job.at.dense.size()),
-        entries_(updates_ / tiling_.row.size),
-        bytes_(((job.base ? 2 * size_ : 0) + 2 * updates_) * job.out.width() + 8 * entries_),
-        multiplies_(job.fold == Fold::prod && is_inexact(job.out.type)),
-        widens_(multiplies_ ? job.out.type != Type::f64
-                            : job.fold != Fold::assign && is_inexact(job.out.type) &&
-                                  job.out.width() == 2) {}
+        out_size_(job.out.size()),
+        update_size_(job.at.dense.size()),
+        entries_(update_size_ / tiling_.row.size),
+        cost_(2 * ((job.base ? out_size_ : 0) + update_size_) * job.out.width() +
+              tuning::kScatterEntryCost * entries_),
+        widens_(needs_widening(job)) {}
 
+  // Returns whether an index was out of bounds.
   bool run() {
-    auto copies = int64_t(std::bit_floor<uint64_t>(
-        std::min({updates_ / (3 * size_), size_of(tiling_.tiles), int64_t(8)})));
-    // Sharing out the output makes every thread read every index, which narrow rows cannot afford.
-    int64_t most = tiling_.row.size <= 4 ? 4 * kCachedElements : kCachedElements;
-    // Tiles that each reach a small part of the output divide among its ranges at no cost.
-    bool is_local = 16 * (tiling_.reach + tiling_.row.size) < size_;
-    bool may_regroup = job_.fold != Fold::assign && !multiplies_;
-    if (may_regroup && size_ <= most && copies > 1 && !is_local && through_private_copies(copies))
-      return faulted_;
-    if (!widens_) {
-      for_ranges(threads_for(bytes_), &Scatter::in_place);
-    } else if (!multiplies_) {
-      widening<float>();
-    } else {
-      job_.out.type == Type::c64 ? widening<WideComplex>() : widening<double>();
-    }
+    bool may_regroup = job_.fold != Fold::assign && !multiplies_floats(job_);
+    // Regrouping can overflow where a sum in order does not.
+    if (!try_strategy(choose_strategy(may_regroup)))
+      try_strategy(choose_strategy(/*may_regroup=*/false));
     return faulted_;
   }
 
-  static void copy_base(const ScatterJob& job, Range range) {
-    if (job.base && range.size() > 0)
-      Reader(job.base).copy(range.begin, range.size(), job.out.at(range.begin));
+ private:
+  // The number of threads has no say here, because private copies round in their own way.
+  Strategy choose_strategy(bool may_regroup) const {
+    bool has_narrow_rows = tiling_.row.size <= tuning::kMaxNarrowRowColumns;
+    bool is_small = out_size_ <= (has_narrow_rows ? tuning::kMaxCopyElementsForNarrowRows
+                                                  : tuning::kMaxCopyElements);
+    bool tiles_are_local =
+        tuning::kMinOutputPerLocalTile * (tiling_.reach + tiling_.row.size) < out_size_;
+    if (may_regroup && is_small && !tiles_are_local && copy_count() > 1)
+      return Strategy::private_copies;
+    if (!widens_) return Strategy::in_place;
+    int64_t touched_work =
+        tuning::kTouchedEntryWeight * entries_ + tuning::kTouchedElementWeight * update_size_;
+    return touched_work < out_size_ ? Strategy::widen_touched_rows : Strategy::widen_all;
   }
 
- private:
-  Line out_at(int64_t location) const { return {job_.out.at(location), job_.out.type, 1}; }
+  // Only private copies can fail.
+  bool try_strategy(Strategy strategy) {
+    int threads = threads_for(cost_);
+    switch (strategy) {
+      case Strategy::private_copies:
+        return try_private_copies(copy_count());
+      case Strategy::in_place:
+        for_ranges(threads, &Scatter::in_place);
+        break;
+      case Strategy::widen_all:
+        with_wide_type([&]<typename T>(T) {
+          for_ranges(round_up(widened_range_count(), threads), &Scatter::widen_all<T>);
+        });
+        break;
+      case Strategy::widen_touched_rows:
+        with_wide_type(
+            [&]<typename T>(T) { for_ranges(threads, &Scatter::widen_touched_rows<T>); });
+        break;
+    }
+    return true;
+  }
 
+  // A power of two.
+  int64_t copy_count() const {
+    int64_t affordable = update_size_ / (tuning::kMinUpdatesPerCopiedElement * out_size_);
+    return int64_t(std::bit_floor<uint64_t>(
+        std::min({affordable, size_of(tiling_.tiles), tuning::kMaxPrivateCopies})));
+  }
+
+  int64_t widened_range_count() const {
+    int64_t affordable = std::max(tuning::kMaxWidenedRanges, tiling_.row.size);
+    return std::min(out_size_ / tuning::kWidenedRangeElements, affordable) + 1;
+  }
+
+  // Calls f(T()) with the type of the widened accumulators.
+  template <typename F>
+  void with_wide_type(F f) const {
+    if (!multiplies_floats(job_)) return f(float());
+    job_.out.type == Type::c64 ? f(WideComplex()) : f(double());
+  }
+
+  Line out_at(int64_t location) const { return {job_.out.at(location), job_.out.type, 1}; }
+  Range all_tiles() const { return {0, size_of(tiling_.tiles)}; }
+
+  // Runs `task` on each of `count` ranges that divide the output.
   void for_ranges(int64_t count, void (Scatter::*task)(Range)) {
-    // No piece of a row may straddle two ranges.
-    auto bound = [&](int64_t i) {
-      int64_t location = i == count ? size_ : size_ / count * i;
+    // No entry may straddle two ranges, so each starts where a row, or a piece of a row, does.
+    auto start = [&](int64_t i) {
+      int64_t location = i == count ? out_size_ : out_size_ / count * i;
       return location - location % tiling_.row.size % tuning::kMaxTileColumns;
     };
-    parallel_for(count, bytes_, [&](int64_t i) {
-      if (bound(i) < bound(i + 1)) (this->*task)({bound(i), bound(i + 1)});
+    parallel_for(count, cost_, [&](int64_t i) {
+      if (start(i) < start(i + 1)) (this->*task)({start(i), start(i + 1)});
     });
   }
 
-  // Calls apply(base, reached, batch) with the updates of `tiles` that land in `owned`. None of
-  // them lands at or beyond `reached`.
+  // Calls apply(shift, limit, batch) with the updates of `tiles` that land in `owned`. The batch's
+  // locations count from `shift` in the output, and all its updates land below `limit`.
   template <typename F>
   void for_batches(Range tiles, Range owned, F apply) {
-    TileLocations line(job_.at, tiling_);
+    TileLocations resolved(job_.at, tiling_);
     TileBuffer<uint8_t> flags;
     TileBuffer<int32_t> picks;
     Cursor tile(tiling_.tiles, tiles.begin);
     for (int64_t t = tiles.begin; t < tiles.end; ++t, tile.next()) {
+      // Whatever its indices, the tile lands in [first, limit).
       int64_t first = tile[Indexing::kAddressed], columns = tiling_.columns(tile);
-      int64_t reached = first + tiling_.reach + columns;
-      if (reached <= owned.begin || first >= owned.end) continue;
-      line.move_to(tile);
-      if (!line.all_in_bounds || line.base == kNowhere) faulted_ = true;
-      if (line.base == kNowhere) continue;
+      int64_t limit = first + tiling_.reach + columns;
+      if (limit <= owned.begin || first >= owned.end) continue;
+      resolved.move_to(tile);
+      if (!resolved.all_in_bounds || resolved.base == kNowhere) faulted_ = true;
+      if (resolved.base == kNowhere) continue;
 
-      const Locations locations = line.locations;
-      auto is_owned = [lowest = uint64_t(owned.begin - line.base), size = uint64_t(owned.size())](
-                          int64_t location) { return uint64_t(location) - lowest < size; };
-      UpdateBatch batch{job_.at.dense.at(tile[Indexing::kDense]),
-                        tiling_.line.step[Indexing::kDense],
-                        tiling_.row.step[Indexing::kDense],
-                        columns,
-                        locations,
-                        nullptr,
-                        line.count};
-      batch.next_indices = line.next_indices;
+      const Locations locations = resolved.locations;
+      auto is_owned = [lowest = uint64_t(owned.begin - resolved.base),
+                       size = uint64_t(owned.size())](int64_t location) {
+        return uint64_t(location) - lowest < size;
+      };
+      UpdateBatch batch{.updates = job_.at.dense.at(tile[Indexing::kDense]),
+                        .entry_step = tiling_.line.step[Indexing::kDense],
+                        .column_step = tiling_.row.step[Indexing::kDense],
+                        .columns = columns,
+                        .locations = locations,
+                        .count = resolved.count,
+                        .next_indices = resolved.next_indices};
       if (job_.fold != Fold::assign) {
         int64_t hot =
-            locations.visit([&](const auto* all) { return common_location(all, line.count); });
+            locations.visit([&](const auto* all) { return hot_location(all, resolved.count); });
         if (is_owned(hot)) batch.hot = hot;
       }
-      if (!line.all_in_bounds || first < owned.begin || reached > owned.end) {
-        locations.visit([&, n = line.count](const auto* all) MI_INLINE {
-          for (int64_t i = 0; i < n; ++i) flags.items[i] = is_owned(all[i]);
+      bool owns_all = resolved.all_in_bounds && first >= owned.begin && limit <= owned.end;
+      if (!owns_all) {
+        locations.visit([&, count = resolved.count](const auto* all) MI_INLINE {
+          for (int64_t i = 0; i < count; ++i) flags.items[i] = is_owned(all[i]);
         });
-        batch.count = find_flags(flags, line.count, picks);
-        if (batch.count < line.count) batch.picks = picks;
+        batch.count = find_flags(flags, resolved.count, picks);
+        if (batch.count < resolved.count) batch.picks = picks;
       }
-      reached = std::min(reached, owned.end);
-      if (job_.fold == Fold::assign && line.runs.count > 0 && batch.count == line.count) {
-        for (const int64_t* run = line.runs.starts; *run < line.count; ++run) {
-          int64_t location = locations[*run];
-          apply(line.base, reached,
-                UpdateBatch{batch.updates + *run * job_.out.width(),
-                            0,
-                            1,
-                            run[1] - *run,
-                            {&location},
-                            nullptr,
-                            1});
+      limit = std::min(limit, owned.end);
+      if (job_.fold == Fold::assign && resolved.runs.count > 0 && batch.count == resolved.count) {
+        for (const int64_t* run = resolved.runs.starts; run[0] < resolved.count; ++run) {
+          int64_t location = locations[run[0]];
+          const char* updates = batch.updates + run[0] * job_.out.width();
+          apply(resolved.base, limit, single_row(updates, run[1] - run[0], &location));
         }
       } else if (batch.count > 0) {
-        apply(line.base, reached, batch);
+        apply(resolved.base, limit, batch);
       }
     }
   }
 
-  Range all_tiles() const { return {0, size_of(tiling_.tiles)}; }
-
   void in_place(Range owned) {
     // The base is copied just ahead of the updates, which then find it in cache.
-    constexpr int64_t kCopyAhead = 32 << 10;
     int64_t copied = owned.begin;
-    for_batches(all_tiles(), owned, [&](int64_t base, int64_t reached, const UpdateBatch& batch) {
-      if (reached > copied) {
-        int64_t end = std::min(reached + kCopyAhead, owned.end);
+    for_batches(all_tiles(), owned, [&](int64_t shift, int64_t limit, const UpdateBatch& batch) {
+      if (limit > copied) {
+        int64_t end = std::min(limit + tuning::kBaseCopyAhead, owned.end);
         copy_base(job_, {std::exchange(copied, end), end});
       }
-      loop_(job_.out.data, base, batch);
+      loop_(job_.out.data, shift, batch);
     });
     copy_base(job_, {copied, owned.end});
   }
 
   template <typename T>
-  void widening() {
-    if (64 * entries_ + 4 * updates_ < size_)
-      return for_ranges(threads_for(bytes_), &Scatter::widening_touched_rows<T>);
-    // Each further range saves scratch memory and costs a pass over the indices.
-    int64_t ranges = std::min(size_ / kCachedElements, std::max<int64_t>(16, tiling_.row.size));
-    for_ranges(round_up(ranges + 1, threads_for(bytes_)), &Scatter::widening_all<T>);
-  }
-
-  template <typename T>
-  void widening_all(Range owned) {
-    Scratch<T> sums;
+  void widen_all(Range owned) {
+    Scratch<T> totals;
     copy_base(job_, owned);
-    convert_from(out_at(owned.begin), owned.size(), sums.reserve(owned.size()));
-    for_batches(all_tiles(), owned, [&](int64_t base, int64_t, const UpdateBatch& batch) {
-      loop_(reinterpret_cast<char*>(&sums[0]), base - owned.begin, batch);
+    convert_from(out_at(owned.begin), owned.size(), totals.reserve(owned.size()));
+    for_batches(all_tiles(), owned, [&](int64_t shift, int64_t, const UpdateBatch& batch) {
+      loop_(reinterpret_cast<char*>(&totals[0]), shift - owned.begin, batch);
     });
-    convert_to<T>(out_at(owned.begin), owned.size(), sums);
+    convert_to<T>(out_at(owned.begin), owned.size(), totals);
   }
 
   template <typename T>
-  void widening_touched_rows(Range owned) {
-    std::unordered_map<int64_t, Range> touched;  // from the output's locations to those of `sums`
-    std::vector<T> sums;
-    TileBuffer<int64_t> moved;
+  void widen_touched_rows(Range owned) {
+    // A row is appended to `totals` when it is first touched, and its updates are sent there.
+    std::vector<T> totals;
+    std::unordered_map<int64_t, Range> touched;  // by the row's location in the output
+    TileBuffer<int64_t> redirected;
     copy_base(job_, owned);
-    for_batches(all_tiles(), owned, [&](int64_t base, int64_t, UpdateBatch batch) {
+    for_batches(all_tiles(), owned, [&](int64_t shift, int64_t, UpdateBatch batch) {
       int64_t hot = batch.hot;
       for (int64_t i = 0; i < batch.count; ++i) {
-        int64_t entry = batch.picks ? batch.picks[i] : i, used = int64_t(sums.size());
-        int64_t location = base + batch.locations[entry];
-        auto [row, is_new] = touched.try_emplace(location, Range{used, used + batch.columns});
+        int64_t entry = batch.picks ? batch.picks[i] : i, used = int64_t(totals.size());
+        int64_t location = shift + batch.locations[entry];
+        auto [found, is_new] = touched.try_emplace(location, Range{used, used + batch.columns});
+        const Range& row = found->second;
         if (is_new) {
-          sums.resize(row->second.end);
-          convert_from(out_at(location), batch.columns, sums.data() + used);
+          totals.resize(row.end);
+          convert_from(out_at(location), batch.columns, totals.data() + used);
         }
-        moved.items[entry] = row->second.begin;
-        if (batch.locations[entry] == hot) batch.hot = row->second.begin;
+        redirected.items[entry] = row.begin;
+        if (batch.locations[entry] == hot) batch.hot = row.begin;
       }
-      batch.locations = {moved};
-      loop_(reinterpret_cast<char*>(sums.data()), 0, batch);
+      batch.locations = {.int64 = redirected};
+      loop_(reinterpret_cast<char*>(totals.data()), 0, batch);
     });
-    for (auto [location, row] : touched) convert_to(out_at(location), row.size(), &sums[row.begin]);
+    for (auto [location, row] : touched)
+      convert_to(out_at(location), row.size(), &totals[row.begin]);
   }
 
-  // For many updates to a small output: each task takes a share of the updates instead. Returns
-  // false, with the base intact, if a sum of floats must be taken again in order.
-  bool through_private_copies(int64_t copies) {
+  // Returns false, with the base intact, if a sum of floats is not finite.
+  bool try_private_copies(int64_t copies) {
     Type type = widens_ ? Type::f32 : job_.out.type;
-    int64_t tiles = size_of(tiling_.tiles), stride = round_up(size_ * width_of(type), 128);
+    int64_t copy_bytes = round_up(out_size_ * width_of(type), kFalseSharingBytes);
     bool may_overflow = job_.fold == Fold::sum && is_inexact(type);
-    // The first copy starts from the base, and is the output itself where that does no harm.
+    // The output serves as copy 0, unless it has the wrong type or holds the only base that a
+    // second attempt could start from.
     bool uses_output = !widens_ && (job_.base || !may_overflow);
     Scratch<char> memory;
-    memory.reserve((copies - uses_output) * stride);
+    memory.reserve((copies - uses_output) * copy_bytes);
     auto copy_at = [&](int64_t i, int64_t location) {
-      return (i == 0 && uses_output ? job_.out.data : memory + (i - uses_output) * stride) +
-             location * width_of(type);
+      char* copy = i == 0 && uses_output ? job_.out.data : memory + (i - uses_output) * copy_bytes;
+      return copy + location * width_of(type);
     };
-    parallel_for(copies, bytes_, [&](int64_t i) {
+
+    // Copy 0 starts from the base and the others from the identity. Each takes a share of the
+    // tiles.
+    int64_t tiles = size_of(tiling_.tiles);
+    parallel_for(copies, cost_, [&](int64_t i) {
       char* copy = copy_at(i, 0);
       if (i > 0) {
-        fill_line(copy, width_of(type), identity_bits(job_.fold, type), size_);
+        fill_line(copy, width_of(type), identity_bits(job_.fold, type), out_size_);
       } else {
-        copy_base(job_, {0, size_});
+        copy_base(job_, {0, out_size_});
         if (widens_) {
-          convert_from(out_at(0), size_, reinterpret_cast<float*>(copy));
+          convert_from(out_at(0), out_size_, reinterpret_cast<float*>(copy));
         } else if (!uses_output) {
-          copy_line(out_at(0), {copy, type, 1}, size_);
+          copy_line(out_at(0), {copy, type, 1}, out_size_);
         }
       }
-      for_batches(
-          {tiles * i / copies, tiles * (i + 1) / copies}, {0, size_},
-          [&](int64_t base, int64_t, const UpdateBatch& batch) { loop_(copy, base, batch); });
+      Range share{tiles * i / copies, tiles * (i + 1) / copies};
+      for_batches(share, {0, out_size_}, [&](int64_t shift, int64_t, const UpdateBatch& batch) {
+        loop_(copy, shift, batch);
+      });
     });
+
+    // The others are folded into copy 0.
     std::atomic<bool> overflowed = false;
-    parallel_ranges(size_, copies * stride, [&](int64_t begin, int64_t end) {
+    parallel_ranges(out_size_, copies * copy_bytes, [&](int64_t begin, int64_t end) {
       for (int64_t i = 1; i < copies; ++i) {
         scatter_loop(job_.fold, type)(copy_at(0, 0), 0,
-                                      {copy_at(i, begin), 0, 1, end - begin, {&begin}, nullptr, 1});
+                                      single_row(copy_at(i, begin), end - begin, &begin));
       }
       if (may_overflow && !holds_finite_floats({copy_at(0, begin), type, 1}, end - begin))
         overflowed = true;
     });
-    if (overflowed || uses_output) return !overflowed;
-    parallel_ranges(size_, 2 * stride, [&](int64_t begin, int64_t end) {
-      char* sums = copy_at(0, begin);
-      widens_ ? convert_to(out_at(begin), end - begin, reinterpret_cast<float*>(sums))
-              : copy_line({sums, type, 1}, out_at(begin), end - begin);
+    if (overflowed) return false;
+    if (uses_output) return true;
+
+    parallel_ranges(out_size_, 2 * copy_bytes, [&](int64_t begin, int64_t end) {
+      char* totals = copy_at(0, begin);
+      widens_ ? convert_to(out_at(begin), end - begin, reinterpret_cast<float*>(totals))
+              : copy_line({totals, type, 1}, out_at(begin), end - begin);
     });
     return true;
   }
@@ -259,8 +325,9 @@ class Scatter {
   const ScatterJob& job_;
   const Tiling tiling_;
   const ScatterLoop loop_;
-  const int64_t size_, updates_, entries_, bytes_;
-  const bool multiplies_, widens_;
+  const int64_t out_size_, update_size_;  // in elements
+  const int64_t entries_, cost_;
+  const bool widens_;
 
   std::atomic<bool> faulted_ = false;
 };
@@ -269,12 +336,14 @@ class Scatter {
 
 bool run(const ScatterJob& job) {
   if (job.out.size() == 0 || job.at.dense.size() == 0) {
-    Scatter::copy_base(job, {0, job.out.size()});
+    copy_base(job, {0, job.out.size()});
     return true;
   }
   if (job.include_self || job.fold == Fold::assign) return Scatter(job).run();
 
-  Buffer<char, 8> identity;
+  // To leave the base out of the fold, a first scatter assigns the identity wherever an update
+  // lands.
+  Buffer<char, sizeof(uint64_t)> identity;
   fill_line(identity, job.out.width(), identity_bits(job.fold, job.out.type), 1);
   ScatterJob clear = job, fold = job;
   clear.fold = Fold::assign;

@@ -9,26 +9,25 @@ namespace {
 
 // Calls body(entry, location) for each update, where each is a single element.
 template <typename F>
-MI_FUNC void for_entries(const UpdateBatch& batch, F body) {
+MI_FUNC void for_elements(const UpdateBatch& batch, F body) {
   int64_t count = batch.count;
-  const int32_t *picks = batch.picks, *near = batch.locations.int32;
-  if (near && !picks) {
+  const int32_t *picks = batch.picks, *locations32 = batch.locations.int32;
+  if (locations32 && !picks) {
     for_each_prefetching(
-        count, [=](int64_t i) MI_INLINE { body(i, near[i]); },
+        count, [=](int64_t i) MI_INLINE { body(i, locations32[i]); },
         [next = batch.next_indices](int64_t i) MI_INLINE { next.fetch(i); });
-  } else if (near) {
-    for (int64_t i = 0; i < count; ++i) body(picks[i], near[picks[i]]);
+  } else if (locations32) {
+    for (int64_t i = 0; i < count; ++i) body(picks[i], locations32[picks[i]]);
   } else {
-    const int64_t* wide = batch.locations.int64;
+    const int64_t* locations64 = batch.locations.int64;
     for (int64_t i = 0; i < count; ++i) {
       int64_t entry = picks ? picks[i] : i;
-      body(entry, wide[entry]);
+      body(entry, locations64[entry]);
     }
   }
 }
 
-// Calls body(to, from) for each update, where each is a row. A row of 16 bytes is not worth a
-// prefetch.
+// Calls body(to, from) for each update, where each is a row.
 template <typename T, typename S, bool kPrefetches = true, typename F>
 MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body) {
   const S* updates = reinterpret_cast<const S*>(batch.updates);
@@ -46,13 +45,13 @@ MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body)
 }
 
 template <typename Bits>
-void assign(char* bytes, int64_t shift, const UpdateBatch& batch) {
-  Bits* target = reinterpret_cast<Bits*>(bytes);
+void assign(char* target_bytes, int64_t shift, const UpdateBatch& batch) {
+  Bits* target = reinterpret_cast<Bits*>(target_bytes);
   int64_t columns = batch.columns;
   if (columns == 1) {
     const Bits* updates = reinterpret_cast<const Bits*>(batch.updates);
-    for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t location)
-                           MI_INLINE { target[shift + location] = updates[e * step]; });
+    for_elements(batch, [=, step = batch.entry_step](int64_t entry, int64_t location)
+                            MI_INLINE { target[shift + location] = updates[entry * step]; });
   } else if (batch.column_step == 0) {
     for_rows<Bits, Bits>(target, shift, batch, [=](Bits* to, const Bits* from) {
       std::fill_n(to, columns, Bits(*from));
@@ -76,85 +75,100 @@ void combine_elements(T* target, int64_t shift, const UpdateBatch& batch) {
     slot = T(Op<A>::combine(A(slot), value));
   };
   if (hot == kNowhere) {
-    return for_entries(batch, [=](int64_t e, int64_t location) MI_INLINE {
-      apply(target[shift + location], convert<A>(updates[e * step]));
+    return for_elements(batch, [=](int64_t entry, int64_t location) MI_INLINE {
+      apply(target[shift + location], convert<A>(updates[entry * step]));
     });
   }
-  // Updates to one slot would each wait for the last, so they are dealt out to spare slots.
-  constexpr int kSpares = 16;
-  T spares[kSpares];
+  // Each update to the hot element would wait for the one before, so they take turns among several
+  // partial results. Indexing `slots` chooses between the two without a branch.
 
-  std::fill_n(spares, kSpares, kIdempotent ? target[shift + hot] : T(Op<A>::neutral()));
-  for_entries(batch, [=, &spares](int64_t e, int64_t location) MI_INLINE {
-    T* slots[] = {target + (shift + location), spares + (e & (kSpares - 1))};
-    apply(*slots[location == hot], convert<A>(updates[e * step]));
+  T partials[tuning::kHotPartials];
+  std::fill_n(partials, tuning::kHotPartials,
+              kIdempotent ? target[shift + hot] : T(Op<A>::neutral()));
+  for_elements(batch, [=, &partials](int64_t entry, int64_t location) MI_INLINE {
+    T* slots[] = {target + (shift + location), partials + (entry & (tuning::kHotPartials - 1))};
+    apply(*slots[location == hot], convert<A>(updates[entry * step]));
   });
-  for (int i = 1; i < kSpares; ++i) apply(spares[0], A(spares[i]));
+  for (int i = 1; i < tuning::kHotPartials; ++i) apply(partials[0], A(partials[i]));
   if constexpr (kAddsFloats<Op, S>) {
-    if (any_non_finite(spares[0])) {
-      return for_entries(batch, [=](int64_t e, int64_t location) {
-        if (location == hot) apply(target[shift + hot], convert<A>(updates[e * step]));
+    // The regrouped sum may have overflowed, so the hot updates are added again, in order.
+    if (any_non_finite(partials[0])) {
+      return for_elements(batch, [=](int64_t entry, int64_t location) {
+        if (location == hot) apply(target[shift + hot], convert<A>(updates[entry * step]));
       });
     }
   }
-  apply(target[shift + hot], A(spares[0]));
+  apply(target[shift + hot], A(partials[0]));
 }
 
-// Adds the updates of the hot row as one segment, in registers, and leaves the others in `batch`.
+// Adds the updates of the hot row as one segment, in registers, and leaves only the others in
+// `batch`. If their sum is not finite, it leaves them all, to be added in order.
 template <typename S>
 void add_hot_rows(float* hot_row, UpdateBatch& batch, int32_t* others) {
-  TileBuffer<int64_t> sources;
-  int64_t hot = 0, rest = 0;
+  TileBuffer<int64_t> hot_updates;
+  int64_t hot_count = 0, other_count = 0;
   for (int64_t i = 0; i < batch.count; ++i) {
     int32_t entry = batch.picks ? batch.picks[i] : int32_t(i);
     bool is_hot = batch.locations.int64[entry] == batch.hot;
-    sources.items[hot] = entry * batch.entry_step;
-    others[rest] = entry;
-    hot += is_hot, rest += !is_hot;
+    hot_updates.items[hot_count] = entry * batch.entry_step;
+    others[other_count] = entry;
+    hot_count += is_hot, other_count += !is_hot;
   }
   Buffer<float, tuning::kMaxTileColumns> sums;
-  fold_rows<Sum, float, S>({batch.updates, sources, nullptr, hot, batch.columns, false, true},
+  fold_rows<Sum, float, S>({.data = batch.updates,
+                            .locations = hot_updates,
+                            .weights = nullptr,
+                            .count = hot_count,
+                            .columns = batch.columns,
+                            .prefetches = false,
+                            .overwrites = true},
                            sums);
-  if (hot == 0 || !are_finite<float>(sums, batch.columns)) return;
+  if (hot_count == 0 || !are_finite<float>(sums, batch.columns)) return;
   for (int64_t c = 0; c < batch.columns; ++c) hot_row[c] += sums.items[c];
-  batch.picks = others, batch.count = rest;
+  batch.picks = others, batch.count = other_count;
 }
 
 template <template <typename> class Op, typename S>
-void combine(char* bytes, int64_t shift, const UpdateBatch& given) {
+void combine(char* target_bytes, int64_t shift, const UpdateBatch& given) {
   using T = std::conditional_t<kIsHalf<S>, float, S>;
-  T* target = reinterpret_cast<T*>(bytes);
+  T* target = reinterpret_cast<T*>(target_bytes);
   if (given.columns == 1) return combine_elements<Op, T, S>(target, shift, given);
   UpdateBatch batch = given;
   int64_t columns = batch.columns;
-  bool uniform = batch.column_step == 0;
+  bool is_broadcast = batch.column_step == 0;
   TileBuffer<int32_t> others;
   if constexpr (kIsOperator<Op, Sum> && std::is_same_v<T, float>) {
-    if (batch.hot != kNowhere && !uniform)
+    if (batch.hot != kNowhere && !is_broadcast)
       add_hot_rows<S>(target + (shift + batch.hot), batch, others);
   }
   if constexpr (std::is_arithmetic_v<S>) {
-    // A partial store cannot forward its data, which stalls the next update of a row nearby.
-    auto in_16_bytes = [=](int64_t size) MI_INLINE {
+    // Rows narrower than a vector go in whole small vectors where they can. A partial store cannot
+    // be
+    // forwarded to a load, which would stall the next update of a row nearby.
+    constexpr int kSmallBytes = 16;
+    constexpr int64_t kSmallLanes = kSmallBytes / sizeof(T);
+    auto in_small_vectors = [=](int64_t size) MI_INLINE {
       return [=](T* to, const S* from) MI_INLINE {
-        for (int64_t i = 0; i < size; i += 16 / sizeof(T)) {
-          Pack<T, 16 / sizeof(T)> old, update;
-          std::memcpy(&old, to + i, 16);
-          std::memcpy(&update, from + i, 16);
+        for (int64_t i = 0; i < size; i += kSmallLanes) {
+          Pack<T, kSmallLanes> old, update;
+          std::memcpy(&old, to + i, kSmallBytes);
+          std::memcpy(&update, from + i, kSmallBytes);
           old = Op<decltype(old)>::combine(old, update);
-          std::memcpy(to + i, &old, 16);
+          std::memcpy(to + i, &old, kSmallBytes);
         }
       };
     };
-    if (!uniform && columns * sizeof(T) == 16) {
-      return for_rows<T, S, false>(target, shift, batch, in_16_bytes(16 / sizeof(T)));
+    if (!is_broadcast && columns * sizeof(T) == kSmallBytes) {
+      // So little work for each row is not worth a prefetch.
+      return for_rows<T, S, /*kPrefetches=*/false>(target, shift, batch,
+                                                   in_small_vectors(kSmallLanes));
     }
-    if (!uniform && columns < kLanes<T> && columns * sizeof(T) % 16 == 0) {
-      return for_rows<T, S>(target, shift, batch, in_16_bytes(columns));
+    if (!is_broadcast && columns < kLanes<T> && columns * sizeof(T) % kSmallBytes == 0) {
+      return for_rows<T, S>(target, shift, batch, in_small_vectors(columns));
     }
   }
   auto combined = [=](const T* to, const S* from, int64_t i, int64_t n) MI_INLINE {
-    Vector<T> update = uniform ? splat(convert<T>(*from)) : load<T>(from + i, n);
+    Vector<T> update = is_broadcast ? splat(convert<T>(*from)) : load<T>(from + i, n);
     return Op<Vector<T>>::combine(load<T>(to + i, n), update);
   };
   if (columns < kLanes<T>) {
@@ -174,14 +188,15 @@ void combine(char* bytes, int64_t shift, const UpdateBatch& given) {
 
 // Products of floats are taken in order, into a wide target.
 template <typename S>
-void multiply(char* bytes, int64_t shift, const UpdateBatch& batch) {
+void multiply(char* target_bytes, int64_t shift, const UpdateBatch& batch) {
   using T = Accumulator<Prod, S>;
-  T* target = reinterpret_cast<T*>(bytes);
+  T* target = reinterpret_cast<T*>(target_bytes);
   if (batch.columns == 1) {
     const S* updates = reinterpret_cast<const S*>(batch.updates);
-    return for_entries(batch, [=, step = batch.entry_step](int64_t e, int64_t location) MI_INLINE {
-      target[shift + location] = target[shift + location] * convert<T>(updates[e * step]);
-    });
+    return for_elements(
+        batch, [=, step = batch.entry_step](int64_t entry, int64_t location) MI_INLINE {
+          target[shift + location] = target[shift + location] * convert<T>(updates[entry * step]);
+        });
   }
   for_rows<T, S>(target, shift, batch,
                  [columns = batch.columns, step = batch.column_step](T* to, const S* from) {
@@ -200,6 +215,7 @@ ScatterLoop scatter_loop(Fold fold, Type type) {
       if constexpr (kMultipliesFloats<Op, S>) {
         return &multiply<S>;
       } else if constexpr (std::is_unsigned_v<Accumulator<Op, S>>) {
+        // Sums and products wrap alike whatever the sign, so one loop serves both.
         return &combine<Op, std::make_unsigned_t<S>>;
       } else {
         return &combine<Op, S>;

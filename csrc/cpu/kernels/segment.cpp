@@ -61,10 +61,10 @@ class LineFolder {
   // Folds entries [begin, end) into `totals`, or with `fresh` in their place. Returns how many took
   // part.
   template <bool kInOrder = false>
-  MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals, bool fresh) {
-    if (fresh && layout_.row.size == 1) {
+  MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals, bool overwrites) {
+    if (overwrites && layout_.row.size == 1) {
       *totals = Op<T>::neutral();
-    } else if (fresh && begin == end) {
+    } else if (overwrites && begin == end) {
       for_vectors<T>(columns, [=](int64_t c, int64_t n)
                                   MI_INLINE { store<T>(totals + c, splat(Op<T>::neutral()), n); });
     }
@@ -76,7 +76,7 @@ class LineFolder {
       if (layout_.row.size > 1) {
         (kInOrder ? row_loops_.in_order : row_loops_.regrouped)(
             {rows_, locations_.items + from, weights_ ? weights_ + from : nullptr, count, columns,
-             bool(job_.rows), std::exchange(fresh, false)},
+             bool(job_.rows), std::exchange(overwrites, false)},
             totals);
       } else if constexpr (kInOrder) {
         *totals = std::accumulate(values_ + from, values_ + from + count, *totals,

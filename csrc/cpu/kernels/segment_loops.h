@@ -15,7 +15,7 @@ struct RowBatch {
   const T* weights;
   int64_t count, columns;
   bool prefetches;
-  bool fresh;  // the totals start here, whatever they hold
+  bool overwrites;  // the totals start here, whatever they hold
 };
 
 // Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
@@ -55,7 +55,7 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
     walk([](V value, int64_t) { return value; });
   }
   int64_t count = kPartial ? columns : kLanes<T>;
-  if (!rows.fresh) {
+  if (!rows.overwrites) {
     for (int v = 0; v < kVectors; ++v)
       parts[v] = Op<V>::combine(load<T>(totals + first + column(v), count), parts[v]);
   }
@@ -98,7 +98,7 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
       }
     }
     if (rows.weights) rows.weights += rows.count;
-    rows.fresh = false;
+    rows.overwrites = false;
   }
 }
 
