@@ -153,4 +153,42 @@ inline constexpr int kMinHotVotes = 5;
 // need not wait for the one before. [rounding]
 inline constexpr int kHotPartials = 16;
 
+// ---- Scan (scan.cpp and its headers) ----
+//
+// Each method groups its sums in its own way, so all that chooses one is [rounding].
+
+// Lines up to this length, or steps up to this width, are staged many to a block.
+inline constexpr int64_t kMaxPackedScanLength = kBlock / 4;
+inline constexpr int64_t kMaxPackedScanColumns = kBlock / 8;
+
+// Lines go side by side, a lane for each, if there are enough to be worth a vector.
+inline constexpr int64_t kMinStridedScanColumns = 4;
+
+// Contiguous lines go side by side too if they are shorter than this and cannot be packed.
+inline constexpr int64_t kMinContiguousScanLength = 8;
+
+// Chunks cost a second pass, so only a few long lines are cut up. More can have a thread each.
+inline constexpr int64_t kMaxChunkedScanLines = 3;
+inline constexpr int64_t kMinChunkedScanLength = 128 << 10;
+
+// A chunk must stay in cache between its two passes. [rounding]
+inline constexpr int64_t kScanChunkBytes = 128 << 10;
+
+// Packed lines below both this length and this many vectors are quicker without vectors, since the
+// CPU overlaps one line with the next. [rounding]
+inline constexpr int kMinVectorScanLength = 16;
+inline constexpr int kMinVectorScanVectors = 4;
+
+// Lines side by side take this many steps with their carries in registers, and a sum is compensated
+// once for them all. [rounding]
+inline constexpr int kStridedScanSteps = 4;
+inline constexpr int kPackedScanSteps = 8;
+
+// A strided scan prefetches a further group of steps ahead for each time that its columns fit in
+// this.
+inline constexpr int64_t kScanPrefetchColumns = 256;
+
+// Per byte of output, for logcumsumexp's exponentials and logarithms.
+inline constexpr int64_t kLogAddExpCost = 16;
+
 }  // namespace mi::cpu::tuning

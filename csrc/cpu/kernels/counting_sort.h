@@ -54,7 +54,7 @@ class CountingSort {
       Words sizes = {};
       for (int64_t part = 0; part < parts_; ++part)
         sizes += load<uint32_t>(counters(part) + bin, n);
-      Words ends = ScanLoops<Sum, uint32_t>::prefixes(sizes) + total, next = ends - sizes;
+      Words ends = ScanLoops<Sum, uint32_t>::scan_lanes(sizes) + total, next = ends - sizes;
       total = ends[kFloatLanes - 1];
       for (int64_t part = 0; part < parts_; ++part) {
         Words size = load<uint32_t>(counters(part) + bin, n);

@@ -1,8 +1,9 @@
-// The innermost loops of Scan, on contiguous elements of type S, with accumulators of type T.
+// The innermost loops of Scan, on staged blocks of type S, with accumulators of type T. scan.cpp
+// says which loop serves which layout. The carry is the fold of all that came before.
 //
-// A sum of non-negative floats never falls, and no sum moves at a zero. That holds because every
-// result is nested as a + (b + (c + x)), where each part is the very last result of the stretch
-// that it stands for, and rounded addition keeps order.
+// A cumulative sum of non-negative floats never falls, and no sum moves at a zero, even though the
+// additions are regrouped. Every result is nested as a + (b + (c + x)), where a, b and c are each
+// the last result of the elements that they stand for, and rounded addition is monotonic.
 #pragma once
 
 #include "cpu/kernels/prefetch.h"
@@ -16,11 +17,12 @@ struct ScanLoops {
   using V = Vector<T>;
   using State = typename Op<V>::State;
   using Carry = typename Running<Op<V>>::Carry;
-  static constexpr int kCount = kLanes<T>;
-  static constexpr bool kAffine = kIsOperator<Op, Affine>;
-  static constexpr size_t kCacheLine = 64;
+  static constexpr int kVectorLanes = kLanes<T>;
+  static constexpr bool kIsAffine = kIsOperator<Op, Affine>;
+
   static constexpr bool kIsSum = kIsOperator<Op, Sum>;
 
+  // Staged operands. An operator without coefficients ignores them.
   struct Block {
     const S *x, *coefficients;
     S* out;
@@ -31,16 +33,21 @@ struct ScanLoops {
     T* paired = nullptr;
 
     MI_FUNC Block part(int64_t first, int64_t count) const {
-      T* from = is(Pairing::none) ? nullptr : paired + first;
-      return {x + first, coefficients + first, out + first, count, reverse, inclusive, pairing,
-              from};
+      return {.x = x + first,
+              .coefficients = coefficients + first,
+              .out = out + first,
+              .size = count,
+              .reverse = reverse,
+              .inclusive = inclusive,
+              .pairing = pairing,
+              .paired = is(Pairing::none) ? nullptr : paired + first};
     }
-    // A constant for the scans that are never paired.
+    // Only products are ever paired, so for other operators this is known at compile time.
     MI_FUNC bool is(Pairing which) const {
       return which == (kMultipliesFloats<Op, T> ? pairing : Pairing::none);
     }
 
-    // These two are for single elements. `lift` and `put` are for vectors.
+    // These two are for single elements. `load_inputs` and `store_results` are for vectors.
     MI_FUNC T term(int64_t i) const { return is(Pairing::scales_terms) ? x[i] * paired[i] : x[i]; }
     MI_FUNC void set(int64_t i, T result) const {
       if (is(Pairing::keeps_results)) return void(paired[i] = result);
@@ -48,62 +55,71 @@ struct ScanLoops {
     }
   };
 
-  static MI_FUNC State nothing() { return splat(identity<Op<T>>()); }
-  static MI_FUNC Carry start(V seed) { return {Op<V>::lift(seed, splat(Number<T>::of(1))), V{}}; }
-  static MI_FUNC Carry start() { return {nothing(), V{}}; }
+  static MI_FUNC State identity_state() { return splat(identity<Op<T>>()); }
+  static MI_FUNC Carry start(V initial) {
+    return {Op<V>::lift(initial, splat(Number<T>::of(1))), V{}};
+  }
+  static MI_FUNC Carry start() { return {identity_state(), V{}}; }
 
-  // An affine carry is only ever applied, so the product of its coefficients is not kept. It would
-  // often sink into subnormals, which are slow.
+  // Only an affine carry's term is ever read, so its coefficient is put back to 1. The true product
+  // would often sink into subnormals, which are slow.
   static MI_FUNC Carry push(Carry carry, State next) {
     carry = Running<Op<V>>::push(carry, next);
-    if constexpr (kAffine) carry.state.first = splat(Number<T>::of(1));
+    if constexpr (kIsAffine) carry.state = start(Op<V>::term(carry.state)).state;
     return carry;
   }
 
-  static MI_FUNC State lift(const Block& block, int64_t i, int64_t count) {
+  static MI_FUNC State load_inputs(const Block& block, int64_t i, int64_t count) {
     V one = splat(Number<T>::of(1));
     V terms = load<T>(block.x + i, count, splat(Op<T>::neutral()));
     if (block.is(Pairing::scales_terms)) terms = terms * load<T>(block.paired + i, count);
-    return Op<V>::lift(terms, kAffine ? load<T>(block.coefficients + i, count, one) : one);
+    return Op<V>::lift(terms, kIsAffine ? load<T>(block.coefficients + i, count, one) : one);
   }
 
-  static MI_FUNC void put(const Block& block, int64_t i, V results, int64_t count) {
+  static MI_FUNC void store_results(const Block& block, int64_t i, V results, int64_t count) {
     if (block.is(Pairing::keeps_results)) return store<T>(block.paired + i, results, count);
     if (block.is(Pairing::scales_results)) results = results * load<T>(block.paired + i, count);
     store<T>(block.out + i, results, count);
   }
 
+  // ---- Contiguous scans: the lanes of a vector are consecutive steps of one line. ----
+
+  static MI_FUNC auto splat_last(auto lanes) { return shuffle<kVectorLanes - 1, 0>(lanes, lanes); }
+
+  // The inclusive scan of one vector, in log2(kWidth) rounds.
   template <int kDistance = 1>
-  static MI_FUNC State prefixes(State state) {
-    if constexpr (kDistance >= kCount) {
+  static MI_FUNC State scan_lanes(State state) {
+    if constexpr (kDistance >= kVectorLanes) {
       return state;
     } else {
-      return prefixes<2 * kDistance>(
-          Op<V>::combine(last_of_lower_half<kDistance>(nothing(), state), state));
+      return scan_lanes<2 * kDistance>(
+          Op<V>::combine(last_of_lower_half<kDistance>(identity_state(), state), state));
     }
   }
 
-  // Whether regrouping may have overflowed or underflowed where a running fold would not. A vector
-  // of float32 factors cannot do that in double.
-  static MI_FUNC bool is_risky(State local, V result) {
-    constexpr bool kIsRegroupedProduct = kMultipliesFloats<Op, T> && kCount > 1;
-    bool is_risky = false;
-    if constexpr (kAddsFloats<Op, T> || (kIsRegroupedProduct && kAffine))
-      is_risky = any_non_finite(result);
+  // Whether regrouping may have overflowed or underflowed where a fold in order would not. `local`
+  // is
+  // the fold without the carry. A vector of float32 factors cannot leave the range of double.
+  static MI_FUNC bool may_be_out_of_range(State local, V result) {
+    constexpr bool kIsRegroupedProduct = kMultipliesFloats<Op, T> && kVectorLanes > 1;
+    bool is_suspect = false;
+    if constexpr (kAddsFloats<Op, T> || (kIsRegroupedProduct && kIsAffine))
+      is_suspect = any_non_finite(result);
     if constexpr (kIsRegroupedProduct && std::is_same_v<S, T>) {
       V product = factors_of(local), magnitude = product < 0 ? -product : product;
-      is_risky |= any(magnitude < std::numeric_limits<T>::min()) || any_non_finite(product);
+      is_suspect |= any(magnitude < std::numeric_limits<T>::min()) || any_non_finite(product);
     }
-    return is_risky;
+    return is_suspect;
   }
   static MI_FUNC V factors_of(V products) { return products; }
-  static MI_FUNC V factors_of(Pair<V, V> maps) { return maps.first; }
+  static MI_FUNC V factors_of(Pair<V, V> maps) { return Op<V>::coefficient(maps); }
 
-  // One element after another, from every lane of `before`.
-  static __attribute__((noinline)) V in_sequence(State inputs, State before, int first, int last) {
-    T results[kCount];
+  // The slow way, for such a vector: folds lanes [first, last) onto `before`, one after another.
+  static __attribute__((noinline)) V scan_lanes_in_order(State inputs, State before, int first,
+                                                         int last) {
+    T results[kVectorLanes];
     auto state = lane(before, 0);
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kVectorLanes; ++i) {
       if (i >= first && i < last) state = Op<T>::combine(state, lane(inputs, i));
       results[i] = Op<T>::lower(state);
     }
@@ -111,43 +127,48 @@ struct ScanLoops {
   }
 
   // Every lane of `carry` holds the fold so far. A reversed block is walked from its end.
-  static MI_FUNC Carry continued(const Block block, Carry carry) {
+  static MI_FUNC Carry scan_block(const Block block, Carry carry) {
     // Compensating a sum at every vector would make each wait for the last, so a block of them
     // is summed on its own and joins the carry at the end.
-    V deferred = {};
-    if constexpr (kIsSum) deferred = deferred - std::exchange(carry.error, V{});
-    auto flip = [&](auto v) MI_INLINE { return block.reverse ? shuffle<kCount - 1, -1>(v, v) : v; };
+    V block_sum = {};
+    if constexpr (kIsSum) block_sum = block_sum - std::exchange(carry.error, V{});
+    auto in_scan_order = [&](auto v) MI_INLINE {
+      return block.reverse ? shuffle<kVectorLanes - 1, -1>(v, v) : v;
+    };
     for_vectors<T>(block.size, [&](int64_t done, int64_t count) MI_INLINE {
       int64_t i = block.reverse ? block.size - done - count : done;
-      State before = carry.state, inputs = flip(lift(block, i, count));
-      State local = prefixes(inputs), total = shuffle<kCount - 1, 0>(local, local);
+      State before = carry.state, inputs = in_scan_order(load_inputs(block, i, count));
+      State local = scan_lanes(inputs), total = splat_last(local);
       V result;
       if constexpr (kIsSum) {
-        before = carry.state + deferred;
-        result = carry.state + (std::exchange(deferred, deferred + total) + local);
+        before = carry.state + block_sum;
+        result = carry.state + (std::exchange(block_sum, block_sum + total) + local);
       } else {
         result = Op<V>::lower(Op<V>::combine(before, local));
         carry = push(carry, total);
       }
-      if (is_risky(local, result)) [[unlikely]] {
-        int first = block.reverse ? kCount - int(count) : 0;
-        result = in_sequence(inputs, before, first, first + int(count));
-        carry = start(shuffle<kCount - 1, 0>(result, result));
-        deferred = V{};
+      if (may_be_out_of_range(local, result)) [[unlikely]] {
+        int first = block.reverse ? kVectorLanes - int(count) : 0;
+        result = scan_lanes_in_order(inputs, before, first, first + int(count));
+        carry = start(splat_last(result));
+        block_sum = V{};
       }
-      if (!block.inclusive) result = shuffle<kCount - 1, 1>(Op<V>::lower(before), result);
-      put(block, i, flip(result), count);
+      // An exclusive result is the inclusive one of the lane before.
+      if (!block.inclusive) result = shuffle<kVectorLanes - 1, 1>(Op<V>::lower(before), result);
+      store_results(block, i, in_scan_order(result), count);
     });
-    if constexpr (kIsSum) carry = push(carry, deferred);
+    if constexpr (kIsSum) carry = push(carry, block_sum);
     return carry;
   }
 
-  static void along(const Block& block, Carry& carry) { carry = continued(block, carry); }
+  // The block is part of one line.
+  static void contiguous(const Block& block, Carry& carry) { carry = scan_block(block, carry); }
 
   // The block holds whole lines of `length` elements.
-  static void along_each(const Block block, int64_t length) {
-    // Short lines are quicker without vectors, since the lines overlap in time.
-    if (length < std::min(16, 4 * kCount) && !kIsOperator<Op, LogAddExp>) {
+  static void contiguous_packed(const Block block, int64_t length) {
+    constexpr int kMinLength =
+        std::min(tuning::kMinVectorScanLength, tuning::kMinVectorScanVectors * kVectorLanes);
+    if (length < kMinLength && !kIsOperator<Op, LogAddExp>) {
       auto scan = [=](int64_t step, bool inclusive) MI_INLINE {
         for (int64_t first = step < 0 ? length - 1 : 0; first < block.size; first += length) {
           auto state = identity<Op<T>>();
@@ -159,18 +180,37 @@ struct ScanLoops {
           }
         }
       };
-      return block.inclusive && !block.reverse ? scan(1, true)
+      // The usual case gets a loop of its own.
+      return block.inclusive && !block.reverse ? scan(1, /*inclusive=*/true)
                                                : scan(block.reverse ? -1 : 1, block.inclusive);
     }
-    for (int64_t i = 0; i < block.size; i += length) continued(block.part(i, length), start());
+    for (int64_t i = 0; i < block.size; i += length) scan_block(block.part(i, length), start());
   }
 
-  // Takes a vector of scans through some steps, and gives emit(t, result) each. A sum is
+  // Adds `carry` to the sums that a block holds in `x`.
+  static void add_carry(const Block block, const Carry carry) {
+    for_vectors<T>(block.size, [&](int64_t i, int64_t count) MI_INLINE {
+      store<T>(block.out + i, carry.state + (load<T>(block.x + i, count) - carry.error), count);
+    });
+  }
+
+  // The fold of the whole block, in every lane. The operator must be commutative.
+  static State reduce(const Block block) {
+    State state = identity_state();
+    for_vectors<T>(block.size, [&](int64_t i, int64_t count) MI_INLINE {
+      state = Op<V>::combine(state, load_inputs(block, i, count));
+    });
+    return splat(fold_lanes<Op, T>(state));
+  }
+
+  // ---- Strided scans: each lane is a line of its own, called a column, with its own carry. ----
+
+  // Takes one vector of columns through kSteps steps, and calls emit(t, result) for each. A sum is
   // compensated once for them all.
   template <int kSteps, typename F>
-  static MI_FUNC Carry advance(Carry carry, const State* inputs, bool inclusive, F emit) {
+  static MI_FUNC Carry take_steps(Carry carry, const State* inputs, bool inclusive, F emit) {
     State before = carry.state;
-    auto show = [&](int t, State after) MI_INLINE {
+    auto emit_step = [&](int t, State after) MI_INLINE {
       emit(t, Op<V>::lower(inclusive ? after : before));
       before = after;
     };
@@ -178,88 +218,75 @@ struct ScanLoops {
       V totals[kSteps] = {inputs[0]};
 #pragma GCC unroll 8
       for (int t = 1; t < kSteps; ++t) totals[t] = totals[t - 1] + inputs[t];
-      if (!is_risky(totals[kSteps - 1], totals[kSteps - 1])) [[likely]] {
+      if (!may_be_out_of_range(totals[kSteps - 1], totals[kSteps - 1])) [[likely]] {
 #pragma GCC unroll 8
-        for (int t = 0; t < kSteps; ++t) show(t, carry.state + (totals[t] - carry.error));
+        for (int t = 0; t < kSteps; ++t) emit_step(t, carry.state + (totals[t] - carry.error));
         return push(carry, totals[kSteps - 1]);
       }
     }
 #pragma GCC unroll 8
     for (int t = 0; t < kSteps; ++t) {
       carry = push(carry, inputs[t]);
-      show(t, carry.state);
+      emit_step(t, carry.state);
     }
     return carry;
   }
 
-  // Some steps of many scans side by side, a lane for each.
+  // Each of the kSteps blocks holds one step of all the columns.
   template <int kSteps>
-  static void across(const Block* steps, Carry* carries) {
+  static void strided(const Block* steps, Carry* carries) {
     Block blocks[kSteps];
     std::copy_n(steps, kSteps, blocks);
-    // The hardware does not foresee a walk that hops between rows.
-    int64_t ahead = kSteps * std::max<int64_t>(1, 256 / blocks[0].size);
+    // The hardware does not prefetch from one step to the next, because they lie far apart.
+    int64_t steps_ahead =
+        kSteps * std::max<int64_t>(1, tuning::kScanPrefetchColumns / blocks[0].size);
     auto fetch = [&](auto Block::* operand, int t, int64_t i) MI_INLINE {
-      uintptr_t step = uintptr_t(blocks[kSteps > 1].*operand) - uintptr_t(blocks[0].*operand);
-      prefetch(blocks[t].*operand, i, int64_t(ahead * step));
+      constexpr int kNext = kSteps > 1 ? 1 : 0;
+      uintptr_t step_bytes = uintptr_t(blocks[kNext].*operand) - uintptr_t(blocks[0].*operand);
+      prefetch(blocks[t].*operand, i, int64_t(steps_ahead * step_bytes));
     };
     for_vectors<T>(blocks[0].size, [&](int64_t i, int64_t count) MI_INLINE {
       State inputs[kSteps];
-      for (int t = 0; t < kSteps; ++t) inputs[t] = lift(blocks[t], i, count);
+      for (int t = 0; t < kSteps; ++t) inputs[t] = load_inputs(blocks[t], i, count);
       auto emit = [&](int t, V result) MI_INLINE {
-        if (kSteps > 1 && i * sizeof(S) % kCacheLine == 0) {
+        if (kSteps > 1 && i * sizeof(S) % kCacheLineBytes == 0) {
           fetch(&Block::x, t, i);
           fetch(&Block::out, t, i);
-          if (kAffine) fetch(&Block::coefficients, t, i);
+          if (kIsAffine) fetch(&Block::coefficients, t, i);
         }
-        put(blocks[t], i, result, count);
+        store_results(blocks[t], i, result, count);
       };
-      Carry& carry = carries[i / kCount];
-      if constexpr (kAffine) {
-        // The rest of an affine carry is constant, and need not pass through memory.
-        V& state = carry.state.second;
-        state = advance<kSteps>(start(state), inputs, blocks[0].inclusive, emit).state.second;
+      Carry& carry = carries[i / kVectorLanes];
+      if constexpr (kIsAffine) {
+        // Only the term of an affine carry changes, so only that is loaded and stored.
+        auto& [coefficient, term] = carry.state;
+        term =
+            Op<V>::term(take_steps<kSteps>(start(term), inputs, blocks[0].inclusive, emit).state);
       } else {
-        carry = advance<kSteps>(carry, inputs, blocks[0].inclusive, emit);
+        carry = take_steps<kSteps>(carry, inputs, blocks[0].inclusive, emit);
       }
     });
   }
 
-  // The same for a block of whole steps, each of `width` elements.
-  static void down(const Block block, int64_t width, Carry* carries) {
-    constexpr int kSteps = 8;
-    int64_t steps = block.size / width, pitch = block.reverse ? -width : width;
-    for_vectors<T>(width, [&](int64_t column, int64_t count) MI_INLINE {
-      Carry carry = carries[column / kCount];
-      int64_t at = block.reverse ? block.size - width + column : column;
+  // The block holds whole steps, each of `columns` elements.
+  static void strided_packed(const Block block, int64_t columns, Carry* carries) {
+    constexpr int kSteps = tuning::kPackedScanSteps;
+    int64_t steps = block.size / columns, pitch = block.reverse ? -columns : columns;
+    for_vectors<T>(columns, [&](int64_t column, int64_t count) MI_INLINE {
+      Carry carry = carries[column / kVectorLanes];
+      int64_t place = block.reverse ? block.size - columns + column : column;
       auto take = [&]<int kNow>(std::integral_constant<int, kNow>) MI_INLINE {
         State inputs[kNow];
-        for (int t = 0; t < kNow; ++t) inputs[t] = lift(block, at + t * pitch, count);
-        carry = advance<kNow>(carry, inputs, block.inclusive, [&](int t, V result) MI_INLINE {
-          put(block, at + t * pitch, result, count);
+        for (int t = 0; t < kNow; ++t) inputs[t] = load_inputs(block, place + t * pitch, count);
+        carry = take_steps<kNow>(carry, inputs, block.inclusive, [&](int t, V result) MI_INLINE {
+          store_results(block, place + t * pitch, result, count);
         });
-        at += kNow * pitch;
+        place += kNow * pitch;
       };
       for (int64_t t = 0; t < steps / kSteps; ++t) take(std::integral_constant<int, kSteps>());
       for (int64_t t = 0; t < steps % kSteps; ++t) take(std::integral_constant<int, 1>());
-      carries[column / kCount] = carry;
+      carries[column / kVectorLanes] = carry;
     });
-  }
-
-  // Puts the sum `carry` before the sums that a block holds in `x`.
-  static void add_carry(const Block block, const Carry carry) {
-    for_vectors<T>(block.size, [&](int64_t i, int64_t count) MI_INLINE {
-      store<T>(block.out + i, carry.state + (load<T>(block.x + i, count) - carry.error), count);
-    });
-  }
-
-  // For commutative operators.
-  static State total(const Block block) {
-    State state = nothing();
-    for_vectors<T>(block.size, [&](int64_t i, int64_t count) MI_INLINE {
-      state = Op<V>::combine(state, lift(block, i, count));
-    });
-    return splat(fold_lanes<Op, T>(state));
   }
 };
 

@@ -1,4 +1,5 @@
-// Few lines need this, so it goes an element at a time, in numbers that cannot overflow.
+// Repairs the lines of a PairedScan that overflowed. Few need it, so it goes an element at a time,
+// in numbers whose exponent is kept apart.
 #include "cpu/kernels/scan_repair.h"
 
 #include "cpu/kernels/staging.h"
@@ -30,7 +31,7 @@ class LineRepair {
     Line out = line_of(job_.outer.out);
     for (int64_t i = 0; i < length(); ++i) {
       T result = read_one<T>(out.from(i));
-      if (result - result != T{}) return true;
+      if (result - result != T{}) return true;  // infinite or NaN
     }
     return false;
   }

@@ -1,0 +1,174 @@
+// The methods of Scan whose vectors run along a line. See scan.cpp.
+#pragma once
+
+#include <atomic>
+
+#include "cpu/kernels/scan_operands.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+template <template <typename> class Op, typename T, typename S>
+class ContiguousScan {
+  using Loops = ScanLoops<Op, T, S>;
+  using Operands = ScanOperands<Op, T, S>;
+  using Block = typename Loops::Block;
+  using Carry = typename Loops::Carry;
+  using Buffers = typename Operands::Buffers;
+  using enum ScanLayout::Operand;
+
+ public:
+  explicit ContiguousScan(Operands operands) : scan_(std::move(operands)) {}
+
+  // Each task takes whole lines.
+  void run() const {
+    parallel_ranges(size_of(scan_.lines), scan_.cost(), [&](int64_t begin, int64_t end) {
+      Buffers buffers;
+      // Reversed lines are taken last first, so that the walk through memory has one direction.
+      Cursor line(scan_.lines, scan_.job.reverse ? end - 1 : begin);
+      for (int64_t i = begin; i < end; ++i, scan_.job.reverse ? line.previous() : line.next()) {
+        scan_steps(line.locations(), 0, scan_.axis.size, initial_carry(line.locations()), buffers);
+      }
+    });
+  }
+
+  // Stages many lines as one block.
+  void run_packed() const {
+    int64_t length = scan_.axis.size, lines_per_block = kBlock / length;
+    parallel_ranges(scan_.lines[0].size, scan_.cost(), [&](int64_t begin, int64_t end) {
+      Buffers buffers;
+      for (; begin < end; begin += lines_per_block) {
+        int64_t count = std::min(lines_per_block, end - begin) * length;
+        Block block = scan_.stage({}, scan_.axis, begin * length, count, buffers);
+        Loops::contiguous_packed(block, length);
+        scan_.write_back({}, scan_.axis, begin * length, block);
+      }
+    });
+  }
+
+  // A task folds its chunk, takes the carry from the task before, passes it on, and finishes the
+  // chunk while it is still in cache. Tasks start in order, so the one waited for is running.
+  void run_chunked() const {
+    int64_t chunks = ceil_div(scan_.axis.size, kChunk);
+    std::atomic<int64_t> turn = 0;  // the task for which `passed` is meant
+    Carry passed;
+    auto scan_chunk = [&](int64_t task) {
+      Steps at = Cursor(scan_.lines, task / chunks).locations();
+      int64_t begin = task % chunks * kChunk, end = std::min(begin + kChunk, scan_.axis.size);
+      auto take_carry = [&] {
+        wait_until([&] { return turn.load(std::memory_order_acquire) == task; });
+        return begin == 0 ? initial_carry(at) : passed;
+      };
+      auto pass_on = [&](Carry carry) {
+        passed = carry;
+        turn.store(task + 1, std::memory_order_release);
+      };
+      if constexpr (kAddsFloats<Op, T>) {
+        scan_then_add(at, begin, end, take_carry, pass_on);
+      } else {
+        reduce_then_scan(at, begin, end, take_carry, pass_on);
+      }
+    };
+    parallel_for(size_of(scan_.lines) * chunks, scan_.cost(), scan_chunk, StartOrder::ascending);
+  }
+
+ private:
+  static constexpr int64_t kChunk = tuning::kScanChunkBytes / sizeof(T);
+
+  MI_FUNC Carry initial_carry(const Steps& at) const {
+    return scan_.job.initial
+               ? Loops::start(splat(T(read_one<S>(scan_.line(kInitial, at, scan_.axis)))))
+               : Loops::start();
+  }
+
+  // Calls body(first, count) on the blocks of steps [begin, end). Steps count in the scan's
+  // direction, but `first` is a position on the axis.
+  template <typename F>
+  MI_FUNC void for_blocks(int64_t begin, int64_t end, F body) const {
+    for (int64_t done = begin; done < end; done += kBlock) {
+      int64_t count = std::min(kBlock, end - done);
+      body(scan_.job.reverse ? scan_.axis.size - done - count : done, count);
+    }
+  }
+
+  // Scans steps [begin, end) of the line at `at`, and returns the carry after them.
+  MI_FUNC Carry scan_steps(const Steps& at, int64_t begin, int64_t end, Carry carry,
+                           Buffers& buffers) const {
+    for_blocks(begin, end, [&](int64_t first, int64_t count) MI_INLINE {
+      Block block = scan_.stage(at, scan_.axis, first, count, buffers);
+      if (scan_.job.resets) {
+        auto flags = read_flags(scan_.line(kResets, at, scan_.axis, first), count, buffers.flags);
+        scan_between_resets(block, buffers.resets, find_flags(flags, count, buffers.resets), carry);
+      } else {
+        Loops::contiguous(block, carry);
+      }
+      scan_.write_back(at, scan_.axis, first, block);
+    });
+    return carry;
+  }
+
+  // `resets` lists `count` places in the block, in rising order.
+  void scan_between_resets(const Block& block, const int32_t* resets, int64_t count,
+                           Carry& carry) const {
+    int64_t done = 0;
+    auto scan_until = [&](int64_t end) {
+      int64_t first = block.reverse ? block.size - end : done;
+      Loops::contiguous(block.part(first, end - done), carry);
+      done = end;
+    };
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t place = resets[block.reverse ? count - 1 - i : i];
+      scan_until(block.reverse ? block.size - 1 - place : place);
+      // The flagged element starts the fold, whatever its coefficient.
+      T x = block.term(place);
+      carry = Loops::start(splat(x));
+      block.set(place, block.inclusive ? x : Op<T>::neutral());
+      ++done;
+    }
+    scan_until(block.size);
+  }
+
+  void reduce_then_scan(const Steps& at, int64_t begin, int64_t end, auto take_carry,
+                        auto pass_on) const {
+    Buffers buffers;
+    Carry total = Loops::start();
+    for_blocks(begin, end, [&](int64_t first, int64_t count) {
+      total = Loops::push(total, Loops::reduce(scan_.stage(at, scan_.axis, first, count, buffers)));
+    });
+    Carry carry = take_carry();
+    pass_on(Loops::push(carry, total.state));
+    scan_steps(at, begin, end, carry, buffers);
+  }
+
+  // For sums of floats. To keep them monotonic (scan_loops.h), the total that is passed on must be
+  // the chunk's own last sum. So the chunk is scanned from zero, and the carry is added afterwards.
+  void scan_then_add(const Steps& at, int64_t begin, int64_t end, auto take_carry,
+                     auto pass_on) const {
+    Buffers buffers;
+    Buffer<T, kChunk> staged;
+    int64_t lowest = scan_.job.reverse ? scan_.axis.size - end : begin;
+    // The input must stay as it is until the sums have proved finite.
+    bool is_in_place = scan_.job.out.data == scan_.job.x.data;
+    T* sums = is_in_place ? staged.items
+                          : destination<T>(scan_.line(kOut, at, scan_.axis, lowest), staged);
+    Carry total = Loops::start();
+    for_blocks(begin, end, [&](int64_t first, int64_t count) {
+      Block block = scan_.stage(at, scan_.axis, first, count, buffers);
+      block.out = sums + (first - lowest);
+      Loops::contiguous(block, total);
+    });
+    Carry carry = take_carry();
+    // Sums from zero may overflow where those from the carry do not.
+    if (any_non_finite(total.state)) return pass_on(scan_steps(at, begin, end, carry, buffers));
+    pass_on(Loops::push(carry, total.state));
+    for_blocks(begin, end, [&](int64_t first, int64_t count) {
+      T* out = destination<T>(scan_.line(kOut, at, scan_.axis, first), buffers.out);
+      Block block{.x = sums + (first - lowest), .out = out, .size = count};
+      Loops::add_carry(block, carry);
+      scan_.write_back(at, scan_.axis, first, block);
+    });
+  }
+
+  const Operands scan_;
+};
+
+}  // namespace mi::cpu::MI_LEVEL
