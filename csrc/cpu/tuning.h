@@ -191,4 +191,51 @@ inline constexpr int64_t kScanPrefetchColumns = 256;
 // Per byte of output, for logcumsumexp's exponentials and logarithms.
 inline constexpr int64_t kLogAddExpCost = 16;
 
+// ---- The threshold search, TopK and Sample (threshold_search.h, top_k.cpp, sample.cpp) ----
+//
+// The sampler sums its weights block by block of the candidates, so all that decides which keys
+// are listed is [rounding] for it.
+
+// Up to this many keys are ranked by comparing every pair, in vectors.
+inline constexpr int kMaxRankedKeys = 64;
+
+// A list of candidates holds at most one in this many of a row's entries, so that it takes no more
+// than a byte for each entry. [rounding]
+inline constexpr int64_t kEntriesPerListedKey = 16;
+
+// More groups in the survey give a higher floor, but take longer to rank. [rounding]
+inline constexpr int64_t kGroupsPerWantedKey = 2;
+
+// A survey gives a floor only if the row and the list both have this many keys for each group.
+// [rounding]
+inline constexpr int64_t kMinKeysPerGroup = 2;
+
+// Whole blocks feed the groups, which is quicker, if each group gets this many. [rounding]
+inline constexpr int64_t kMinBlocksPerGroup = 2;
+
+// Independent running maxima within a block, so that each need not wait for the one before.
+inline constexpr int kMaximaChains = 2;
+
+// A histogram has about as many bins as there are keys, within these bits. The largest stays in L1
+// cache. [rounding]
+inline constexpr int kMinHistogramBits = 5;
+inline constexpr int kMaxHistogramBits = 11;
+
+// TopK ranks a row of up to this many vectors at once, without a survey.
+inline constexpr int kMaxVectorsWithoutSurvey = 2;
+
+// TopK keeps the best few of short rows in registers, a lane for each row. That takes length * k
+// steps for a vector of rows, and pays up to this many for each row. The largest k is at most 8.
+inline constexpr int kMaxSideBySideK = 8;
+inline constexpr int64_t kMaxSideBySideLength = 256;
+inline constexpr int64_t kMaxSideBySideStepsPerRow = 128;
+
+// The search for a row that cannot be sampled sets up once for about this many logits.
+inline constexpr int64_t kLogitsPerRowCheck = 16 * kBlock;
+
+// Per element of the input.
+inline constexpr int64_t kTopKCost = 16;
+inline constexpr int64_t kSampleCost = 16;
+inline constexpr int64_t kRowCheckCost = 4;
+
 }  // namespace mi::cpu::tuning

@@ -27,30 +27,38 @@ MI_FUNC void float_keys(const S* values, int64_t count, uint32_t flip, uint32_t*
   });
 }
 
-// Whatever the type, a lane's largest value has the largest bits, signed or unsigned, or else the
-// smallest unsigned ones: that is the case of floats that are all negative.
+// The extremes of some elements' bits. Whatever the elements' type, the largest of them is among
+// these three. It has the lowest bits if they are floats that are all negative.
 template <typename Bits>
-MI_FUNC Words maxima_of(const Bits* items, Type type) {
+struct Extremes {
   using V = Vector<Bits>;
   using Signed = Vector<std::make_signed_t<Bits>>;
-  constexpr int kChains = 2;
-  V extremes[kChains][3];
-  for (int c = 0; c < kChains; ++c)
-    std::fill_n(extremes[c], 3, load<Bits>(items + c * kLanes<Bits>));
-  auto include = [](V* into, V high, V signed_high, V low) MI_INLINE {
-    into[0] = high > into[0] ? high : into[0];
-    into[1] = V(Signed(signed_high) > Signed(into[1]) ? Signed(signed_high) : Signed(into[1]));
-    into[2] = low < into[2] ? low : into[2];
-  };
-  for (int64_t i = kChains * kLanes<Bits>; i < kBlock; i += kChains * kLanes<Bits>) {
-    for (int c = 0; c < kChains; ++c) {
-      V bits = load<Bits>(items + i + c * kLanes<Bits>);
-      include(extremes[c], bits, bits, bits);
-    }
+  V highest, highest_signed, lowest;
+
+  static MI_FUNC Extremes of(V bits) { return {bits, bits, bits}; }
+
+  MI_FUNC void include(Extremes other) {
+    highest = Max<V>::combine(highest, other.highest);
+    highest_signed = V(Max<Signed>::combine(Signed(highest_signed), Signed(other.highest_signed)));
+    lowest = Min<V>::combine(lowest, other.lowest);
   }
-  include(extremes[0], extremes[1][0], extremes[1][1], extremes[1][2]);
-  uint32_t keys[3 * kLanes<Bits>];
-  read_keys<uint32_t>({reinterpret_cast<char*>(extremes[0]), type, 1}, std::size(keys), 0, keys);
+};
+
+template <typename Bits>
+MI_FUNC Words maxima_of(const Bits* items, Type type) {
+  constexpr int kChains = tuning::kMaximaChains;
+  auto vector_at = [=](int64_t i, int chain) MI_INLINE {
+    return Extremes<Bits>::of(load<Bits>(items + i + chain * kLanes<Bits>));
+  };
+  Extremes<Bits> chains[kChains];
+  for (int c = 0; c < kChains; ++c) chains[c] = vector_at(0, c);
+  for (int64_t i = kChains * kLanes<Bits>; i < kBlock; i += kChains * kLanes<Bits>) {
+    for (int c = 0; c < kChains; ++c) chains[c].include(vector_at(i, c));
+  }
+  for (int c = 1; c < kChains; ++c) chains[0].include(chains[c]);
+  uint32_t keys[sizeof(Extremes<Bits>) / sizeof(Bits)];
+  read_keys<uint32_t>({reinterpret_cast<char*>(&chains[0]), type, 1}, std::size(keys), /*flip=*/0,
+                      keys);
   Words maxima = {};
   for (size_t i = 0; i < std::size(keys); i += kFloatLanes)
     maxima = Max<Words>::combine(maxima, load<uint32_t>(keys + i));
@@ -89,7 +97,7 @@ void read_keys(Line line, int64_t count, Key flip, Key* keys) {
 }
 
 template <typename Key>
-Span<Key> span_of(const Key* keys, int64_t count) {
+KeyRange<Key> range_of(const Key* keys, int64_t count) {
   Key lowest = ~Key(0), highest = 0, varying = 0, some = count > 0 ? keys[0] : 0;
   for (int64_t i = 0; i < count; ++i) {
     Key key = keys[i];
@@ -101,7 +109,7 @@ Span<Key> span_of(const Key* keys, int64_t count) {
 }
 
 template <typename Key>
-void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, Span<Key> span,
+void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> span,
                  bool threaded) {
   if (span.varying == 0) return;
   // A radix sort on just the bits that differ, with no more bins than there are items.
@@ -127,9 +135,11 @@ void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, Span<Key
 
 template void read_keys(Line, int64_t, uint32_t, uint32_t*);
 template void read_keys(Line, int64_t, uint64_t, uint64_t*);
-template Span<uint32_t> span_of(const uint32_t*, int64_t);
-template Span<uint64_t> span_of(const uint64_t*, int64_t);
-template void sort_tagged(Tagged<uint32_t>&, Tagged<uint32_t>&, int64_t, Span<uint32_t>, bool);
-template void sort_tagged(Tagged<uint64_t>&, Tagged<uint64_t>&, int64_t, Span<uint64_t>, bool);
+template KeyRange<uint32_t> range_of(const uint32_t*, int64_t);
+template KeyRange<uint64_t> range_of(const uint64_t*, int64_t);
+template void sort_by_key(KeyList<uint32_t>&, KeyList<uint32_t>&, int64_t, KeyRange<uint32_t>,
+                          bool);
+template void sort_by_key(KeyList<uint64_t>&, KeyList<uint64_t>&, int64_t, KeyRange<uint64_t>,
+                          bool);
 
 }  // namespace mi::cpu::MI_LEVEL

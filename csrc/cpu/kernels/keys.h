@@ -22,7 +22,7 @@ Words block_maxima(Line block);
 
 // Keys, each with the position it came from.
 template <typename Key>
-struct Tagged {
+struct KeyList {
   Scratch<Key> keys;
   Scratch<uint32_t> positions;
 
@@ -33,17 +33,17 @@ struct Tagged {
 };
 
 template <typename Key>
-struct Span {
+struct KeyRange {
   Key lowest, highest;
   Key varying;  // the bits in which some keys differ
 };
 
 template <typename Key>
-Span<Key> span_of(const Key* keys, int64_t count);
+KeyRange<Key> range_of(const Key* keys, int64_t count);
 
 // A stable ascending sort of the first `count` items. `spare` is working memory.
 template <typename Key>
-void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, Span<Key> span,
+void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> span,
                  bool threaded);
 
 }  // namespace mi::cpu::MI_LEVEL

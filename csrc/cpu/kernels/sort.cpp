@@ -39,7 +39,7 @@ class LineSorter {
   void sort(const Cursor& line) {
     if (count_ == 0) return;
     for_blocks(line, [](Line x, int64_t size, Key* keys) { read_keys<Key>(x, size, 0, keys); });
-    Span<Key> span = span_of<Key>(items_.keys, count_);
+    KeyRange<Key> span = range_of<Key>(items_.keys, count_);
     uint8_t* firsts = part<uint8_t>(job_.firsts, line[kFirsts]);
     // NaNs share a key, but each differs from the one before.
     bool has_nans = is_inexact(job_.x.type) && span.highest == ~Key(0);
@@ -54,7 +54,7 @@ class LineSorter {
     }
     uint32_t* positions = items_.positions.reserve(count_);
     std::iota(positions, positions + count_, 0u);
-    sort_tagged(items_, spare_, count_, span, threaded_);
+    sort_by_key(items_, spare_, count_, span, threaded_);
     std::copy_n(&items_.positions[0], count_, part<uint32_t>(job_.order, line[kOrder]));
     const Key* sorted = items_.keys;
     firsts[0] = 1;
@@ -95,7 +95,7 @@ class LineSorter {
   const SortJob& job_;
   const int64_t count_;
   const bool threaded_;
-  Tagged<Key> items_, spare_;
+  KeyList<Key> items_, spare_;
 };
 
 }  // namespace

@@ -1,4 +1,6 @@
-#include "cpu/kernels/selection.h"
+// TopK. The best few of short rows are found side by side, a lane for each row. Other rows go one
+// at a time through the threshold search, and only the k entries that it keeps are sorted.
+#include "cpu/kernels/threshold_search.h"
 #include "cpu/kernels/transpose.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -12,34 +14,36 @@ template <typename Key, int kBest>
 void best_of_rows(const Key* keys, int64_t length, bool from_end, Key* positions) {
   using V = typename Square<Key>::Row;
   constexpr int kRows = kSquareSide<Key>;
-  V best[kBest] = {}, places[kBest] = {};
-  // A column goes ahead of its equals, so the columns that win ties come last.
+  V best[kBest] = {}, best_positions[kBest] = {};
+  // Each column is inserted into the sorted `best`, ahead of its equals. So the columns are visited
+  // in the order that leaves the winners of ties until last.
   int64_t step = from_end ? 1 : -1;
   for (int64_t first = from_end ? 0 : (length - 1) / kRows * kRows; 0 <= first && first < length;
        first += step * kRows) {
     Square<Key> columns(keys + first, length);
     int64_t left = std::min<int64_t>(kRows, length - first);
     for (int64_t c = from_end ? 0 : left - 1; left-- > 0; c += step) {
-      V key = columns.rows[c], place = V{} + Key(first + c);
+      V key = columns.rows[c], position = V{} + Key(first + c);
 #pragma GCC unroll 8
       for (int r = 0; r < kBest; ++r) {
-        V held = best[r], held_place = places[r];
+        V held = best[r], held_position = best_positions[r];
         auto wins = key >= held;
         best[r] = key > held ? key : held;
         key = key > held ? held : key;
-        places[r] = wins ? place : held_place;
-        place = wins ? held_place : place;
+        best_positions[r] = wins ? position : held_position;
+        position = wins ? held_position : position;
       }
     }
   }
-  std::memcpy(positions, places, sizeof places);
+  std::memcpy(positions, best_positions, sizeof best_positions);
 }
 
 template <typename Key>
 class TopK {
  public:
-  // A partition looks for the side with the fewer entries. Its ties fall as in a stable sort, so
-  // on the far side they go to the higher position.
+  // A partition needs only its smaller side. If that is the far one, the search is mirrored: it
+  // looks
+  // for the worst entries, and their ties go to the higher position, as in a stable sort.
   explicit TopK(const TopKJob& job)
       : job_(job),
         length_(job.x.length()),
@@ -48,36 +52,35 @@ class TopK {
         flip_(job.largest != mirrored_ ? Key(0) : ~Key(0)) {}
 
   // The results of rows [begin, end) lie one after another.
-  void select(const Space& rows, int64_t begin, int64_t end) {
+  void run(const Space& rows, int64_t begin, int64_t end) {
     uint32_t* out = reinterpret_cast<uint32_t*>(job_.out.data) + begin * job_.out.length();
     best_.reserve(k_);
-    if (side_by_side()) return select_side_by_side(begin, end, out);
+    if (fits_side_by_side()) return run_side_by_side(begin, end, out);
     for (Cursor row(rows, begin); begin < end; ++begin, row.next(), out += job_.out.length()) {
       find_best(line_at(job_.x, row[0]));
       uint32_t* positions = best_.positions;
       for (int64_t r = 0, k = k_; mirrored_ && r < k; ++r)
         positions[r] = uint32_t(length_ - 1) - positions[r];
-      finish(positions, 1, out);
+      write_row(positions, 1, out);
     }
   }
 
  private:
-  static constexpr int kRows = kSquareSide<Key>, kMostSideBySide = 8;
-  static constexpr int64_t kLongestSideBySide = 256;
+  static constexpr int kRows = kSquareSide<Key>;
 
-  // Keeping the best few of many rows in registers costs a step for each key and each rank.
-  bool side_by_side() const {
-    return k_ <= kMostSideBySide && length_ <= kLongestSideBySide && length_ * k_ <= 128 * kRows;
+  bool fits_side_by_side() const {
+    return k_ <= tuning::kMaxSideBySideK && length_ <= tuning::kMaxSideBySideLength &&
+           length_ * k_ <= tuning::kMaxSideBySideStepsPerRow * kRows;
   }
 
-  void select_side_by_side(int64_t begin, int64_t end, uint32_t* out) {
+  void run_side_by_side(int64_t begin, int64_t end, uint32_t* out) {
     Reader x(job_.x);
-    constexpr int64_t kStaged = kRows * kLongestSideBySide;
+    constexpr int64_t kStaged = kRows * tuning::kMaxSideBySideLength;
     Buffer<Key, kStaged> assembled, keys;
-    Key positions[kMostSideBySide * kRows];
-    int64_t most = kStaged / (kRows * length_) * kRows;
-    for (; begin < end; begin += most) {
-      int64_t count = std::min(most, end - begin), size = count * length_;
+    Key positions[tuning::kMaxSideBySideK * kRows];
+    int64_t rows_per_batch = kStaged / (kRows * length_) * kRows;
+    for (; begin < end; begin += rows_per_batch) {
+      int64_t count = std::min(rows_per_batch, end - begin), size = count * length_;
       read_keys<Key>(x.line(begin * length_, size, assembled), size, flip_, keys);
       std::fill(keys + size, keys + round_up(count, kRows) * length_ + kRows, 0);
       for (int64_t first = 0; first < count; first += kRows) {
@@ -87,7 +90,7 @@ class TopK {
                               : best_of_rows<Key, 8>;
         find(keys + first * length_, length_, mirrored_, positions);
         for (int64_t row = 0; row < std::min<int64_t>(kRows, count - first); ++row) {
-          finish(positions + row, kRows, out);
+          write_row(positions + row, kRows, out);
           out += job_.out.length();
         }
       }
@@ -97,37 +100,40 @@ class TopK {
   // Leaves the positions in `best_`: in order or, for a partition, with the k-th best last. If
   // mirrored, they count from the row's end.
   void find_best(Line row) {
-    candidates_.reset(row, length_, flip_, mirrored_);
-    if (length_ <= std::min(2 * kLanes<Key>, kMostRanked)) return rank_all();
-    auto survey = candidates_.survey(k_);
-    if (survey.floor > 0) candidates_.narrow(survey.floor);
-    if (candidates_.size() <= kMostRanked) return rank_all();
-    Cut<Key> cut = candidates_.cut_at_count(survey.floor, survey.top, k_);
+    search_.reset(row, length_, flip_, mirrored_);
+    if (length_ <= std::min(tuning::kMaxVectorsWithoutSurvey * kLanes<Key>, kMaxRankedKeys))
+      return rank_all();
+    auto survey = search_.survey(k_);
+    if (survey.floor > 0) search_.drop_below(survey.floor);
+    if (search_.size() <= kMaxRankedKeys) return rank_all();
+    Cut<Key> cut = search_.cut_at_count(survey.floor, survey.top, k_);
     list_kept(cut);
     uint32_t* positions = best_.positions;
     if (job_.partition) {
       // The last tie that the cut keeps is the k-th best.
       std::swap(*std::lower_bound(positions, positions + k_, cut.last), positions[k_ - 1]);
     } else {
-      sort_tagged(best_, spare_, k_, span_of<Key>(best_.keys, k_), false);
+      sort_by_key(best_, spare_, k_, range_of<Key>(best_.keys, k_), /*threaded=*/false);
     }
   }
 
   void rank_all() {
-    auto block = candidates_.block_at(0);
-    Buffer<Key, kMostRanked> ranks;
+    auto block = search_.block_at(0);
+    Buffer<Key, kMaxRankedKeys> ranks;
     rank_keys<Key>(block.keys, block.count, ranks);
-    // A Scratch has room for the ranks beyond k.
+    // The ranks beyond k land in the padding.
+    static_assert(kMaxRankedKeys <= kPadding);
     uint32_t* positions = best_.positions;
     for (int64_t i = 0; i < block.count; ++i) positions[ranks.items[i]] = block.position(i);
   }
 
+  // The keys are inverted, so that an ascending sort puts the best first.
   void list_kept(Cut<Key> cut) {
     Buffer<uint8_t> flags;
     Buffer<int32_t> places;
     int64_t kept = 0;
-    candidates_.for_blocks([&](const auto& block) {
-      flag_kept(block, cut, false, flags.items);
+    search_.for_blocks([&](const auto& block) {
+      flag_kept(block, cut, /*invert=*/false, flags.items);
       for (int64_t i = 0, n = find_flags(flags, block.count, places); i < n; ++i, ++kept) {
         best_.keys[kept] = ~block.keys[places.items[i]];
         best_.positions[kept] = block.position(places.items[i]);
@@ -136,20 +142,22 @@ class TopK {
   }
 
   template <typename Position>
-  MI_FUNC void finish(const Position* best, int64_t step, uint32_t* out) {
+  MI_FUNC void write_row(const Position* best, int64_t step, uint32_t* out) {
     int64_t k = k_;
     if (job_.partition) return complete_partition(best, step, out);
     for (int64_t r = 0; r < k; ++r) out[r] = uint32_t(best[r * step]);
   }
 
-  // Every position stays in its own place, except that the best trade places with those that lie
-  // where they belong.
+  // Starts from the identity permutation. The best k then move to their k slots at one end, and
+  // each
+  // other position that was in those slots moves to where one of the best came from.
   template <typename Position>
   MI_FUNC void complete_partition(const Position* best, int64_t step, uint32_t* out) {
     uint32_t k = uint32_t(k_), first = mirrored_ ? uint32_t(length_) - k : 0;
     for_vectors<uint32_t>(length_, [=](int64_t i, int64_t n) MI_INLINE {
       store<uint32_t>(out + i, lane_numbers<uint32_t>() + uint32_t(i), n);
     });
+    // Whether the position in each of the k slots is one of the best. Entry k takes those outside.
     uint8_t* is_best = is_best_.reserve(k + 1);
     for_vectors<uint8_t>(
         k, [=](int64_t i, int64_t) MI_INLINE { store<uint8_t>(is_best + i, Vector<uint8_t>{}); });
@@ -169,8 +177,8 @@ class TopK {
   const bool mirrored_;
   const int64_t k_;
   const Key flip_;
-  Candidates<Key> candidates_;
-  Tagged<Key> best_, spare_;
+  ThresholdSearch<Key> search_;
+  KeyList<Key> best_, spare_;
   Scratch<uint8_t> is_best_;
 };
 
@@ -180,8 +188,8 @@ bool run(const TopKJob& job) {
   if (job.out.size() == 0) return false;
   Space rows = lines_of({&job.x});
   with_key_type(job.x.type, [&]<typename Key>(Key) {
-    parallel_ranges(size_of(rows), 16 * job.x.size(),
-                    [&](int64_t begin, int64_t end) { TopK<Key>(job).select(rows, begin, end); });
+    parallel_ranges(size_of(rows), tuning::kTopKCost * job.x.size(),
+                    [&](int64_t begin, int64_t end) { TopK<Key>(job).run(rows, begin, end); });
   });
   return false;
 }

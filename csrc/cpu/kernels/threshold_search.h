@@ -1,5 +1,12 @@
-// The threshold search that TopK and Sample share: finding where the best keys of a row reach a
-// count or a mass, without sorting the row.
+// The threshold search that TopK and Sample share. It finds the key at which the best entries of a
+// row reach a count or a total weight, without sorting the row. After `reset`, it has three stages:
+//
+// 1. `survey` reads the row once. It finds the top key, each block's top key, and a floor that at
+//    least the wanted number of keys reach.
+// 2. `drop_below` lists the keys that reach a floor, if they are few. Later stages then read that
+//    list and not the row. Either way, the keys that are left are the candidates.
+// 3. `find_threshold` makes a histogram of the candidates, keeps the bin in which the target falls,
+//    and repeats until one key is left. `cut_at_count` builds on it, and also settles ties.
 #pragma once
 
 #include <bit>
@@ -8,10 +15,10 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-inline constexpr int kMostRanked = 64;
+using tuning::kMaxRankedKeys;
 
-// ranks[i] is the number of keys that beat keys[i], ties going to the earlier. Both arrays need
-// room for a whole last vector.
+// ranks[i] is the number of keys that beat keys[i], ties going to the earlier. `ranks` needs room
+// for a whole last vector.
 template <typename Key>
 MI_FUNC void rank_keys(const Key* keys, int64_t count, Key* ranks) {
   using V = Vector<Key>;
@@ -20,18 +27,17 @@ MI_FUNC void rank_keys(const Key* keys, int64_t count, Key* ranks) {
     V rank = {};
     for (int64_t j = 0; j < count; ++j) {
       V other = splat(keys[j]);
-      V unless_tied = other > mine ? rank + 1 : rank, with_ties = other >= mine ? rank + 1 : rank;
-      rank = Key(j) < place ? with_ties : unless_tied;
+      V if_later = other > mine ? rank + 1 : rank, if_earlier = other >= mine ? rank + 1 : rank;
+      rank = Key(j) < place ? if_earlier : if_later;
     }
     store<Key>(ranks + first, rank);
   }
 }
 
-// The keys of a row that may still matter, in the order of their positions. They are read from the
-// row itself until they are few enough to list.
 template <typename Key>
-class Candidates {
+class ThresholdSearch {
  public:
+  // Up to kBlock candidates, in the order of their positions in the row.
   struct Block {
     const Key* keys;
     const uint32_t* positions;  // null where they count up from `first`
@@ -41,19 +47,22 @@ class Candidates {
     }
   };
 
-  // A list this long takes no more than a byte for each entry of the row.
-  static int64_t list_limit(int64_t length) { return std::max(kBlock, length / 16); }
-
-  // With `from_end`, positions count from the row's last entry, which therefore wins its ties.
+  // Starts on a row, whose keys are XORed with `flip`. With `from_end`, positions count from the
+  // row's last entry, which therefore wins its ties.
   void reset(Line row, int64_t length, Key flip, bool from_end = false) {
-    row_ = row, size_ = length_ = length, flip_ = flip, from_end_ = from_end, listed_ = false;
+    row_ = row;
+    size_ = length_ = length;
+    flip_ = flip;
+    from_end_ = from_end;
+    listed_ = false;
+    // A row of one block is converted only once.
     if (length <= kBlock) read_block(0, length);
   }
 
+  // The number of candidates.
   int64_t size() const { return size_; }
 
-  // Undoes `narrow`.
-  void widen() { size_ = length_, listed_ = false; }
+  void restore_dropped() { size_ = length_, listed_ = false; }
 
   // False if the survey has shown that no key of the block at `first` reaches `key`.
   bool may_reach(int64_t first, Key key) const {
@@ -65,27 +74,20 @@ class Candidates {
     for (int64_t first = 0; first < size_; first += kBlock) body(block_at(first));
   }
 
-  // The places in `block` of the keys in [low, high].
-  static MI_FUNC int64_t pick(const Block& block, Key low, Key high, int32_t* places) {
-    Buffer<uint8_t> flags;
-    const Key* keys = block.keys;
-    // Buffers have room to spare, and whole vectors are quicker than a scalar tail.
-    for (int64_t i = 0, n = round_up(block.count, 64); i < n; ++i)
-      flags.items[i] = Key(keys[i] - low) <= Key(high - low);
-    return find_flags(flags, block.count, places);
-  }
-
   struct Survey {
     Key top;
-    Key floor;  // at least `wanted` keys reach it
+    Key floor;  // at least `wanted` keys reach it; 0 if the survey found none
   };
 
-  // Any n groups' maxima are n different entries, so the n-th best of them is a floor.
+  // Deals the keys into groups, and takes each group's maximum. Those are all different entries, so
+  // at least n keys reach the n-th largest of them.
   Survey survey(int64_t wanted) {
     using V = Vector<Key>;
-    int64_t vectors = int64_t(std::bit_ceil(uint64_t(ceil_div(2 * wanted, kLanes<Key>))));
-    bool useful = wanted > 0 && 2 * vectors * kLanes<Key> <= std::min(size_, list_limit(length_));
-    if (!useful) vectors = 1;
+    int64_t vectors = int64_t(
+        std::bit_ceil(uint64_t(ceil_div(tuning::kGroupsPerWantedKey * wanted, kLanes<Key>))));
+    bool finds_floor = wanted > 0 && tuning::kMinKeysPerGroup * vectors * kLanes<Key> <=
+                                         std::min(size_, list_limit());
+    if (!finds_floor) vectors = 1;
     int64_t groups = vectors * kLanes<Key>;
     Key* maxima = maxima_.reserve(groups);
     for (int64_t g = 0; g < groups; g += kLanes<Key>) store<Key>(maxima + g, V{});
@@ -93,10 +95,10 @@ class Candidates {
     Key top = 0;
     int64_t first = 0;
     if constexpr (sizeof(Key) == 4) {
-      // In a long row, whole blocks take turns to feed the groups.
-      bool condenses = !listed_ && size_ >= 2 * vectors * kBlock && row_.step == 1 && flip_ == 0 &&
-                       width_of(row_.type) > 1;
-      for (; condenses && first + kBlock <= size_; first += kBlock) {
+      // In a long row, each block feeds one vector of groups, and few elements need become keys.
+      bool by_whole_blocks = !listed_ && size_ >= tuning::kMinBlocksPerGroup * vectors * kBlock &&
+                             row_.step == 1 && flip_ == 0 && width_of(row_.type) > 1;
+      for (; by_whole_blocks && first + kBlock <= size_; first += kBlock) {
         V best = block_maxima(entries(first, kBlock));
         Key* group = maxima + (first / kBlock & (vectors - 1)) * kLanes<Key>;
         store<Key>(group, Max<V>::combine(load<Key>(group), best));
@@ -120,22 +122,12 @@ class Candidates {
       }
       top = std::max(top, *block_tops++ = fold_lanes<Max, Key>(block_top));
     }
-    Key floor = 0;
-    if (useful && groups <= kMostRanked) {
-      Buffer<Key, kMostRanked> ranks;
-      rank_keys<Key>(maxima, groups, ranks);
-      for (int64_t g = 0; g < groups; ++g)
-        floor |= ranks.items[g] == Key(wanted - 1) ? maxima[g] : 0;
-    } else if (useful) {
-      std::nth_element(maxima, maxima + wanted - 1, maxima + groups, std::greater<>());
-      floor = maxima[wanted - 1];
-    }
-    return {top, floor};
+    return {.top = top, .floor = finds_floor ? nth_largest(maxima, groups, wanted) : 0};
   }
 
-  // Drops the keys below `floor`, if what is left fits the list.
-  void narrow(Key floor) {
-    int64_t limit = listed_ ? size_ : list_limit(length_), kept = 0;
+  // Does nothing if the keys that would be left do not fit the list.
+  void drop_below(Key floor) {
+    int64_t limit = listed_ ? size_ : list_limit(), kept = 0;
     if (!listed_) list_.reserve(limit);
     Buffer<int32_t> places;
     Key* keys = list_.keys;
@@ -161,23 +153,25 @@ class Candidates {
   // The largest key in [low, high] at which the weight of the keys from `high` down reaches
   // `target`. weigh(keys, count, weights) gives each key's weight.
   template <typename Weigh>
-  Threshold threshold(Key low, Key high, double target, Weigh weigh) {
-    constexpr int kMostBits = 11;
-    double bins[1 << kMostBits], above = 0;
+  Threshold find_threshold(Key low, Key high, double target, Weigh weigh) {
+    double bins[1 << tuning::kMaxHistogramBits], above = 0;
     Buffer<int32_t> places;
     Buffer<float> weights;
-    int64_t limit = list_limit(length_), listed = -1;
-    Key* list = boundary_.reserve(limit + kBlock);
+    // Each round copies the keys in range to `list`. Once they all fit, later rounds read only
+    // those.
+    int64_t limit = list_limit(), listed = -1;
+    Key* list = keys_in_range_.reserve(limit + kBlock);
     // Each round bins the keys in range and keeps the bin where the target falls.
     while (low < high) {
-      int bits =
-          std::clamp<int>(std::bit_width(uint64_t(listed < 0 ? size_ : listed)), 5, kMostBits);
+      int bits = std::clamp<int>(std::bit_width(uint64_t(listed < 0 ? size_ : listed)),
+                                 tuning::kMinHistogramBits, tuning::kMaxHistogramBits);
       int shift = std::max(0, int(std::bit_width(Key(high - low))) - bits);
       int64_t bin = int64_t((high - low) >> shift), kept = 0;
       Key lowest = high, highest = low;
       std::fill_n(bins, bin + 1, 0.0);
       auto count_block = [&](const Block block) MI_INLINE {
         int64_t count = pick(block, low, high, places);
+        // Keys beyond the limit pass through a spare block at the end.
         Key* keys = list + std::min(kept, limit);
         if (count == block.count) {
           std::memmove(keys, block.keys, count * sizeof(Key));
@@ -186,12 +180,12 @@ class Candidates {
           for (int64_t i = 0; i < count; ++i) keys[i] = block.keys[places.items[i]];
         }
         weigh(keys, count, weights.items);
+        // From here on, `places` holds each key's bin.
         for (int64_t i = 0; i < count; ++i) {
           lowest = std::min(lowest, keys[i]);
           highest = std::max(highest, keys[i]);
           places.items[i] = int32_t((keys[i] - low) >> shift);
         }
-
 #pragma GCC unroll 4
         for (int64_t i = 0; i < count; ++i) bins[places.items[i]] += weights.items[i];
         kept += count;
@@ -200,7 +194,10 @@ class Candidates {
         if (may_reach(first, low)) count_block(block_at(first));
       }
       for (int64_t first = 0; first < listed; first += kBlock) {
-        count_block({list + first, nullptr, first, std::min(kBlock, listed - first)});
+        count_block({.keys = list + first,
+                     .positions = nullptr,
+                     .first = first,
+                     .count = std::min(kBlock, listed - first)});
       }
       if (kept == 0) break;
       if (kept <= limit) listed = kept;
@@ -217,20 +214,22 @@ class Candidates {
     return {low, above};
   }
 
-  // Keeps the best `count` keys, or all if there are fewer. Keys outside [low, high] may be
-  // ignored.
+  // The cut that keeps the best `count` keys, or all if there are fewer. Keys outside [low, high]
+  // may
+  // be ignored.
   Cut<Key> cut_at_count(Key low, Key high, int64_t count) {
-    if (size_ <= kMostRanked) {
+    if (size_ <= kMaxRankedKeys) {
       Block block = block_at(0);
-      Buffer<Key, kMostRanked> ranks;
+      Buffer<Key, kMaxRankedKeys> ranks;
       rank_keys<Key>(block.keys, size_, ranks);
       int64_t place = std::find(ranks.items, ranks.items + size_, Key(std::min(count, size_) - 1)) -
                       ranks.items;
       return {block.keys[place], block.position(place)};
     }
-    auto [key, above] =
-        threshold(low, high, double(count),
-                  [](const Key*, int64_t n, float* weights) { std::fill_n(weights, n, 1.0f); });
+    auto [key, above] = find_threshold(
+        low, high, double(count),
+        [](const Key*, int64_t n, float* weights) { std::fill_n(weights, n, 1.0f); });
+    // The earliest keys that equal the threshold make up the count.
     int64_t ties = count - int64_t(above);
     Buffer<int32_t> places;
     for (int64_t first = 0; first < size_; first += kBlock) {
@@ -242,14 +241,44 @@ class Candidates {
     return {key, kAllTies};
   }
 
+  // The candidates from number `first` on, a multiple of kBlock. The next call may overwrite them.
   MI_FUNC Block block_at(int64_t first) {
     int64_t count = std::min(kBlock, size_ - first);
-    if (listed_) return {list_.keys + first, list_.positions + first, first, count};
+    if (listed_)
+      return {.keys = list_.keys + first,
+              .positions = list_.positions + first,
+              .first = first,
+              .count = count};
     if (length_ > kBlock) read_block(first, count);
-    return {block_, nullptr, first, count};
+    return {.keys = block_, .positions = nullptr, .first = first, .count = count};
   }
 
  private:
+  int64_t list_limit() const { return std::max(kBlock, length_ / tuning::kEntriesPerListedKey); }
+
+  // Lists the places in `block` of the keys in [low, high], and returns how many there are.
+  static MI_FUNC int64_t pick(const Block& block, Key low, Key high, int32_t* places) {
+    Buffer<uint8_t> flags;
+    const Key* keys = block.keys;
+    // Buffers are padded, and whole vectors are quicker than a scalar tail.
+    for (int64_t i = 0, n = round_up(block.count, kPadding); i < n; ++i)
+      flags.items[i] = Key(keys[i] - low) <= Key(high - low);
+    return find_flags(flags, block.count, places);
+  }
+
+  // The n-th largest of `count` keys, which may be reordered.
+  static MI_FUNC Key nth_largest(Key* keys, int64_t count, int64_t n) {
+    if (count > kMaxRankedKeys) {
+      std::nth_element(keys, keys + n - 1, keys + count, std::greater<>());
+      return keys[n - 1];
+    }
+    Buffer<Key, kMaxRankedKeys> ranks;
+    rank_keys<Key>(keys, count, ranks);
+    Key found = 0;
+    for (int64_t i = 0; i < count; ++i) found |= ranks.items[i] == Key(n - 1) ? keys[i] : 0;
+    return found;
+  }
+
   // Where the entries at `count` positions from `first` lie in the row.
   MI_FUNC Line entries(int64_t first, int64_t count) const {
     return row_.from(from_end_ ? length_ - first - count : first);
@@ -261,12 +290,14 @@ class Candidates {
   }
 
   Line row_;
-  int64_t length_, size_;
+  int64_t length_;  // of the row
+  int64_t size_;    // the candidates
   Key flip_;
-  bool from_end_, listed_;
+  bool from_end_;
+  bool listed_;  // whether the candidates are in `list_`, and not the whole row
   Buffer<Key> block_;
-  Tagged<Key> list_;
-  Scratch<Key> maxima_, block_tops_, boundary_;
+  KeyList<Key> list_;
+  Scratch<Key> maxima_, block_tops_, keys_in_range_;
 };
 
 // Flags the entries of `block` that `cut` keeps, or with `invert` the others.
