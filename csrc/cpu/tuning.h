@@ -238,4 +238,33 @@ inline constexpr int64_t kTopKCost = 16;
 inline constexpr int64_t kSampleCost = 16;
 inline constexpr int64_t kRowCheckCost = 4;
 
+// ---- Sort and Search (sort.cpp, keys.cpp, counting_sort.h, search.cpp) ----
+
+// Keys in a dense range are sorted in one counting pass. With more bins than this their counters
+// leave the cache, and with more for each key most are empty. Then a radix sort is quicker.
+inline constexpr int64_t kMaxCountingBins = 256 << 10;
+inline constexpr int64_t kMaxCountingBinsPerKey = 2;
+
+// A radix digit has no more bins than there are keys, within these bits. Wider digits take fewer
+// passes, but write to more places at once.
+inline constexpr int kMinRadixBits = 4;
+inline constexpr int kMaxRadixBits = 12;
+
+// The binary searches that advance in step, so that their cache misses overlap.
+inline constexpr int64_t kSearchesInStep = 256;
+
+// A search starts by comparing with about this many vectors of evenly spaced keys.
+inline constexpr int kLandmarkVectors = 2;
+
+// A sequence is converted to keys in advance if the searches would convert more of it, and if the
+// keys stay in cache.
+inline constexpr int64_t kMaxConvertedKeysPerSearch = 8;
+inline constexpr int64_t kMaxConvertedKeys = 64 << 10;
+
+// Per element: for a whole sort, for reading its keys, for one counting pass, and for a search.
+inline constexpr int64_t kSortCost = 32;
+inline constexpr int64_t kReadKeyCost = 8;
+inline constexpr int64_t kCountingPassCost = 16;
+inline constexpr int64_t kSearchCost = 128;
+
 }  // namespace mi::cpu::tuning

@@ -11,21 +11,21 @@ class CountingSort {
   CountingSort(int64_t count, int64_t bins, bool threaded)
       : count_(count),
         bins_(bins),
-        pitch_(round_up(bins, 32) + 32),
-        bytes_(threaded ? 16 * count : 0),
-        parts_(std::clamp<int64_t>(count / bins, 1, threads_for(bytes_))) {
+        pitch_(round_up(bins, kGap) + kGap),
+        cost_(threaded ? tuning::kCountingPassCost * count : 0),
+        parts_(std::clamp<int64_t>(count / bins, 1, threads_for(cost_))) {
     counters_.reserve(parts_ * pitch_);
   }
 
-  // Calls move(i, place) for each item i, which belongs in bin_of(i).
+  // Calls move(i, rank) with the sorted position of each item i, which belongs in bin_of(i).
   template <typename Bin, typename Move>
   void run(Bin bin_of, Move move) {
-    parallel_for(parts_, bytes_, [&](int64_t part) {
+    parallel_for(parts_, cost_, [&](int64_t part) {
       std::fill_n(counters(part), bins_, 0);
       for_items(part, bin_of, [](int64_t, uint32_t& counter) { ++counter; });
     });
     turn_counts_into_starts();
-    parallel_for(parts_, bytes_, [&](int64_t part) {
+    parallel_for(parts_, cost_, [&](int64_t part) {
       for_items(part, bin_of, [move](int64_t i, uint32_t& next) { move(i, next++); });
     });
   }
@@ -34,6 +34,9 @@ class CountingSort {
   const uint32_t* ends() const { return counters(parts_ - 1); }
 
  private:
+  // Counters between those of one part and the next, so that threads share no cache line.
+  static constexpr int64_t kGap = kFalseSharingBytes / sizeof(uint32_t);
+
   uint32_t* counters(int64_t part) const { return counters_ + part * pitch_; }
 
   template <typename Bin, typename F>
@@ -47,6 +50,7 @@ class CountingSort {
     for (int64_t i = count_ * part / parts_; i < end; ++i) body(i, bins[bin_of(i)]);
   }
 
+  // An exclusive sum over the counters, by bin and then by part.
   void turn_counts_into_starts() {
     uint32_t total = 0;
     for (int64_t bin = 0; bin < bins_; bin += kFloatLanes) {
@@ -64,7 +68,7 @@ class CountingSort {
     }
   }
 
-  const int64_t count_, bins_, pitch_, bytes_, parts_;
+  const int64_t count_, bins_, pitch_, cost_, parts_;
   Scratch<uint32_t> counters_;
 };
 

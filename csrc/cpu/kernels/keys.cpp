@@ -98,37 +98,39 @@ void read_keys(Line line, int64_t count, Key flip, Key* keys) {
 
 template <typename Key>
 KeyRange<Key> range_of(const Key* keys, int64_t count) {
-  Key lowest = ~Key(0), highest = 0, varying = 0, some = count > 0 ? keys[0] : 0;
+  Key lowest = ~Key(0), highest = 0, varying = 0, first = count > 0 ? keys[0] : 0;
   for (int64_t i = 0; i < count; ++i) {
     Key key = keys[i];
     lowest = key < lowest ? key : lowest;
     highest = key > highest ? key : highest;
-    varying |= key ^ some;
+    varying |= key ^ first;
   }
-  return {lowest, highest, varying};
+  return {.lowest = lowest, .highest = highest, .varying = varying};
 }
 
 template <typename Key>
-void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> span,
+void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> range,
                  bool threaded) {
-  if (span.varying == 0) return;
-  // A radix sort on just the bits that differ, with no more bins than there are items.
-  int low_bit = std::countr_zero(span.varying),
-      high_bit = std::bit_width(Key(span.highest - span.lowest));
-  int passes = int(
-      ceil_div(high_bit - low_bit, std::clamp<int>(std::bit_width(uint64_t(count)) - 1, 4, 12)));
+  if (range.varying == 0) return;
+  // A radix sort on just the bits that differ, least significant digit first.
+  int low_bit = std::countr_zero(range.varying);
+  int high_bit = std::bit_width(Key(range.highest - range.lowest));
+  int max_digit_bits = std::clamp<int>(std::bit_width(uint64_t(count)) - 1, tuning::kMinRadixBits,
+                                       tuning::kMaxRadixBits);
+  int passes = int(ceil_div(high_bit - low_bit, max_digit_bits));
   int digit_bits = int(ceil_div(high_bit - low_bit, passes));
   CountingSort pass(count, int64_t(1) << digit_bits, threaded);
   spare.reserve(count);
   for (int shift = low_bit; shift < high_bit; shift += digit_bits) {
     const Key* keys = items.keys;
-    pass.run([=, mask = (Key(1) << digit_bits) -
-                        1](int64_t i) { return (keys[i] - span.lowest) >> shift & mask; },
-             [=, positions = &items.positions[0], to_keys = &spare.keys[0],
-              to_positions = &spare.positions[0]](int64_t i, uint32_t place) {
-               to_keys[place] = keys[i];
-               to_positions[place] = positions[i];
-             });
+    Key mask = (Key(1) << digit_bits) - 1;
+    auto digit_of = [=](int64_t i) { return (keys[i] - range.lowest) >> shift & mask; };
+    auto move = [=, positions = &items.positions[0], to_keys = &spare.keys[0],
+                 to_positions = &spare.positions[0]](int64_t i, uint32_t rank) {
+      to_keys[rank] = keys[i];
+      to_positions[rank] = positions[i];
+    };
+    pass.run(digit_of, move);
     std::swap(items, spare);
   }
 }

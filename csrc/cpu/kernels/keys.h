@@ -16,8 +16,8 @@ MI_FUNC auto with_key_type(Type type, F f) {
 template <typename Key>
 void read_keys(Line line, int64_t count, Key flip, Key* keys);
 
-// The largest keys of kFloatLanes groups that divide a block of kBlock contiguous elements, each of
-// 2 or 4 bytes. This converts only a few elements to keys.
+// Divides kBlock contiguous elements, of 2 or 4 bytes each, into one group for each lane, and gives
+// the largest key of each group. Only a few of the elements are converted to keys.
 Words block_maxima(Line block);
 
 // Keys, each with the position it came from.
@@ -43,7 +43,7 @@ KeyRange<Key> range_of(const Key* keys, int64_t count);
 
 // A stable ascending sort of the first `count` items. `spare` is working memory.
 template <typename Key>
-void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> span,
+void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> range,
                  bool threaded);
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -1,3 +1,4 @@
+// Sort. Group ids and keys in a dense range take one counting pass, and others a radix sort.
 #include <atomic>
 
 #include "cpu/kernels/counting_sort.h"
@@ -19,33 +20,35 @@ class LineSorter {
     items_.keys.reserve(count_);
   }
 
-  // Ids that belong to no group sort after all the others. Returns whether there are none.
+  // Ids that belong to no group sort after all the others. Returns true if there are no such ids.
   bool group(const Cursor& line) {
     int64_t groups = job_.groups();
-    std::atomic<bool> complete = true;
+    std::atomic<bool> all_in_bounds = true;
     for_blocks(line, [&](Line ids, int64_t size, Key* keys) {
-      Buffer<int64_t> found;
-      if (!resolve_line(ids, size, groups, 1, job_.bounds, found)) complete = false;
+      Buffer<int64_t> resolved;
+      if (!resolve_line(ids, size, groups, 1, job_.bounds, resolved)) all_in_bounds = false;
       const Key outside = Key(groups);
       for (int64_t i = 0; i < size; ++i)
-        keys[i] = found.items[i] == kNowhere ? outside : Key(found.items[i]);
+        keys[i] = resolved.items[i] == kNowhere ? outside : Key(resolved.items[i]);
     });
-    uint32_t* offsets = part<uint32_t>(job_.offsets, line[kOffsets]);
+    uint32_t* offsets = output_at<uint32_t>(job_.offsets, line[kOffsets]);
     offsets[0] = 0;
     std::copy_n(into_bins(line, 0, groups + 1).ends(), groups, offsets + 1);
-    return complete;
+    return all_in_bounds;
   }
 
   void sort(const Cursor& line) {
     if (count_ == 0) return;
-    for_blocks(line, [](Line x, int64_t size, Key* keys) { read_keys<Key>(x, size, 0, keys); });
-    KeyRange<Key> span = range_of<Key>(items_.keys, count_);
-    uint8_t* firsts = part<uint8_t>(job_.firsts, line[kFirsts]);
+    for_blocks(line,
+               [](Line x, int64_t size, Key* keys) { read_keys<Key>(x, size, /*flip=*/0, keys); });
+    KeyRange<Key> range = range_of<Key>(items_.keys, count_);
+    uint8_t* firsts = output_at<uint8_t>(job_.firsts, line[kFirsts]);
     // NaNs share a key, but each differs from the one before.
-    bool has_nans = is_inexact(job_.x.type) && span.highest == ~Key(0);
-    if (span.highest - span.lowest < Key(std::min(2 * count_, kMostBins)) && !has_nans) {
-      int64_t bins = int64_t(span.highest - span.lowest) + 1;
-      CountingSort sorted = into_bins(line, span.lowest, bins);
+    bool has_nans = is_inexact(job_.x.type) && range.highest == ~Key(0);
+    int64_t max_bins = std::min(tuning::kMaxCountingBinsPerKey * count_, tuning::kMaxCountingBins);
+    if (range.highest - range.lowest < Key(max_bins) && !has_nans) {
+      int64_t bins = int64_t(range.highest - range.lowest) + 1;
+      CountingSort sorted = into_bins(line, range.lowest, bins);
       std::fill_n(firsts, count_, 0);
       firsts[0] = 1;
       const uint32_t* ends = sorted.ends();
@@ -54,8 +57,8 @@ class LineSorter {
     }
     uint32_t* positions = items_.positions.reserve(count_);
     std::iota(positions, positions + count_, 0u);
-    sort_by_key(items_, spare_, count_, span, threaded_);
-    std::copy_n(&items_.positions[0], count_, part<uint32_t>(job_.order, line[kOrder]));
+    sort_by_key(items_, spare_, count_, range, threaded_);
+    std::copy_n(&items_.positions[0], count_, output_at<uint32_t>(job_.order, line[kOrder]));
     const Key* sorted = items_.keys;
     firsts[0] = 1;
     for (int64_t i = 1, count = count_; i < count; ++i) {
@@ -64,30 +67,29 @@ class LineSorter {
   }
 
  private:
-  // With more bins than this, their counters leave the cache and a radix sort is quicker.
-  static constexpr int64_t kMostBins = 256 << 10;
-
   template <typename T>
-  static T* part(const Tensor& output, int64_t location) {
+  static T* output_at(const Tensor& output, int64_t location) {
     return reinterpret_cast<T*>(output.at(location));
   }
 
   // Calls fill(input, size, keys) for each block of the line.
   template <typename F>
   void for_blocks(const Cursor& line, F fill) {
-    parallel_ranges(count_, threaded_ ? 8 * count_ : 0, [&](int64_t first, int64_t end) {
-      for (; first < end; first += kBlock) {
-        fill(line_at(job_.x, line[kX]).from(first), std::min(kBlock, end - first),
-             items_.keys + first);
-      }
-    });
+    parallel_ranges(count_, threaded_ ? tuning::kReadKeyCost * count_ : 0,
+                    [&](int64_t first, int64_t end) {
+                      for (; first < end; first += kBlock) {
+                        fill(line_at(job_.x, line[kX]).from(first), std::min(kBlock, end - first),
+                             items_.keys + first);
+                      }
+                    });
   }
 
+  // Writes the order, for keys in [lowest, lowest + bins).
   CountingSort into_bins(const Cursor& line, Key lowest, int64_t bins) {
     CountingSort sorted(count_, bins, threaded_);
     sorted.run([=, keys = &items_.keys[0]](int64_t i) { return keys[i] - lowest; },
-               [order = part<uint32_t>(job_.order, line[kOrder])](int64_t i, uint32_t place) {
-                 order[place] = uint32_t(i);
+               [order = output_at<uint32_t>(job_.order, line[kOrder])](int64_t i, uint32_t rank) {
+                 order[rank] = uint32_t(i);
                });
     return sorted;
   }
@@ -104,16 +106,17 @@ bool run(const SortJob& job) {
   Space lines = lines_of({&job.x, &job.order, &job.firsts, &job.offsets});
   std::atomic<bool> faulted = false;
   with_key_type(job.offsets ? Type::u32 : job.x.type, [&]<typename Key>(Key) {
-    parallel_ranges(size_of(lines), 32 * job.x.size(), [&](int64_t begin, int64_t end) {
-      LineSorter<Key> sorter(job, size_of(lines) == 1);
-      for (Cursor line(lines, begin); begin < end; ++begin, line.next()) {
-        if (!job.offsets) {
-          sorter.sort(line);
-        } else if (!sorter.group(line)) {
-          faulted = true;
-        }
-      }
-    });
+    parallel_ranges(size_of(lines), tuning::kSortCost * job.x.size(),
+                    [&](int64_t begin, int64_t end) {
+                      LineSorter<Key> sorter(job, /*threaded=*/size_of(lines) == 1);
+                      for (Cursor line(lines, begin); begin < end; ++begin, line.next()) {
+                        if (!job.offsets) {
+                          sorter.sort(line);
+                        } else if (!sorter.group(line)) {
+                          faulted = true;
+                        }
+                      }
+                    });
   });
   return faulted;
 }
