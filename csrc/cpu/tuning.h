@@ -267,4 +267,45 @@ inline constexpr int64_t kReadKeyCost = 8;
 inline constexpr int64_t kCountingPassCost = 16;
 inline constexpr int64_t kSearchCost = 128;
 
+// ---- Segments (segment.cpp, segment_loops.h, segment_softmax.cpp, offsets.cpp) ----
+
+// SegmentReduce transposes many short lines, so that they go side by side as rows. [rounding]
+inline constexpr int64_t kMaxTransposedSegmentEntries = 48;
+inline constexpr int64_t kMinTransposedSegmentLines = 16;
+
+// Up to this many lines, SegmentReduce cuts long segments into chunks that threads can share. A
+// chunk is big enough to pay for its start, and few enough of them are left to combine. [rounding]
+inline constexpr int64_t kMaxChunkedSegmentLines = 16;
+inline constexpr int64_t kMinSegmentChunkEntries = 64;
+inline constexpr int64_t kMinSegmentChunkElements = 32 << 10;
+inline constexpr int64_t kSegmentChunksPerLongLine = 256;
+
+// The vectors of columns that stay in registers while rows are folded. Only float32 is worth the
+// code for more than two. Each is 2 or 8. [rounding]
+inline constexpr int kFloatColumnVectors = 8;
+inline constexpr int kOtherColumnVectors = 2;
+
+// The rows that are folded before the registers join the totals. Rows too wide for the registers
+// are visited several times, so they go in smaller batches that stay in cache. [rounding]
+inline constexpr int64_t kRowsPerFold = 256;
+inline constexpr int64_t kWideRowsPerFold = 16;
+
+// For an entry's index or mask, and for a segment as a multiple of an entry.
+inline constexpr int64_t kSegmentEntryCost = 4;
+inline constexpr int64_t kEntriesPerSegmentCost = 4;
+
+// The elements that SegmentSoftmax stages at a time. A segment that fits is read only once.
+// [rounding]
+inline constexpr int64_t kSoftmaxBlock = 4 * kBlock;
+
+// Lines up to this length go side by side even where that makes their rows strided. [rounding]
+inline constexpr int64_t kMaxSideBySideSoftmaxLength = 64;
+
+// A segment with this many elements is shared among the threads.
+inline constexpr int64_t kMinThreadedSoftmaxElements = 16 * kSoftmaxBlock;
+
+// Per element of the output.
+inline constexpr int64_t kSoftmaxCost = 16;
+inline constexpr int64_t kSegmentIdsCost = 8;
+
 }  // namespace mi::cpu::tuning

@@ -1,3 +1,4 @@
+// Checking and searching the offsets that bound segments.
 #pragma once
 
 #include "cpu/kernels/kernels.h"
@@ -11,7 +12,7 @@ inline Space distinct_lines(const Tensor& offsets) {
   return lines;
 }
 
-// If an offset is out of bounds, fills `out` with `bits` and returns true.
+// If an offset is invalid, fills `out` with `bits` and returns true.
 inline bool fill_if_bad(const Tensor& offsets, int64_t limit, const Tensor& out, uint64_t bits) {
   bool is_bad = first_bad_offset(offsets, limit) >= 0;
   if (is_bad) fill_line(out.data, out.width(), bits, out.size());

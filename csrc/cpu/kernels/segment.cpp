@@ -1,5 +1,9 @@
-// SegmentReduce. Stretches of entries that lie inside one segment are folded first, by all
-// threads, so that one huge segment takes no longer than many small ones.
+// SegmentReduce. An entry is a single element or, where lines that share their offsets lie side by
+// side, a row with a column for each line.
+//
+// There are two phases. First, all threads fold the chunks of entries that lie wholly inside one
+// segment. Then tasks take whole segments, and use those totals. So one huge segment takes no
+// longer than many small ones.
 #include <atomic>
 
 #include "cpu/kernels/offsets.h"
@@ -17,8 +21,9 @@ struct Layout {
     const Steps& last = lines.back().step;
     bool shares_entries = !(last[kOffsets] || last[kRows] || last[kWeights] || last[kMask]);
     // Many short lines also go side by side, as rows that are made contiguous first.
-    transposes = shares_entries && last[kData] != 1 && !job.rows && job.entries() <= 48 &&
-                 lines.back().size >= 16;
+    transposes = shares_entries && last[kData] != 1 && !job.rows &&
+                 job.entries() <= tuning::kMaxTransposedSegmentEntries &&
+                 lines.back().size >= tuning::kMinTransposedSegmentLines;
     if (transposes || (shares_entries && last[kOut] == 1 && last[kData] == 1))
       row = take_dim(lines, lines.size() - 1);
     lines.push_back(in_pieces(row, kBlock, kColumn));
@@ -26,22 +31,26 @@ struct Layout {
     for (int64_t step = 1, d = int64_t(lines.size()); d-- > 0; step *= lines[d].size) {
       lines[d].step[kLine] = step;
     }
-    stretch = std::max({int64_t(64), 32768 / columns, job.entries() / 256});
-    stretches = size_of(lines) <= 16 ? job.entries() / stretch : 0;
-    bytes =
-        size_of(lines) * (job.entries() + 4 * job.out.length()) * (columns * job.out.width() + 4);
+    chunk = std::max({tuning::kMinSegmentChunkEntries, tuning::kMinSegmentChunkElements / columns,
+                      job.entries() / tuning::kSegmentChunksPerLongLine});
+    chunks = size_of(lines) <= tuning::kMaxChunkedSegmentLines ? job.entries() / chunk : 0;
+    cost = size_of(lines) * (job.entries() + tuning::kEntriesPerSegmentCost * job.out.length()) *
+           (columns * job.out.width() + tuning::kSegmentEntryCost);
   }
 
+  // Two more operands of `lines`, which count the columns and the lines before a line.
   enum { kColumn = kMask + 1, kLine };
   const SegmentJob& job;
-  Space lines;
-  Dim row;
+  Space lines;  // each piece of a wide row counts as a line
+  Dim row;      // within an entry; its size is 1 for single elements
   bool transposes;
-  int64_t columns, stretch, stretches, bytes;
+  int64_t columns;        // in a whole piece
+  int64_t chunk, chunks;  // the entries in a chunk, and the chunks in a line
+  int64_t cost;
   std::atomic<bool> faulted = false;
 };
 
-// Folds ranges of one line's entries, staging a window of them at a time.
+// Folds ranges of one line's entries, staging a block of them at a time.
 template <template <typename> class Op, typename T>
 class LineFolder {
  public:
@@ -58,8 +67,9 @@ class LineFolder {
         line_(line),
         row_loops_(row_loops) {}
 
-  // Folds entries [begin, end) into `totals`, or with `fresh` in their place. Returns how many took
-  // part.
+  // Folds entries [begin, end) onto `totals` or, with `overwrites`, in their place. For a mean,
+  // returns
+  // how many took part.
   template <bool kInOrder = false>
   MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals, bool overwrites) {
     if (overwrites && layout_.row.size == 1) {
@@ -70,14 +80,19 @@ class LineFolder {
     }
     int64_t used = 0;
     while (begin < end) {
-      // Windows lie on a fixed grid, so rounding does not depend on where a thread starts.
+      // Blocks lie on a fixed grid, so rounding does not depend on where a thread starts.
       if (begin < first_ || begin >= last_) stage(begin / kBlock * kBlock);
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
-        (kInOrder ? row_loops_.in_order : row_loops_.regrouped)(
-            {rows_, locations_.items + from, weights_ ? weights_ + from : nullptr, count, columns,
-             bool(job_.rows), std::exchange(overwrites, false)},
-            totals);
+        RowLoop loop = kInOrder ? row_loops_.in_order : row_loops_.regrouped;
+        loop({.data = rows_,
+              .locations = locations_.items + from,
+              .weights = weights_ ? weights_ + from : nullptr,
+              .count = count,
+              .columns = columns,
+              .prefetches = bool(job_.rows),
+              .overwrites = std::exchange(overwrites, false)},
+             totals);
       } else if constexpr (kInOrder) {
         *totals = std::accumulate(values_ + from, values_ + from + count, *totals,
                                   [](T a, T b) { return Op<T>::combine(a, b); });
@@ -89,7 +104,7 @@ class LineFolder {
         *totals = Op<T>::combine(*totals, fold_lanes<Op, T>(part));
       }
       used += count;
-      if (job_.mean && skips_)
+      if (job_.mean && skips_entries_)
         used -= std::count(&locations_[from], &locations_[from + count], kNowhere);
       begin += count;
     }
@@ -103,24 +118,29 @@ class LineFolder {
     return line_at(tensor, line_[operand]).from(first_);
   }
 
+  // Finds the locations and weights of the block of entries at `first`.
   void stage(int64_t first) {
     first_ = first;
     last_ = std::min(first + kBlock, job_.entries());
     int64_t count = last_ - first_, step = job_.data.step();
     rows_ = job_.data.at(line_[kData]);
     if (layout_.transposes) {
-      Tensor piece{rows_, job_.data.type, {count, columns}, {step, layout_.row.step[kData]}, 0};
+      Tensor piece{.data = rows_,
+                   .type = job_.data.type,
+                   .shape = {count, columns},
+                   .strides = {step, layout_.row.step[kData]},
+                   .slot = 0};
       Reader(piece).copy(0, piece.size(),
                          rows_ = transposed_.reserve(piece.size() * piece.width()));
       step = columns;
     }
     int64_t* locations = locations_;
-    skips_ = bool(job_.mask);
+    skips_entries_ = bool(job_.mask);
     if (job_.rows) {
       std::fill_n(locations + count, tuning::kRowsAhead, 0);
       if (!resolve_line(line(job_.rows, kRows), count, job_.data.length(), step, job_.bounds,
                         locations)) {
-        skips_ = layout_.faulted = true;
+        skips_entries_ = layout_.faulted = true;
       }
     } else if (job_.mask || layout_.row.size > 1) {
       for (int64_t i = 0; i < count; ++i) locations[i] = (first + i) * step;
@@ -133,6 +153,7 @@ class LineFolder {
     if (layout_.row.size == 1) stage_values(count);
   }
 
+  // Single elements are gathered and weighted too, and those that are skipped become neutral.
   void stage_values(int64_t count) {
     T* values = value_buffer_;
     const int64_t* locations = locations_;
@@ -152,7 +173,7 @@ class LineFolder {
       for (int64_t i = 0; i < count; ++i) values[i] = from[i] * weights[i];
       from = values;
     }
-    if (skips_) {
+    if (skips_entries_) {
       for (int64_t i = 0; i < count; ++i) {
         T value = from[i];
         values[i] = locations[i] == kNowhere ? Op<T>::neutral() : value;
@@ -166,8 +187,8 @@ class LineFolder {
   const SegmentJob& job_;
   const Cursor& line_;
   RowLoops row_loops_;
-  int64_t first_ = 0, last_ = 0;
-  bool skips_ = false;
+  int64_t first_ = 0, last_ = 0;  // the entries that are staged
+  bool skips_entries_ = false;
   char* rows_ = nullptr;
   Scratch<char> transposed_;
   const T *values_ = nullptr, *weights_ = nullptr;
@@ -176,51 +197,56 @@ class LineFolder {
   Buffer<T> value_buffer_, weight_buffer_;
 };
 
+// Whether entries [begin, end) all lie in one segment.
+MI_FUNC bool is_inside_a_segment(Line offsets, int64_t segments, int64_t begin, int64_t end) {
+  int64_t next = offsets_up_to(offsets, segments + 1, begin);
+  return next > 0 && next <= segments && read_one<int64_t>(offsets.from(next)) >= end;
+}
+
 template <template <typename> class Op, typename T>
 void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoops row_loops) {
   const SegmentJob& job = layout.job;
-  int64_t segments = job.out.length(), stretch = layout.stretch;
-  int64_t stretches = kMultipliesFloats<Op, T> ? 0 : layout.stretches;
+  int64_t segments = job.out.length(), chunk = layout.chunk;
+  int64_t chunks = kMultipliesFloats<Op, T> ? 0 : layout.chunks;
   int64_t lines = size_of(layout.lines), pitch = round_up(layout.columns, kLanes<T>);
 
+  // The first phase: the totals of chunks.
   Scratch<T> partials;
-  partials.reserve(lines * stretches * pitch);
-  std::vector<int64_t> partial_counts(lines * stretches);
-  parallel_ranges(lines * stretches, layout.bytes, [&](int64_t from, int64_t to) {
+  partials.reserve(lines * chunks * pitch);
+  std::vector<int64_t> partial_counts(lines * chunks);
+  parallel_ranges(lines * chunks, layout.cost, [&](int64_t from, int64_t to) {
     for (int64_t task = from; task < to; ++task) {
-      Cursor line(layout.lines, task / stretches);
-      Line offsets = line_at(job.offsets, line[kOffsets]);
-      int64_t begin = task % stretches * stretch,
-              next = offsets_up_to(offsets, segments + 1, begin);
-      if (next == 0 || next > segments || read_one<int64_t>(offsets.from(next)) < begin + stretch) {
+      Cursor line(layout.lines, task / chunks);
+      int64_t begin = task % chunks * chunk, end = begin + chunk;
+      if (!is_inside_a_segment(line_at(job.offsets, line[kOffsets]), segments, begin, end))
         continue;
-      }
       partial_counts[task] = LineFolder<Op, T>(layout, line, row_loops)
-                                 .fold(begin, begin + stretch, partials + task * pitch, true);
+                                 .fold(begin, end, partials + task * pitch, /*overwrites=*/true);
     }
   });
 
+  // The second phase, for segments [from, to) of one line.
   auto reduce = [&](const Cursor& line, int64_t from, int64_t to) {
     LineFolder<Op, T> folder(layout, line, row_loops);
     int64_t columns = folder.columns;
-    Buffer<int64_t> bound_buffer;
-    Buffer<T> results, seed_buffer;
-    // A long segment takes the stretches inside it ready-made.
+    Buffer<int64_t> offset_buffer;
+    Buffer<T> results, initial_buffer;
+    // A long segment takes the totals of the chunks inside it from the first phase.
     auto fold_regrouped = [&](int64_t begin, int64_t end, T* totals) MI_INLINE {
       int64_t used = 0;
-      bool is_long = stretches > 0 && end - begin >= stretch;
+      bool is_long = chunks > 0 && end - begin >= chunk;
       if (is_long) {
-        int64_t first = ceil_div(begin, stretch), last = end / stretch;
-        used = folder.fold(begin, first * stretch, totals, true);
+        int64_t first = ceil_div(begin, chunk), last = end / chunk;
+        used = folder.fold(begin, first * chunk, totals, /*overwrites=*/true);
         for (int64_t i = first; i < last; ++i) {
-          int64_t partial = line[Layout::kLine] * stretches + i;
+          int64_t partial = line[Layout::kLine] * chunks + i;
           for (int64_t c = 0; c < columns; ++c)
             totals[c] = Op<T>::combine(totals[c], partials[partial * pitch + c]);
           used += partial_counts[partial];
         }
-        begin = last * stretch;
+        begin = last * chunk;
       }
-      return used + folder.fold(begin, end, totals, !is_long);
+      return used + folder.fold(begin, end, totals, /*overwrites=*/!is_long);
     };
     // Single columns are written a block of segments at a time, and rows one by one.
     bool by_rows = layout.row.size > 1;
@@ -229,35 +255,40 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoops row_lo
       if (by_rows) part.step = layout.row.step[operand];
       return part;
     };
+    // A block of offsets bounds one segment fewer.
     for (; from < to; from += kBlock - 1) {
       int64_t count = std::min(kBlock - 1, to - from);
-      const int64_t* bounds =
-          read<int64_t>(line_at(job.offsets, line[kOffsets]).from(from), count + 1, bound_buffer);
+      const int64_t* offsets =
+          read<int64_t>(line_at(job.offsets, line[kOffsets]).from(from), count + 1, offset_buffer);
       const Line first_out = part_of(job.out, kOut, from);
       const int64_t out_pitch = job.out.step() * job.out.width();
       for (int64_t s = 0; s < count; ++s) {
         Line out{first_out.data + s * out_pitch, first_out.type, first_out.step};
         T* totals = by_rows ? destination<T>(out, results) : results.items + s;
-        auto seeds = [&] {
-          return read<T>(part_of(job.initial, kInitial, from + s), columns, seed_buffer);
+        auto read_initial = [&] {
+          return read<T>(part_of(job.initial, kInitial, from + s), columns, initial_buffer);
         };
         if constexpr (kMultipliesFloats<Op, T>) {
-          job.initial ? std::copy_n(seeds(), columns, totals)
+          job.initial ? std::copy_n(read_initial(), columns, totals)
                       : std::fill_n(totals, columns, Op<T>::neutral());
-          folder.template fold<true>(bounds[s], bounds[s + 1], totals, false);
+          folder.template fold</*kInOrder=*/true>(offsets[s], offsets[s + 1], totals,
+                                                  /*overwrites=*/false);
         } else {
-          int64_t used = fold_regrouped(bounds[s], bounds[s + 1], totals);
-          bool is_seeded = job.initial && !(job.mean && used > 0);
+          int64_t used = fold_regrouped(offsets[s], offsets[s + 1], totals);
+          // A mean uses the initial value only for a segment with no entries.
+          bool adds_initial = job.initial && !(job.mean && used > 0);
           if constexpr (kAddsFloats<Op, T>) {
+            // The regrouped sum may have overflowed, so it is taken again in order.
             if (by_rows ? !are_finite(totals, columns) : any_non_finite(*totals)) [[unlikely]] {
-              std::exchange(is_seeded, false) ? std::copy_n(seeds(), columns, totals)
-                                              : std::fill_n(totals, columns, T{});
-              folder.template fold<true>(bounds[s], bounds[s + 1], totals, false);
+              std::exchange(adds_initial, false) ? std::copy_n(read_initial(), columns, totals)
+                                                 : std::fill_n(totals, columns, T{});
+              folder.template fold</*kInOrder=*/true>(offsets[s], offsets[s + 1], totals,
+                                                      /*overwrites=*/false);
             }
           }
-          if (is_seeded) {
-            const T* seed = seeds();
-            for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(seed[c], totals[c]);
+          if (adds_initial) {
+            const T* initial = read_initial();
+            for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(initial[c], totals[c]);
           } else if (job.mean && used > 0) {
             for (int64_t c = 0; c < columns; ++c) totals[c] = Number<T>::divide(totals[c], used);
           }
@@ -267,7 +298,7 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoops row_lo
       if (!by_rows) convert_to<T>(first_out, count, results);
     }
   };
-  parallel_ranges(lines * segments, layout.bytes, [&](int64_t first, int64_t last) {
+  parallel_ranges(lines * segments, layout.cost, [&](int64_t first, int64_t last) {
     for_line_parts(layout.lines, segments, first, last, reduce);
   });
 }
@@ -288,7 +319,7 @@ bool leaves_out_entries(const SegmentJob& job) {
 
 bool run(const SegmentJob& job) {
   if (job.out.size() == 0) return true;
-  if (fill_if_bad(job.offsets, job.entries(), job.out, 0)) return true;
+  if (fill_if_bad(job.offsets, job.entries(), job.out, /*bits=*/0)) return true;
   Layout layout(job);
   with_reduction(job.fold, [&]<template <typename> class Op>(Operator<Op>) {
     with_stored_type(job.data.type, [&]<typename S>(S) {

@@ -6,16 +6,15 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-// Rows data[locations[i]] for i in [0, count). With `prefetches`, kRowsAhead more locations can be
-// read.
+// The rows at data[locations[i]] for i in [0, count), leaving out those at kNowhere.
 template <typename T>
 struct RowBatch {
   const char* data;
   const int64_t* locations;
-  const T* weights;
+  const T* weights;  // one for each row, or null
   int64_t count, columns;
-  bool prefetches;
-  bool overwrites;  // the totals start here, whatever they hold
+  bool prefetches;  // if so, `locations` must have tuning::kRowsAhead more entries
+  bool overwrites;  // the fold replaces the totals, and does not continue from them
 };
 
 // Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
@@ -25,6 +24,7 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   using V = Vector<T>;
   const S* data = reinterpret_cast<const S*>(rows.data) + first;
   int64_t last = kPartial ? 0 : columns - kLanes<T>;
+  // More than half of the vectors are in use, so the first half never need to overlap.
   auto column = [=](int v) {
     return 2 * v < kVectors - 1 ? v * kLanes<T> : std::min<int64_t>(v * kLanes<T>, last);
   };
@@ -35,7 +35,7 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
       if (rows.prefetches) {
         int64_t ahead = rows.locations[i + tuning::kRowsAhead];
         for (size_t byte = 0; byte < (kVectors - 1) * kLanes<T> * sizeof(S) || byte == 0;
-             byte += 64) {
+             byte += kCacheLineBytes) {
           prefetch(data, ahead, byte);
         }
         prefetch(data, ahead, columns * sizeof(S) - 1);
@@ -78,20 +78,22 @@ void fold_rows_in_order(const RowBatch<T>& rows, T* totals) {
 // A few vectors of columns at a time stay in registers while a few rows stream past.
 template <template <typename> class Op, typename T, typename S>
 void fold_rows(const RowBatch<T>& all, T* totals) {
-  // Only floats are worth the code for every width.
-  constexpr int kMost = std::is_same_v<T, float> ? 8 : 2;
+  constexpr int kMaxVectors =
+      std::is_same_v<T, float> ? tuning::kFloatColumnVectors : tuning::kOtherColumnVectors;
   RowBatch<T> rows = all;
-  int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? tuning::kRowsAhead : 256;
+  int64_t left = rows.count;
+  int64_t rows_per_fold =
+      rows.columns > kMaxVectors * kLanes<T> ? tuning::kWideRowsPerFold : tuning::kRowsPerFold;
   for (; left > 0; left -= rows.count, rows.locations += rows.count) {
-    rows.count = std::min(left, most);
-    for (int64_t first = 0; first < rows.columns; first += kMost * kLanes<T>) {
-      int64_t columns = std::min<int64_t>(kMost * kLanes<T>, rows.columns - first);
+    rows.count = std::min(left, rows_per_fold);
+    for (int64_t first = 0; first < rows.columns; first += kMaxVectors * kLanes<T>) {
+      int64_t columns = std::min<int64_t>(kMaxVectors * kLanes<T>, rows.columns - first);
       int64_t vectors = ceil_div(columns, kLanes<T>);
       if (vectors == 1) {
-        fold_columns<Op, T, S, 1, true>(rows, first, columns, totals);
+        fold_columns<Op, T, S, 1, /*kPartial=*/true>(rows, first, columns, totals);
       } else if (vectors == 2) {
         fold_columns<Op, T, S, 2>(rows, first, columns, totals);
-      } else if constexpr (kMost > 2) {
+      } else if constexpr (kMaxVectors > 2) {
         vectors <= 4   ? fold_columns<Op, T, S, 4>(rows, first, columns, totals)
         : vectors <= 6 ? fold_columns<Op, T, S, 6>(rows, first, columns, totals)
                        : fold_columns<Op, T, S, 8>(rows, first, columns, totals);
