@@ -308,4 +308,22 @@ inline constexpr int64_t kMinThreadedSoftmaxElements = 16 * kSoftmaxBlock;
 inline constexpr int64_t kSoftmaxCost = 16;
 inline constexpr int64_t kSegmentIdsCost = 8;
 
+// ---- Select and Compact (elementwise.cpp, compact.cpp) ----
+
+// Select works row by row from this length, since a block across two rows has to be assembled.
+inline constexpr int64_t kMinSelectRowLength = kBlock / 4;
+
+// It takes longer rows block by block, which also limits the memory for a panel of transposed rows.
+inline constexpr int64_t kMaxSelectRowLength = 32 << 10;
+
+// The entries of a mask that one task counts and then writes. Smaller chunks divide the work more
+// evenly, and larger ones leave fewer counts to sum on one thread.
+inline constexpr int64_t kCompactChunk = 64 << 10;
+
+// Masks up to this length are staged many to a block when only their counts are wanted.
+inline constexpr int64_t kMaxPackedMaskLength = 256;
+
+// For each of those counts.
+inline constexpr int64_t kMaskCountCost = 8;
+
 }  // namespace mi::cpu::tuning

@@ -1,4 +1,5 @@
-// Counts each chunk of the mask, then lets every chunk write from its own place in the output.
+// Compact. A first pass counts the non-zero entries in each chunk of the mask. Summing those counts
+// gives each entry its rank among them, so that in a second pass all chunks can write at once.
 #include <bit>
 
 #include "cpu/kernels/kernels.h"
@@ -10,14 +11,15 @@ namespace {
 using enum CompactJob::Operand;
 using enum CompactJob::Output;
 
-constexpr int64_t kChunk = 64 << 10;
+constexpr int64_t kChunk = tuning::kCompactChunk;
 
 int64_t count_flags(const uint8_t* flags, int64_t size) {
-  // A block is too short to overflow a lane.
+  static_assert(kBlock / kLanes<uint8_t> <= UINT8_MAX, "a block must not overflow a lane");
   Vector<uint8_t> counts = {};
   for_vectors<uint8_t>(size, [&](int64_t i, int64_t n) MI_INLINE {
     counts += Min<Vector<uint8_t>>::combine(load<uint8_t>(flags + i, n), splat(uint8_t(1)));
   });
+  // The bytes are summed in pairs, to 16 bits, then across the lanes, and then the two halves.
   Words pairs = (Words(counts) & 0xff00ff) + (Words(counts) >> 8 & 0xff00ff);
   uint32_t halves = fold_lanes<Sum, uint32_t>(pairs);
   return (halves & 0xffff) + (halves >> 16);
@@ -36,29 +38,33 @@ class Compaction {
         ends_(size_of(batches_) * chunks_) {}
 
   bool run() {
-    int64_t size = job_.mask.size();
-    for_chunks(size, [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
+    int64_t mask_size = job_.mask.size();
+    for_chunks(mask_size, [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
       int64_t total = 0;
-      for_flags(batch, begin, end,
-                [&](int64_t, int64_t n, const uint8_t* flags) { total += count_flags(flags, n); });
+      for_flags(batch, begin, end, [&](int64_t, int64_t size, const uint8_t* flags) {
+        total += count_flags(flags, size);
+      });
       ends_[task] = total;
     });
     bool too_many = false;
     for (auto batch = ends_.begin(); batch != ends_.end(); batch += chunks_) {
-      too_many |= *(std::partial_sum(batch, batch + chunks_, batch) - 1) > capacity_;
+      std::partial_sum(batch, batch + chunks_, batch);
+      too_many |= batch[chunks_ - 1] > capacity_;
     }
-    for_chunks(job_.output == count ? 0 : size * (1 + job_.out.width()),
+    for_chunks(job_.output == count ? 0 : mask_size * (1 + job_.out.width()),
                [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
-                 if (job_.output != count) emit(batch, begin, end, begin ? ends_[task - 1] : 0);
-                 if (end == length_) finish(batch, ends_[task]);
+                 if (job_.output != count)
+                   write_chunk(batch, begin, end, begin ? ends_[task - 1] : 0);
+                 if (end == length_) finish_batch(batch, ends_[task]);
                });
     return too_many && job_.checked;
   }
 
  private:
+  // Calls body(batch, task, begin, end) on entries [begin, end) of each batch's mask.
   template <typename F>
-  void for_chunks(int64_t bytes, F body) {
-    parallel_ranges(int64_t(ends_.size()), bytes, [&](int64_t task, int64_t last) {
+  void for_chunks(int64_t cost, F body) {
+    parallel_ranges(int64_t(ends_.size()), cost, [&](int64_t task, int64_t last) {
       for_line_parts(batches_, chunks_, task, last, [&](auto& batch, int64_t chunk, int64_t end) {
         for (; chunk < end; ++chunk) {
           body(batch, task++, chunk * kChunk, std::min(length_, (chunk + 1) * kChunk));
@@ -69,38 +75,40 @@ class Compaction {
 
   template <typename F>
   MI_FUNC void for_flags(const Cursor& batch, int64_t begin, int64_t end, F body) const {
-    Buffer<uint64_t> rows;
+    Buffer<uint64_t> assembled;
     Buffer<uint8_t> flags;
     for (int64_t first = begin; first < end; first += kBlock) {
-      int64_t n = std::min(kBlock, end - first);
-      body(first, n, read_flags(mask_.line(first, n, rows, batch[kMask]), n, flags));
+      int64_t size = std::min(kBlock, end - first);
+      body(first, size, read_flags(mask_.line(first, size, assembled, batch[kMask]), size, flags));
     }
   }
 
   int dimensions() const { return job_.mask.rank() - job_.batch_dims; }
 
-  void emit(const Cursor& batch, int64_t begin, int64_t end, int64_t rank) const {
+  // `rank` is the number of non-zero entries before `begin`.
+  void write_chunk(const Cursor& batch, int64_t begin, int64_t end, int64_t rank) const {
     Buffer<int32_t> places;
-    for_flags(batch, begin, end, [&](int64_t first, int64_t n, const uint8_t* flags) {
-      int64_t found = find_flags(flags, n, places);
+    for_flags(batch, begin, end, [&](int64_t first, int64_t size, const uint8_t* flags) {
+      int64_t found = find_flags(flags, size, places);
       int64_t kept = std::clamp<int64_t>(capacity_ - rank, 0, found);
       if (job_.output == coordinates) {
         if (kept)
           unravel(first, places, kept,
                   reinterpret_cast<int32_t*>(job_.out.data) + batch[kOut] + rank);
       } else if (kept > 0 || job_.output == expanded) {
-        with_width(job_.out.width(),
-                   [&]<typename Bits>(Bits) { move<Bits>(batch, first, n, places, kept, rank); });
+        with_width(job_.out.width(), [&]<typename Bits>(Bits) {
+          move_values<Bits>(batch, first, size, places, kept, rank);
+        });
       }
       rank += found;
     });
   }
 
   template <typename Bits>
-  void move(const Cursor& batch, int64_t first, int64_t n, const int32_t* places, int64_t kept,
-            int64_t rank) const {
-    Buffer<Bits> rows;
-    Line line = values_.line(first, n, rows, batch[kValues]);
+  void move_values(const Cursor& batch, int64_t first, int64_t size, const int32_t* places,
+                   int64_t kept, int64_t rank) const {
+    Buffer<Bits> assembled;
+    Line line = values_.line(first, size, assembled, batch[kValues]);
     Bits* out = reinterpret_cast<Bits*>(job_.out.data) + batch[kOut];
     if (job_.output == selected) {
       const Bits* values = reinterpret_cast<const Bits*>(line.data);
@@ -109,26 +117,28 @@ class Compaction {
       return;
     }
     out += first;
-    if (line.data != reinterpret_cast<char*>(out)) convert_from(line, n, out);
+    if (line.data != reinterpret_cast<char*>(out)) convert_from(line, size, out);
     const Bits* source = reinterpret_cast<const Bits*>(job_.source.data) + batch[kSource];
     int64_t step = job_.source.step();
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kept; ++i) out[places[i]] = source[(rank + i) * step];
   }
 
-  // Doubles hold the positions exactly, and unlike integers they divide in vectors.
-  void unravel(int64_t first, const int32_t* places, int64_t n, int32_t* out) const {
+  // Turns positions into coordinates. Doubles hold them exactly, and unlike integers they divide in
+  // vectors.
+  void unravel(int64_t first, const int32_t* places, int64_t kept, int32_t* out) const {
     if (dimensions() == 1) {
-      for (int64_t i = 0; i < n; ++i) out[i] = int32_t(first) + places[i];
+      for (int64_t i = 0; i < kept; ++i) out[i] = int32_t(first) + places[i];
       return;
     }
-    constexpr double kRounder = 0x1.8p52;
+    constexpr double kRounder = 0x1.8p52;  // adding it rounds to an integer
     Buffer<double> rest;
-    for (int64_t i = 0; i < n; ++i) rest.items[i] = double(first) + places[i];
+    for (int64_t i = 0; i < kept; ++i) rest.items[i] = double(first) + places[i];
     for (int d = dimensions() - 1; d >= 0; --d) {
       double size = double(job_.mask.shape[job_.batch_dims + d]), inverse = 1 / size;
       int32_t* to = out + d * capacity_;
-      for (int64_t i = 0; i < n; ++i) {
+      for (int64_t i = 0; i < kept; ++i) {
+        // Rounds down. The halves keep an exact multiple clear of the error in `inverse`.
         double quotient = ((rest.items[i] + 0.5) * inverse - 0.5 + kRounder) - kRounder;
         to[i] = int32_t(rest.items[i] - quotient * size);
         rest.items[i] = quotient;
@@ -136,7 +146,8 @@ class Compaction {
     }
   }
 
-  void finish(const Cursor& batch, int64_t total) const {
+  // Writes the count, or pads the output beyond the `total` entries that were found.
+  void finish_batch(const Cursor& batch, int64_t total) const {
     int width = job_.out.width();
     if (job_.output == count) return fill_line(job_.out.at(batch[kOut]), width, total, 1);
     if (job_.output == expanded || total >= capacity_) return;
@@ -150,22 +161,23 @@ class Compaction {
   const Space batches_;
   const Reader mask_, values_;
   const int64_t length_, chunks_, capacity_;
-  std::vector<int64_t> ends_;
+  std::vector<int64_t> ends_;  // for each chunk, its batch's non-zero entries up to its end
 };
-
-constexpr int64_t kShortMask = 256;
 
 // Stages many masks as one block, and counts each from its bits.
 void count_short_masks(const CompactJob& job) {
-  int64_t length = job.length(), most = kBlock / length;
+  int64_t length = job.length(), masks_per_block = kBlock / length;
   Reader mask(job.mask);
   parallel_ranges(
-      job.out.size(), job.mask.size() + 8 * job.out.size(), [&](int64_t begin, int64_t end) {
-        Buffer<uint64_t> rows;
+      job.out.size(), job.mask.size() + tuning::kMaskCountCost * job.out.size(),
+      [&](int64_t begin, int64_t end) {
+        Buffer<uint64_t> assembled;
         Buffer<uint8_t> staged;
-        for (; begin < end; begin += most) {
-          int64_t masks = std::min(most, end - begin), size = masks * length;
-          const uint8_t* flags = read_flags(mask.line(begin * length, size, rows), size, staged);
+        for (; begin < end; begin += masks_per_block) {
+          int64_t masks = std::min(masks_per_block, end - begin), size = masks * length;
+          const uint8_t* flags =
+              read_flags(mask.line(begin * length, size, assembled), size, staged);
+          // The flags as words of 64 bits, and the number that are set before each word.
           uint64_t bits[kBlock / 64 + 1], before[kBlock / 64 + 1], total = 0;
           for (int64_t word = 0; word <= size / 64; ++word) {
             bits[word] = flag_bits(flags + 64 * word, size - 64 * word);
@@ -187,7 +199,7 @@ void count_short_masks(const CompactJob& job) {
 bool run(const CompactJob& job) {
   if (job.out.size() == 0) return true;
   bool are_short_counts = job.output == count && job.out.type == Type::i32 && job.length() > 0 &&
-                          job.length() <= kShortMask;
+                          job.length() <= tuning::kMaxPackedMaskLength;
   if (!are_short_counts) return Compaction(job).run();
   count_short_masks(job);
   return false;

@@ -6,35 +6,38 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-constexpr int64_t kLongestPanelRow = 32 << 10;
-
-// One operand of a select, read a stretch at a time and handed out in blocks.
+// One operand of a select, read a chunk at a time and handed out in blocks.
 template <typename Bits>
 class Branch {
  public:
   Branch(const Reader& reader, int64_t longest) : reader_(reader) {
     // A scalar is spread over its buffer only once.
-    if (reader.is_broadcast()) read(reader.line(0, longest, rows_), longest, block_.items);
+    if (reader.is_broadcast()) read(reader.line(0, longest, assembled_), longest, block_.items);
   }
 
-  void open(int64_t first, int64_t count) {
-    if (count <= kBlock || !reader_.is_transposed()) return void(stretch_.data = nullptr);
-    stretch_ = reader_.line(first, count, panel_.reserve(count));
-    start_ = first;
+  // A transposed operand is copied for the whole chunk now. Others are read block by block.
+  void start_chunk(int64_t first, int64_t count) {
+    if (count <= kBlock || !reader_.is_transposed()) {
+      chunk_.data = nullptr;
+      return;
+    }
+    chunk_ = reader_.line(first, count, panel_.reserve(count));
+    chunk_first_ = first;
   }
 
   const Bits* block(int64_t first, int64_t count) {
     if (reader_.is_broadcast()) return block_;
-    return read(stretch_.data ? stretch_.from(first - start_) : reader_.line(first, count, rows_),
-                count, block_.items);
+    return read(
+        chunk_.data ? chunk_.from(first - chunk_first_) : reader_.line(first, count, assembled_),
+        count, block_.items);
   }
 
  private:
   const Reader& reader_;
-  Buffer<Bits> rows_, block_;
+  Buffer<Bits> assembled_, block_;
   Scratch<Bits> panel_;
-  Line stretch_;
-  int64_t start_ = 0;
+  Line chunk_;  // its data is null unless the chunk was copied
+  int64_t chunk_first_ = 0;
 };
 
 template <typename Bits>
@@ -43,6 +46,20 @@ void select_block(const uint8_t* flags, const Bits* x, const Bits* y, Bits* out,
     store<Bits>(out + i,
                 select_lanes<Bits>(flags + i, n, load<Bits>(x + i, n), load<Bits>(y + i, n)), n);
   });
+}
+
+// Tasks take whole chunks: panels of rows if a branch is transposed, or else long rows, or blocks.
+int64_t select_chunk_size(const Space& space, const Reader& x, const Reader& y) {
+  for (const Reader* branch : {&y, &x}) {
+    if (branch->is_transposed() && branch->row_size() <= tuning::kMaxSelectRowLength) {
+      int64_t panel = kPanelRows * branch->row_size();
+      return panel * (kBlock / panel + 1);
+    }
+  }
+  int64_t row = space.back().size;
+  bool by_rows =
+      space.size() > 1 && row >= tuning::kMinSelectRowLength && row <= tuning::kMaxSelectRowLength;
+  return by_rows ? row : kBlock;
 }
 
 template <typename T>
@@ -61,41 +78,35 @@ void arange_block(const ArangeJob& job, int64_t first, int64_t count, T* out) {
 }  // namespace
 
 bool run(const SelectJob& job) {
+  enum Operand { kOut, kCondition, kX, kY };
   Space space =
       in_memory_order(space_of({&job.out, &job.condition, &job.x, &job.y}, 0, job.out.rank()));
-  Reader condition(job.condition, space, 1), x(job.x, space, 2), y(job.y, space, 3);
+  Reader condition(job.condition, space, kCondition), x(job.x, space, kX), y(job.y, space, kY);
   int64_t size = job.out.size();
   if (size == 0) return false;
-  // A stretch is a long row, since a block across two has to be assembled, or else whole panels.
-  int64_t row = space.back().size, stretch = kBlock;
-  if (space.size() > 1 && row >= kBlock / 4 && row <= kLongestPanelRow) stretch = row;
-  for (const Reader* branch : {&x, &y}) {
-    int64_t panel = kPanelRows * branch->row_size();
-    if (branch->is_transposed() && branch->row_size() <= kLongestPanelRow)
-      stretch = panel * (kBlock / panel + 1);
-  }
+  int64_t chunk = select_chunk_size(space, x, y);
   with_width(job.out.width(), [&]<typename Bits>(Bits) {
-    parallel_ranges(
-        ceil_div(size, stretch), 3 * size * sizeof(Bits), [&](int64_t from, int64_t to) {
-          Branch<Bits> when_true(x, std::min(size, kBlock)), when_false(y, std::min(size, kBlock));
-          Buffer<uint64_t> rows;
-          Buffer<uint8_t> flags;
-          for (int64_t first = from * stretch; from < to; ++from) {
-            int64_t end = std::min(size, first + stretch);
-            when_true.open(first, end - first), when_false.open(first, end - first);
-            for (int64_t count; (count = std::min(kBlock, end - first)) > 0; first += count) {
-              select_block(read_flags(condition.line(first, count, rows), count, flags),
-                           when_true.block(first, count), when_false.block(first, count),
-                           reinterpret_cast<Bits*>(job.out.data) + first, count);
-            }
-          }
-        });
+    parallel_ranges(ceil_div(size, chunk), 3 * size * sizeof(Bits), [&](int64_t from, int64_t to) {
+      Branch<Bits> when_true(x, std::min(size, kBlock)), when_false(y, std::min(size, kBlock));
+      Buffer<uint64_t> assembled;
+      Buffer<uint8_t> flags;
+      for (int64_t first = from * chunk; from < to; ++from) {
+        int64_t end = std::min(size, first + chunk);
+        when_true.start_chunk(first, end - first);
+        when_false.start_chunk(first, end - first);
+        for (int64_t count; (count = std::min(kBlock, end - first)) > 0; first += count) {
+          select_block(read_flags(condition.line(first, count, assembled), count, flags),
+                       when_true.block(first, count), when_false.block(first, count),
+                       reinterpret_cast<Bits*>(job.out.data) + first, count);
+        }
+      }
+    });
   });
   return false;
 }
 
 void exponentiate(const float* values, float* out, int64_t count) {
-  parallel_ranges(count, 8 * count, [=](int64_t begin, int64_t end) {
+  parallel_ranges(count, 2 * count * sizeof(float), [=](int64_t begin, int64_t end) {
     for_vectors<float>(end - begin, [=](int64_t i, int64_t n) MI_INLINE {
       store<float>(out + begin + i, exp_nonpositive(load<float>(values + begin + i, n)), n);
     });
