@@ -19,7 +19,7 @@ namespace mi::cpu::tuning {
 // A job's cost is the bytes of memory traffic that would take as long. The constants named ...Cost
 // below are rough charges in that unit, for work other than moving the data.
 
-// A job gets one thread for each such cost. Less is done before another thread would wake.
+// A job gets one thread for each such cost. A smaller share is done before its thread would wake.
 inline constexpr int64_t kCostPerThread = 256 << 10;
 
 // Smaller tasks leave less waiting at the end of a job, but each takes time to start.
@@ -33,7 +33,7 @@ inline constexpr int kSpinMicroseconds = 50;
 // ---- Staging (staging.h, transpose.h) ----
 
 // The elements that a kernel stages at a time. A few such blocks fit in L1 cache together. It must
-// be a power of two, from 256 to 2048. [rounding]
+// be a power of two. [rounding]
 inline constexpr int64_t kBlock = 1024;
 
 // The side of a square that is transposed in registers, where vectors have that many lanes.
@@ -114,19 +114,19 @@ inline constexpr int64_t kMaxTableRowsPerIndex = 2;
 
 // ---- Scatter (scatter.cpp, scatter_loops.cpp) ----
 
-// Private copies, all [rounding]. Each copy must be filled and then combined, so it needs several
-// updates for each element of the output.
+// Each private copy must be filled and then combined, so it needs several updates for each element
+// of the output. [rounding]
 inline constexpr int64_t kMinUpdatesPerCopiedElement = 3;
 inline constexpr int64_t kMaxPrivateCopies = 8;
 
 // A copy should stay in cache. Narrow rows allow a larger one, because the alternative makes every
-// thread read every index, and for them that is much of the work.
+// thread read every index, and for them that is much of the work. [rounding]
 inline constexpr int64_t kMaxCopyElements = 256 << 10;
 inline constexpr int64_t kMaxCopyElementsForNarrowRows = 1 << 20;
 inline constexpr int64_t kMaxNarrowRowColumns = 4;
 
 // If the output is more than this many times what one tile can reach, most tiles land in a single
-// task's range. The other tasks skip them unread, so copies would gain nothing.
+// task's range. The other tasks skip them unread, so copies would gain nothing. [rounding]
 inline constexpr int64_t kMinOutputPerLocalTile = 16;
 
 // In place, the base is copied this many elements ahead of the updates, which then find it in
@@ -184,8 +184,8 @@ inline constexpr int kMinVectorScanVectors = 4;
 inline constexpr int kStridedScanSteps = 4;
 inline constexpr int kPackedScanSteps = 8;
 
-// A strided scan prefetches a further group of steps ahead for each time that its columns fit in
-// this.
+// A strided scan prefetches one group of steps ahead or, with few columns, as many groups as make
+// up this many columns.
 inline constexpr int64_t kScanPrefetchColumns = 256;
 
 // Per byte of output, for logcumsumexp's exponentials and logarithms.
@@ -225,7 +225,7 @@ inline constexpr int kMaxHistogramBits = 11;
 inline constexpr int kMaxVectorsWithoutSurvey = 2;
 
 // TopK keeps the best few of short rows in registers, a lane for each row. That takes length * k
-// steps for a vector of rows, and pays up to this many for each row. The largest k is at most 8.
+// steps for a vector of rows, and pays up to this many for each row. The loops exist for k up to 8.
 inline constexpr int kMaxSideBySideK = 8;
 inline constexpr int64_t kMaxSideBySideLength = 256;
 inline constexpr int64_t kMaxSideBySideStepsPerRow = 128;
@@ -290,7 +290,7 @@ inline constexpr int kOtherColumnVectors = 2;
 inline constexpr int64_t kRowsPerFold = 256;
 inline constexpr int64_t kWideRowsPerFold = 16;
 
-// For an entry's index or mask, and for a segment as a multiple of an entry.
+// An entry costs this beyond its data, and a segment costs as much as this many entries.
 inline constexpr int64_t kSegmentEntryCost = 4;
 inline constexpr int64_t kEntriesPerSegmentCost = 4;
 

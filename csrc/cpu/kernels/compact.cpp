@@ -51,12 +51,11 @@ class Compaction {
       std::partial_sum(batch, batch + chunks_, batch);
       too_many |= batch[chunks_ - 1] > capacity_;
     }
-    for_chunks(job_.output == count ? 0 : mask_size * (1 + job_.out.width()),
-               [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
-                 if (job_.output != count)
-                   write_chunk(batch, begin, end, begin ? ends_[task - 1] : 0);
-                 if (end == length_) finish_batch(batch, ends_[task]);
-               });
+    int64_t write_cost = job_.output == count ? 0 : mask_size * (1 + job_.out.width());
+    for_chunks(write_cost, [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
+      if (job_.output != count) write_chunk(batch, begin, end, begin ? ends_[task - 1] : 0);
+      if (end == length_) finish_batch(batch, ends_[task]);
+    });
     return too_many && job_.checked;
   }
 
@@ -168,30 +167,28 @@ class Compaction {
 void count_short_masks(const CompactJob& job) {
   int64_t length = job.length(), masks_per_block = kBlock / length;
   Reader mask(job.mask);
-  parallel_ranges(
-      job.out.size(), job.mask.size() + tuning::kMaskCountCost * job.out.size(),
-      [&](int64_t begin, int64_t end) {
-        Buffer<uint64_t> assembled;
-        Buffer<uint8_t> staged;
-        for (; begin < end; begin += masks_per_block) {
-          int64_t masks = std::min(masks_per_block, end - begin), size = masks * length;
-          const uint8_t* flags =
-              read_flags(mask.line(begin * length, size, assembled), size, staged);
-          // The flags as words of 64 bits, and the number that are set before each word.
-          uint64_t bits[kBlock / 64 + 1], before[kBlock / 64 + 1], total = 0;
-          for (int64_t word = 0; word <= size / 64; ++word) {
-            bits[word] = flag_bits(flags + 64 * word, size - 64 * word);
-            before[word] = std::exchange(total, total + std::popcount(bits[word]));
-          }
-          uint64_t previous = 0;
-          for (uint64_t i = 0, stop = length; i < uint64_t(masks); ++i, stop += length) {
-            uint64_t so_far = before[stop / 64] +
-                              std::popcount(bits[stop / 64] & ((uint64_t(1) << stop % 64) - 1));
-            reinterpret_cast<int32_t*>(job.out.data)[begin + i] =
-                int32_t(so_far - std::exchange(previous, so_far));
-          }
-        }
-      });
+  int64_t cost = job.mask.size() + tuning::kMaskCountCost * job.out.size();
+  parallel_ranges(job.out.size(), cost, [&](int64_t begin, int64_t end) {
+    Buffer<uint64_t> assembled;
+    Buffer<uint8_t> staged;
+    for (; begin < end; begin += masks_per_block) {
+      int64_t masks = std::min(masks_per_block, end - begin), size = masks * length;
+      const uint8_t* flags = read_flags(mask.line(begin * length, size, assembled), size, staged);
+      // The flags as words of 64 bits, and the number that are set before each word.
+      uint64_t bits[kBlock / 64 + 1], before[kBlock / 64 + 1], total = 0;
+      for (int64_t word = 0; word <= size / 64; ++word) {
+        bits[word] = flag_bits(flags + 64 * word, size - 64 * word);
+        before[word] = std::exchange(total, total + std::popcount(bits[word]));
+      }
+      uint64_t previous = 0;
+      for (uint64_t i = 0, stop = length; i < uint64_t(masks); ++i, stop += length) {
+        uint64_t so_far =
+            before[stop / 64] + std::popcount(bits[stop / 64] & ((uint64_t(1) << stop % 64) - 1));
+        reinterpret_cast<int32_t*>(job.out.data)[begin + i] =
+            int32_t(so_far - std::exchange(previous, so_far));
+      }
+    }
+  });
 }
 
 }  // namespace

@@ -73,8 +73,7 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
       gather_rows<Bits>(source, resolved.locations.int64, resolved.count, columns, fill, out, step);
     } else if (runs.count == 0) {
       // Random reads within one short part of the source after another are a pattern that the
-      // hardware
-      // does not prefetch.
+      // hardware does not prefetch.
       Upcoming next_source;
       if (tiling.reach < tuning::kMaxPrefetchedReachPerEntry * resolved.count) {
         next_source = {reinterpret_cast<const char*>(source + tiling.reach), int64_t(sizeof(Bits))};
@@ -116,12 +115,12 @@ bool gather_through_transpose(const GatherJob& job) {
   lay_out(matrix, {rows, row.size}, {1, row.step[Indexing::kAddressed]});
   Scratch<char> copy;
   row_major.at.addressed.data = copy.reserve(matrix.size() * width);
-  parallel_ranges(ceil_div(rows, kPanelRows), 2 * matrix.size() * width,
-                  [&](int64_t begin, int64_t end) {
-                    int64_t first = begin * kPanelRows * row.size;
-                    int64_t last = std::min(end * kPanelRows, rows) * row.size;
-                    Reader(matrix).copy(first, last - first, copy + first * width);
-                  });
+  int64_t cost = 2 * matrix.size() * width;
+  parallel_ranges(ceil_div(rows, kPanelRows), cost, [&](int64_t begin, int64_t end) {
+    int64_t first = begin * kPanelRows * row.size;
+    int64_t last = std::min(end * kPanelRows, rows) * row.size;
+    Reader(matrix).copy(first, last - first, copy + first * width);
+  });
   Dims shape = {entries.size, row.size};
   lay_out(row_major.at.dense, shape, {row.size, 1});
   lay_out(row_major.at.indices[0], shape, {entries.step[Indexing::kFirstIndex], 0});

@@ -86,9 +86,6 @@ bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds
       return !may_be_outside;
     };
     auto as_given = [=](int64_t index) { return from_start(index, end); };
-    auto clipped_or_wrapped = [=](int64_t index) {
-      return resolve(index, line.type, size, bounds);
-    };
     if (all_inside(indices, count, size, end)) {
       // A constant stride saves the multiplication.
       return stride == 1 ? fill(as_given, /*may_be_outside=*/false, 1)
@@ -96,6 +93,9 @@ bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds
     }
     if (!moves_indices(bounds.mode) || size == 0)
       return fill(as_given, /*may_be_outside=*/true, stride);
+    auto clipped_or_wrapped = [=](int64_t index) {
+      return resolve(index, line.type, size, bounds);
+    };
     return fill(clipped_or_wrapped, /*may_be_outside=*/false, stride);
   });
 }

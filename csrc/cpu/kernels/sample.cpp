@@ -189,43 +189,42 @@ int64_t first_bad_row(const SampleJob& job) {
   Space rows = job.rows();
   int64_t count = size_of(rows),
           rows_per_group = ceil_div(tuning::kLogitsPerRowCheck, job.logits.length());
-  return find_first(ceil_div(count, rows_per_group), tuning::kRowCheckCost * job.logits.size(),
-                    [&](int64_t group) -> int64_t {
-                      RowSampler sampler(job);
-                      int64_t i = group * rows_per_group, end = std::min(count, i + rows_per_group);
-                      for (Cursor row(rows, i); i < end; ++i, row.next()) {
-                        if (!sampler.open(row, /*will_filter=*/false)) return i;
-                      }
-                      return -1;
-                    });
+  int64_t cost = tuning::kRowCheckCost * job.logits.size();
+  return find_first(ceil_div(count, rows_per_group), cost, [&](int64_t group) -> int64_t {
+    RowSampler sampler(job);
+    int64_t i = group * rows_per_group, end = std::min(count, i + rows_per_group);
+    for (Cursor row(rows, i); i < end; ++i, row.next()) {
+      if (!sampler.open(row, /*will_filter=*/false)) return i;
+    }
+    return -1;
+  });
 }
 
 bool run(const SampleJob& job) {
   Space rows = job.rows();
   int64_t vocabulary = job.logits.length();
   std::atomic<bool> faulted = false;
-  parallel_ranges(
-      size_of(rows), tuning::kSampleCost * job.logits.size(), [&](int64_t begin, int64_t end) {
-        RowSampler sampler(job);
-        Cursor row(rows, begin);
-        for (int64_t i = begin; i < end; ++i, row.next()) {
-          bool valid = sampler.open(row, /*will_filter=*/true);
-          if (!valid) faulted = true;
-          if (job.removed) {
-            uint8_t* removed = reinterpret_cast<uint8_t*>(job.removed.data) + i * vocabulary;
-            valid ? sampler.flag_removed(sampler.find_cut(), removed)
-                  : void(std::fill_n(removed, vocabulary, 0));
-            continue;
-          }
-          // A row that cannot be sampled keeps these zeros.
-          uint32_t& token = reinterpret_cast<uint32_t*>(job.tokens.data)[i] = 0;
-          float& logprob = reinterpret_cast<float*>(job.logprobs.data)[i] = 0.0f;
-          const uint32_t* key = reinterpret_cast<const uint32_t*>(job.key.at(row[kKey]));
-          if (valid)
-            sampler.draw(sampler.find_cut(), random_bits(key[0], key[job.key.step()]), token,
-                         logprob);
-        }
-      });
+  int64_t cost = tuning::kSampleCost * job.logits.size();
+  parallel_ranges(size_of(rows), cost, [&](int64_t begin, int64_t end) {
+    RowSampler sampler(job);
+    Cursor row(rows, begin);
+    for (int64_t i = begin; i < end; ++i, row.next()) {
+      bool valid = sampler.open(row, /*will_filter=*/true);
+      if (!valid) faulted = true;
+      if (job.removed) {
+        uint8_t* removed = reinterpret_cast<uint8_t*>(job.removed.data) + i * vocabulary;
+        valid ? sampler.flag_removed(sampler.find_cut(), removed)
+              : void(std::fill_n(removed, vocabulary, 0));
+        continue;
+      }
+      // A row that cannot be sampled keeps these zeros.
+      uint32_t& token = reinterpret_cast<uint32_t*>(job.tokens.data)[i] = 0;
+      float& logprob = reinterpret_cast<float*>(job.logprobs.data)[i] = 0.0f;
+      const uint32_t* key = reinterpret_cast<const uint32_t*>(job.key.at(row[kKey]));
+      if (valid)
+        sampler.draw(sampler.find_cut(), random_bits(key[0], key[job.key.step()]), token, logprob);
+    }
+  });
   return faulted;
 }
 

@@ -19,7 +19,6 @@ struct ScanLoops {
   using Carry = typename Running<Op<V>>::Carry;
   static constexpr int kVectorLanes = kLanes<T>;
   static constexpr bool kIsAffine = kIsOperator<Op, Affine>;
-
   static constexpr bool kIsSum = kIsOperator<Op, Sum>;
 
   // Staged operands. An operator without coefficients ignores them.
@@ -86,7 +85,7 @@ struct ScanLoops {
 
   static MI_FUNC auto splat_last(auto lanes) { return shuffle<kVectorLanes - 1, 0>(lanes, lanes); }
 
-  // The inclusive scan of one vector, in log2(kWidth) rounds.
+  // The inclusive scan of one vector, in log2(kVectorLanes) rounds.
   template <int kDistance = 1>
   static MI_FUNC State scan_lanes(State state) {
     if constexpr (kDistance >= kVectorLanes) {
@@ -98,8 +97,7 @@ struct ScanLoops {
   }
 
   // Whether regrouping may have overflowed or underflowed where a fold in order would not. `local`
-  // is
-  // the fold without the carry. A vector of float32 factors cannot leave the range of double.
+  // is the fold without the carry. A vector of float32 factors cannot leave the range of double.
   static MI_FUNC bool may_be_out_of_range(State local, V result) {
     constexpr bool kIsRegroupedProduct = kMultipliesFloats<Op, T> && kVectorLanes > 1;
     bool is_suspect = false;

@@ -102,12 +102,12 @@ bool is_finite(const Tensor& out) {
 template <typename T>
 void repair_lines(const PairedScanJob& job) {
   const Tensor& out = job.outer.out;
-  parallel_ranges(out.size() / out.length(), out.size() * out.width(),
-                  [&](int64_t begin, int64_t end) {
-                    for (int64_t line = begin; line < end; ++line) {
-                      if (LineRepair<T> repair(job, line); repair.is_needed()) repair.run();
-                    }
-                  });
+  int64_t lines = out.size() / out.length();
+  parallel_ranges(lines, out.size() * out.width(), [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      if (LineRepair<T> repair(job, line); repair.is_needed()) repair.run();
+    }
+  });
 }
 
 }  // namespace

@@ -143,8 +143,7 @@ void combine(char* target_bytes, int64_t shift, const UpdateBatch& given) {
   }
   if constexpr (std::is_arithmetic_v<S>) {
     // Rows narrower than a vector go in whole small vectors where they can. A partial store cannot
-    // be
-    // forwarded to a load, which would stall the next update of a row nearby.
+    // be forwarded to a load, which would stall the next update of a row nearby.
     constexpr int kSmallBytes = 16;
     constexpr int64_t kSmallLanes = kSmallBytes / sizeof(T);
     auto in_small_vectors = [=](int64_t size) MI_INLINE {

@@ -68,8 +68,7 @@ class LineFolder {
         row_loops_(row_loops) {}
 
   // Folds entries [begin, end) onto `totals` or, with `overwrites`, in their place. For a mean,
-  // returns
-  // how many took part.
+  // returns how many took part.
   template <bool kInOrder = false>
   MI_FUNC int64_t fold(int64_t begin, int64_t end, T* totals, bool overwrites) {
     if (overwrites && layout_.row.size == 1) {

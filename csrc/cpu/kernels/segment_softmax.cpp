@@ -104,8 +104,7 @@ class Softmax {
   static MI_FUNC V divisor(V sum) { return sum == 0 ? splat(T(1)) : sum; }
 
   // Repeats a fold for each entry, in the block's layout, so that the next step is elementwise.
-  // Whole
-  // vectors overshoot into places that are written later.
+  // Whole vectors overshoot into places that are written later.
   static MI_FUNC void spread(V folded, int64_t entries, int64_t width, T* to) {
     int64_t step = width > 1 ? width : kLanes<T>;
     for (int64_t i = 0; i < entries * width; i += step) store<T>(to + i, folded);
@@ -180,18 +179,17 @@ class Softmax {
             blocks = ceil_div(end - begin, entries_per_block);
     auto for_blocks = [&](auto body) {
       int64_t size = (end - begin) * width;
-      parallel_ranges(blocks,
-                      size < tuning::kMinThreadedSoftmaxElements ? 0 : tuning::kSoftmaxCost * size,
-                      [&](int64_t i, int64_t last) {
-                        Buffer<T, kStaged> block, per_element;
-                        for (; i < last; ++i) {
-                          int64_t first = begin + i * entries_per_block,
-                                  entries = std::min(entries_per_block, end - first);
-                          transfer<kData>(line, first, first + entries, block.items);
-                          store<T>(block + entries * width, V{});
-                          body(i, first, entries, block.items, per_element.items);
-                        }
-                      });
+      int64_t cost = size < tuning::kMinThreadedSoftmaxElements ? 0 : tuning::kSoftmaxCost * size;
+      parallel_ranges(blocks, cost, [&](int64_t i, int64_t last) {
+        Buffer<T, kStaged> block, per_element;
+        for (; i < last; ++i) {
+          int64_t first = begin + i * entries_per_block,
+                  entries = std::min(entries_per_block, end - first);
+          transfer<kData>(line, first, first + entries, block.items);
+          store<T>(block + entries * width, V{});
+          body(i, first, entries, block.items, per_element.items);
+        }
+      });
     };
     auto exp_below = [=](V maximum, int64_t entries, T* block, T* per_element) {
       spread(maximum, entries, width, per_element);

@@ -75,13 +75,13 @@ class LineSorter {
   // Calls fill(input, size, keys) for each block of the line.
   template <typename F>
   void for_blocks(const Cursor& line, F fill) {
-    parallel_ranges(count_, threaded_ ? tuning::kReadKeyCost * count_ : 0,
-                    [&](int64_t first, int64_t end) {
-                      for (; first < end; first += kBlock) {
-                        fill(line_at(job_.x, line[kX]).from(first), std::min(kBlock, end - first),
-                             items_.keys + first);
-                      }
-                    });
+    int64_t cost = threaded_ ? tuning::kReadKeyCost * count_ : 0;
+    parallel_ranges(count_, cost, [&](int64_t first, int64_t end) {
+      for (; first < end; first += kBlock) {
+        fill(line_at(job_.x, line[kX]).from(first), std::min(kBlock, end - first),
+             items_.keys + first);
+      }
+    });
   }
 
   // Writes the order, for keys in [lowest, lowest + bins).
@@ -106,17 +106,17 @@ bool run(const SortJob& job) {
   Space lines = lines_of({&job.x, &job.order, &job.firsts, &job.offsets});
   std::atomic<bool> faulted = false;
   with_key_type(job.offsets ? Type::u32 : job.x.type, [&]<typename Key>(Key) {
-    parallel_ranges(size_of(lines), tuning::kSortCost * job.x.size(),
-                    [&](int64_t begin, int64_t end) {
-                      LineSorter<Key> sorter(job, /*threaded=*/size_of(lines) == 1);
-                      for (Cursor line(lines, begin); begin < end; ++begin, line.next()) {
-                        if (!job.offsets) {
-                          sorter.sort(line);
-                        } else if (!sorter.group(line)) {
-                          faulted = true;
-                        }
-                      }
-                    });
+    int64_t cost = tuning::kSortCost * job.x.size();
+    parallel_ranges(size_of(lines), cost, [&](int64_t begin, int64_t end) {
+      LineSorter<Key> sorter(job, /*threaded=*/size_of(lines) == 1);
+      for (Cursor line(lines, begin); begin < end; ++begin, line.next()) {
+        if (!job.offsets) {
+          sorter.sort(line);
+        } else if (!sorter.group(line)) {
+          faulted = true;
+        }
+      }
+    });
   });
   return faulted;
 }

@@ -61,8 +61,7 @@ void copy_rows(const Bits* from, int64_t pitch, int64_t step, Bits* to, int64_t 
   }
   if (step == 0) {
     // Each row repeats one element. Whole vectors overshoot into the next rows, so the last few
-    // rows
-    // are left out.
+    // rows are left out.
     constexpr int kCount = 16 / sizeof(Bits);
     constexpr int64_t kMaxColumns = tuning::kMaxBroadcastRowBytes / sizeof(Bits);
     int64_t left_out = ceil_div(kCount, columns);

@@ -95,7 +95,7 @@ class ThresholdSearch {
     Key top = 0;
     int64_t first = 0;
     if constexpr (sizeof(Key) == 4) {
-      // In a long row, each block feeds one vector of groups, and few elements need become keys.
+      // In a long row, each block feeds one vector of groups, and only a few elements become keys.
       bool by_whole_blocks = !listed_ && size_ >= tuning::kMinBlocksPerGroup * vectors * kBlock &&
                              row_.step == 1 && flip_ == 0 && width_of(row_.type) > 1;
       for (; by_whole_blocks && first + kBlock <= size_; first += kBlock) {
@@ -157,11 +157,11 @@ class ThresholdSearch {
     double bins[1 << tuning::kMaxHistogramBits], above = 0;
     Buffer<int32_t> places;
     Buffer<float> weights;
-    // Each round copies the keys in range to `list`. Once they all fit, later rounds read only
-    // those.
+    // Each round bins the keys in range, and keeps the bin in which the target falls. It also
+    // copies
+    // those keys to `list`, and once they all fit, later rounds read only that.
     int64_t limit = list_limit(), listed = -1;
     Key* list = keys_in_range_.reserve(limit + kBlock);
-    // Each round bins the keys in range and keeps the bin where the target falls.
     while (low < high) {
       int bits = std::clamp<int>(std::bit_width(uint64_t(listed < 0 ? size_ : listed)),
                                  tuning::kMinHistogramBits, tuning::kMaxHistogramBits);
@@ -215,8 +215,7 @@ class ThresholdSearch {
   }
 
   // The cut that keeps the best `count` keys, or all if there are fewer. Keys outside [low, high]
-  // may
-  // be ignored.
+  // may be ignored.
   Cut<Key> cut_at_count(Key low, Key high, int64_t count) {
     if (size_ <= kMaxRankedKeys) {
       Block block = block_at(0);

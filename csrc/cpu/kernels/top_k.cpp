@@ -42,8 +42,7 @@ template <typename Key>
 class TopK {
  public:
   // A partition needs only its smaller side. If that is the far one, the search is mirrored: it
-  // looks
-  // for the worst entries, and their ties go to the higher position, as in a stable sort.
+  // looks for the worst entries, and their ties go to the higher position, as in a stable sort.
   explicit TopK(const TopKJob& job)
       : job_(job),
         length_(job.x.length()),
@@ -149,8 +148,7 @@ class TopK {
   }
 
   // Starts from the identity permutation. The best k then move to their k slots at one end, and
-  // each
-  // other position that was in those slots moves to where one of the best came from.
+  // each other position that was in those slots moves to where one of the best came from.
   template <typename Position>
   MI_FUNC void complete_partition(const Position* best, int64_t step, uint32_t* out) {
     uint32_t k = uint32_t(k_), first = mirrored_ ? uint32_t(length_) - k : 0;
