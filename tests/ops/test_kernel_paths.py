@@ -1,4 +1,8 @@
-"""Inputs that steer a kernel onto a path of its own: narrow rows, transposes, dense keys."""
+"""Inputs that steer a kernel onto a path of its own: narrow rows, transposes, dense keys.
+
+Sizes come from the CPU kernels' thresholds, and lie on both sides of each. The values are small
+integers, so that every path must give the same result exactly.
+"""
 
 import itertools
 
@@ -7,8 +11,17 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
+from tests.support.backends import BACKENDS, use
+from tests.support.tuning import LANES, around, tuning
 
 BY_WIDTH = (np.uint8, np.int16, np.float32, np.int64)
+
+
+@pytest.fixture(params=[each for each in BACKENDS if each.values[0] not in ("emulator", "gpu")])
+def cpu(request):
+    """Like `backend`, for sizes that mean nothing to the Metal kernels."""
+    with use(request.param):
+        yield
 
 
 @pytest.fixture
@@ -24,9 +37,24 @@ def transposed(values):
     return mx.array(np.ascontiguousarray(values.swapaxes(-1, -2))).swapaxes(-1, -2)
 
 
+def small_integers(rng, shape):
+    return rng.integers(-2, 3, shape).astype(np.float32)
+
+
+# Staging and Select
+
+
 @pytest.mark.parametrize("dtype", BY_WIDTH)
 def test_transposed_operands(backend, rng, dtype):
-    for shape in ((16, 16), (47, 17), (3, 37, 70), (33, 1100), (1100, 5)):
+    panel, long = tuning.kPanelRows, tuning.kBlock + 76
+    squares = [(side, side) for side in around(panel)]
+    for shape in (
+        *squares,
+        (3 * panel - 1, panel + 1),
+        (3, 37, 70),
+        (2 * panel + 1, long),
+        (long, 5),
+    ):
         x, y = rng.integers(0, 200, (2, *shape)).astype(dtype)
         mask = rng.random(shape) < 0.5
         same(mi.where(mask, transposed(x), y), np.where(mask, x, y))
@@ -37,28 +65,101 @@ def test_transposed_operands(backend, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", BY_WIDTH)
-def test_most_rows_of_a_transposed_table(backend, rng, dtype):
-    table, ids = rng.integers(1, 200, (1301, 53)).astype(dtype), rng.integers(-9, 1310, (2, 700))
-    expected = np.where((ids < 1301)[..., None], table[ids % 1301], 0)
+def test_operands_broadcast_over_narrow_rows(backend, rng, dtype):
+    widest_broadcast = tuning.kMaxBroadcastRowBytes // np.dtype(dtype).itemsize
+    limits = around(tuning.kMaxLoopCopyElements, tuning.kMinRowCopyColumns, widest_broadcast)
+    rows = tuning.kRowsPerColumnCopy + 44
+    for width in (2, 3, *limits):
+        x, mask = rng.integers(0, 200, (2, rows, width)).astype(dtype), rng.random((rows, 1)) < 0.5
+        for y in (x[:, :, :1] + 1, x[:, :1] + 1):
+            same(mi.where(mask, x, y), np.where(mask, x, y))
+        same(mi.masked_select(x, mask), x[np.broadcast_to(mask, x.shape)])
+
+
+def test_where_by_blocks_rows_or_panels(cpu, rng):
+    for length in around(tuning.kMinSelectRowLength, tuning.kMaxSelectRowLength):
+        x = small_integers(rng, (tuning.kPanelRows + 1, length))
+        mask = rng.random(length) < 0.5
+        for operand in (x, transposed(x)):
+            same(mi.where(mask, operand, 7), np.where(mask, x, 7))
+
+
+# Gather, and the tiles that it shares with Scatter
+
+
+def check_transposed_table(rng, dtype, rows, columns, count):
+    table = rng.integers(1, 200, (rows, columns)).astype(dtype)
+    ids = rng.integers(-9, rows + 9, count)
+    expected = np.where((ids < rows)[..., None], table[ids % rows], 0)
     same(mi.take(transposed(table), ids, 0, mode="fill"), expected)
     same(mi.take(transposed(table)[:, ::-1], ids, 0, mode="fill"), expected[..., ::-1])
 
 
 @pytest.mark.parametrize("dtype", BY_WIDTH)
-def test_operands_broadcast_over_narrow_rows(backend, rng, dtype):
-    for width in (2, 3, 9, 17, 40, 70):
-        x, mask = rng.integers(0, 200, (2, 300, width)).astype(dtype), rng.random((300, 1)) < 0.5
-        for y in (x[:, :, :1] + 1, x[:, :1] + 1):
-            same(mi.where(mask, x, y), np.where(mask, x, y))
-        same(mi.masked_select(x, mask), x[np.broadcast_to(mask, x.shape)])
+def test_most_rows_of_a_transposed_table(backend, rng, dtype):
+    count = tuning.kMinElementsToTranspose // 53
+    check_transposed_table(rng, dtype, count + 65, 53, (2, count // 2 + 1))
+
+
+def test_when_a_transposed_table_is_copied(cpu, rng):
+    enough = tuning.kMinElementsToTranspose // 53 + 1
+    for count in around(enough):
+        check_transposed_table(rng, np.float32, enough, 53, count)
+        check_transposed_table(
+            rng, np.float32, enough * tuning.kMaxTableRowsPerIndex + 2, 53, count
+        )
+
+
+def check_rows(rng, table, ids):
+    """Gathers, assigns and adds the rows `ids`."""
+    same(mi.take(table, ids, 0), table[ids])
+    values = rng.integers(0, 3, table[ids].shape).astype(table.dtype)
+    assigned, added = table.copy(), table.copy()
+    assigned[ids] = values
+    np.add.at(added, ids, values)
+    same(mi.index_put(table, ids, values), assigned)
+    same(mi.index_add(table, ids, values), added)
+
+
+def test_rows_of_every_way_of_copying(cpu, rng):
+    moves = (4, 8, 16, 32, 64)
+    for width in around(*moves, tuning.kMaxInlineCopyBytes, tuning.kMaxTileColumns):
+        table = rng.integers(0, 200, (9, width)).astype(np.uint8)
+        check_rows(rng, table, rng.integers(0, 9, tuning.kRowsAhead + 3))
+
+
+def test_one_tile_or_two(cpu, rng):
+    for width in (1, 40):
+        for count in around(min(tuning.kMaxTileEntries, tuning.kTileElements // width)):
+            check_rows(rng, small_integers(rng, (999, width)), rng.integers(0, 999, count))
+
+
+def test_runs_of_consecutive_indices(cpu, rng):
+    for runs, count in itertools.product(
+        (1, *around(tuning.kMaxRuns)), (*around(tuning.kMinEntriesForRuns), 200)
+    ):
+        ids = np.arange(count) + 3 * (np.arange(count) * runs // count)
+        check_rows(rng, small_integers(rng, ids[-1] + 5), ids)
+
+
+def test_short_lines_are_joined_or_tiled_across(cpu, rng):
+    rows = max(tuning.kMaxInterleavedTileEntries, tuning.kMaxJoinedLineLength) + 44
+    for length in around(tuning.kMinTileEntries, tuning.kMaxJoinedLineLength):
+        table, ids = small_integers(rng, (rows, 70)), rng.integers(0, 70, (rows, length))
+        same(mi.take_along_axis(table, ids, 1), np.take_along_axis(table, ids, 1))
+        # Indices that all lines share cannot be joined.
+        same(mi.take(table, ids[0], 1), table[:, ids[0]])
+    for width in around(tuning.kMinTileElements // 2):
+        table = small_integers(rng, (5, 3, width))
+        same(mi.take(table, [2, 0], 1), table[:, [2, 0]])
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.int16])
 def test_one_unusual_index_among_many(backend, rng, dtype):
     a, limits = np.arange(1, 1001, dtype=np.float32), np.iinfo(dtype)
     for unusual in {limits.min, limits.max, 1000, max(-1, limits.min), max(-1001, limits.min)}:
-        indices = rng.integers(0, 1000, 13_000).astype(dtype)
-        indices[5000] = unusual
+        indices = rng.integers(0, 1000, 3 * tuning.kMaxTileEntries + 700).astype(dtype)
+        indices[tuning.kMaxTileEntries + 900] = unusual
         wide = indices.astype(np.int64)
         inside = (wide >= -1000) & (wide < 1000)
         same(mi.take(a, indices, mode="fill"), np.where(inside, a[wide % 1000], 0))
@@ -66,15 +167,79 @@ def test_one_unusual_index_among_many(backend, rng, dtype):
         same(mi.index_add(a, indices, 1, mode="drop"), a + counts)
 
 
+# Scatter
+
+
+def check_index_add(rng, dtype, shape, ids):
+    values = small_integers(rng, (len(ids), *shape[1:]))
+    expected = np.ones(shape, np.float32)
+    np.add.at(expected, ids, values)
+    result = mi.index_add(mx.ones(shape, dtype), ids, mx.array(values, dtype))
+    same(result.astype(mx.float32), expected)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
+def test_each_number_of_private_copies(cpu, rng, dtype):
+    slots = tuning.kMaxTileEntries  # so that there are more tiles than copies
+    per_copy = tuning.kMinUpdatesPerCopiedElement * slots
+    for count in around(2 * per_copy, tuning.kMaxPrivateCopies * per_copy):
+        check_index_add(rng, dtype, (slots,), rng.integers(0, slots, count))
+
+
+def test_the_largest_outputs_that_get_private_copies(cpu, rng):
+    narrow = tuning.kMaxNarrowRowColumns
+    limits = {narrow: tuning.kMaxCopyElementsForNarrowRows, narrow + 1: tuning.kMaxCopyElements}
+    for width, elements in limits.items():
+        for rows in (elements // width, elements // width + 1):
+            ids = rng.integers(0, rows, 2 * tuning.kMinUpdatesPerCopiedElement * rows)
+            check_index_add(rng, mx.float32, (rows, width), ids)
+
+
+def test_tiles_that_each_reach_one_line_of_the_output(cpu, rng):
+    slots = tuning.kMaxJoinedLineLength
+    ids = rng.integers(0, slots, 2 * tuning.kMinUpdatesPerCopiedElement * slots)
+    for lines in around(tuning.kMinOutputPerLocalTile):
+        values, expected = small_integers(rng, (lines, len(ids))), np.ones((lines, slots))
+        np.add.at(expected.T, ids, values.T)
+        same(mi.index_add(mx.ones((lines, slots)), ids, values, 1), expected)
+
+
+@pytest.mark.parametrize("width", [1, 5])
+def test_widening_all_rows_or_only_the_touched_ones(cpu, rng, width):
+    ids = rng.integers(0, 50, 20)
+    work = len(ids) * (tuning.kTouchedEntryWeight + tuning.kTouchedElementWeight * width)
+    for rows in around(work // width):
+        check_index_add(rng, mx.float16, (rows, width), ids)
+        expected = np.ones((rows, width), np.float32)
+        np.multiply.at(expected, ids, 2)
+        same(mi.index_reduce(mx.ones((rows, width)), ids, 2, reduce="prod"), expected)
+
+
+def test_each_number_of_widened_ranges(cpu, rng):
+    elements = tuning.kWidenedRangeElements
+    for slots in (elements - 1, elements, (tuning.kMaxWidenedRanges + 1) * elements):
+        ids = rng.integers(0, slots, slots // tuning.kTouchedEntryWeight)
+        check_index_add(rng, mx.float16, (slots,), ids)
+
+
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
 def test_a_hot_row_adds_in_float32(backend, rng, dtype):
     for slots, width in ((9000, 3), (9000, 37), (40, 150), (30_000, 20)):
         ids = np.where(rng.random(900) < 0.8, 5, rng.integers(0, slots, 900))
-        values = rng.integers(-2, 3, (900, width)).astype(np.float32)
-        expected = np.ones((slots, width), np.float32)
-        np.add.at(expected, ids, values)
-        result = mi.index_add(mx.ones((slots, width), dtype), ids, mx.array(values, dtype))
-        same(result.astype(mx.float32), expected)
+        check_index_add(rng, dtype, (slots, width), ids)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_when_a_location_counts_as_hot(cpu, rng, width):
+    for count, votes in itertools.product(
+        around(tuning.kMinEntriesForHotLocation), around(tuning.kMinHotVotes)
+    ):
+        ids = rng.permutation(count)
+        ids[: votes * (count // (tuning.kHotSamples + 1)) + 1] = count
+        check_index_add(rng, mx.float32, (count + 1, width), ids)
+
+
+# TopK, Sort and Search
 
 
 def best_first(values, largest):
@@ -91,7 +256,39 @@ def test_top_k_of_short_rows_with_ties_and_extremes(backend, rng, dtype):
         same(mi.top_k(choices[ranks], k, largest=largest)[1], best_first(ranks, largest)[:, :k])
 
 
-@pytest.mark.parametrize(("rows", "length"), [(19, 1), (19, 9), (19, 100), (3, 3000), (2, 17_001)])
+def test_top_k_side_by_side_or_row_by_row(cpu, rng):
+    most = tuning.kMaxSideBySideK
+    lengths = around(
+        tuning.kMaxSideBySideLength,
+        tuning.kMaxRankedKeys,
+        *(tuning.kMaxSideBySideStepsPerRow * lanes // most for lanes in LANES),
+        *(tuning.kMaxVectorsWithoutSurvey * lanes for lanes in LANES),
+    )
+    for length, k in itertools.product(lengths, (1, *around(most))):
+        values = rng.integers(0, length, (19, length)).astype(np.float32)
+        same(mi.top_k(values, min(k, length))[1], best_first(values, largest=True)[:, :k])
+
+
+@pytest.mark.parametrize("k", around(tuning.kMaxRankedKeys // tuning.kGroupsPerWantedKey))
+def test_each_way_to_survey_a_row(cpu, rng, k):
+    groups = tuning.kMaxRankedKeys
+    lengths = around(
+        tuning.kBlock,
+        tuning.kMinKeysPerGroup * groups,
+        *(tuning.kMinBlocksPerGroup * tuning.kBlock * groups // lanes for lanes in LANES),
+    )
+    # With few distinct values, too many keys reach the floor to be listed.
+    for length, distinct in itertools.product(lengths, (tuning.kEntriesPerListedKey // 2, 10**6)):
+        values = rng.integers(0, distinct, length).astype(np.float32)
+        same(mi.top_k(values, k)[1], best_first(values, largest=True)[:k])
+
+
+LONG_ROW = (tuning.kEntriesPerListedKey + 1) * tuning.kBlock - 7
+
+
+@pytest.mark.parametrize(
+    ("rows", "length"), [(19, 1), (19, 9), (19, 100), (3, 3000), (2, LONG_ROW)]
+)
 def test_argpartition_splits_as_a_stable_sort_at_every_kind_of_kth(backend, rng, rows, length):
     # The rows range from nearly all ties to few.
     values = rng.integers(0, np.geomspace(2, length + 1, rows)[:, None], (rows, length))
@@ -105,22 +302,36 @@ def test_argpartition_splits_as_a_stable_sort_at_every_kind_of_kth(backend, rng,
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int16, np.uint16, np.int32])
 @pytest.mark.parametrize("centre", [-5000, 0, 5000])
 def test_top_k_of_long_rows_on_either_side_of_zero(backend, rng, dtype, centre):
-    values = (rng.integers(-2000, 2000, (2, 17_001)) + centre).astype(dtype)
+    values = (rng.integers(-2000, 2000, (2, LONG_ROW)) + centre).astype(dtype)
     ranks = values.astype(np.float64)
     if np.issubdtype(dtype, np.floating):
         values[1, [900, 9000]], ranks[1, [900, 9000]] = (-np.nan, np.nan), np.inf
-    same(mi.top_k(values, 20)[1], best_first(ranks, True)[:, :20])
+    same(mi.top_k(values, 20)[1], best_first(ranks, largest=True)[:, :20])
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint64, np.float32])
-def test_unique_of_a_dense_range(backend, rng, dtype):
-    top = 100 if dtype == np.float32 else np.iinfo(dtype).max
-    values = np.array([top - 3 * step for step in range(40)], dtype)[rng.integers(0, 40, 40_000)]
+def check_unique(values):
     options = {"return_index": True, "return_inverse": True, "return_counts": True}
     for ours, expected in zip(
         mi.unique(values, **options), np.unique(values, **options), strict=True
     ):
         same(ours, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint64, np.float32])
+def test_unique_of_a_dense_range(backend, rng, dtype):
+    top = 100 if dtype == np.float32 else np.iinfo(dtype).max
+    check_unique(
+        np.array([top - 3 * step for step in range(40)], dtype)[rng.integers(0, 40, 40_000)]
+    )
+
+
+def test_unique_by_one_counting_pass_or_by_radix(cpu, rng):
+    per_key, most = tuning.kMaxCountingBinsPerKey, tuning.kMaxCountingBins
+    for count in (2**tuning.kMinRadixBits - 1, 300, most // per_key + 9):
+        for highest in around(min(per_key * count, most)):
+            values = rng.integers(0, highest, count).astype(np.int32)
+            values[:2] = highest, 0
+            check_unique(values)
 
 
 def test_unique_keeps_every_nan_when_there_is_nothing_else(backend):
@@ -135,8 +346,55 @@ def test_searchsorted_finds_every_gap(backend, rng, dtype):
         same(mi.searchsorted(sequence, wanted, side), np.searchsorted(sequence, wanted, side))
 
 
-@pytest.mark.parametrize("width", [4, 7, 16, 33, 128])
-def test_scans_down_narrow_rows(backend, rng, width):
+def test_searchsorted_converts_the_sequence_or_each_probe(cpu, rng):
+    per_search, most = tuning.kMaxConvertedKeysPerSearch, tuning.kMaxConvertedKeys
+    count = mi.get_num_threads()
+    mi.set_num_threads(1)  # each task decides by its own number of searches
+    try:
+        for searches in (*around(tuning.kSearchesInStep), most // per_search + 9):
+            for length in around(min(per_search * searches, most)):
+                sequence = np.sort(rng.integers(0, length, length)).astype(np.float32)
+                wanted = rng.integers(-1, length + 1, searches).astype(np.float32)
+                same(mi.searchsorted(sequence, wanted), np.searchsorted(sequence, wanted))
+    finally:
+        mi.set_num_threads(count)
+
+
+# Scan
+
+
+def check_cumsum(x, axis):
+    sums = x.cumsum(axis)
+    same(mi.cumsum(x, axis), sums)
+    same(mi.cumsum(x, axis, reverse=True, inclusive=False), x.sum(axis, keepdims=True) - sums)
+    # An initial value rules out packed lines.
+    same(mi.cumsum(x, axis, initial=5), sums + 5)
+
+
+def test_contiguous_scans_of_short_lines(cpu, rng):
+    lengths = around(
+        tuning.kMinContiguousScanLength,
+        tuning.kMinVectorScanLength,
+        tuning.kMinVectorScanVectors * min(LANES) // 2,
+        tuning.kMaxPackedScanLength,
+    )
+    for length, dtype in itertools.product(lengths, (np.float32, np.int64)):
+        check_cumsum(small_integers(rng, (150, length)).astype(dtype), 1)
+
+
+def test_contiguous_scans_whole_or_in_chunks(cpu, rng):
+    most, long = tuning.kMaxChunkedScanLines, tuning.kMinChunkedScanLength
+    for shape in (*((most, length) for length in around(long)), (most + 1, long)):
+        x = small_integers(rng, shape)
+        check_cumsum(x, 1)
+        rising = x + np.arange(shape[1], dtype=np.float32) // 100
+        same(mi.cummax(rising, 1), np.maximum.accumulate(rising, 1))
+
+
+@pytest.mark.parametrize(
+    "width", [7, 16, 33, *around(tuning.kMinStridedScanColumns, tuning.kMaxPackedScanColumns)]
+)
+def test_strided_scans_of_narrow_rows(backend, rng, width):
     x = rng.integers(-3, 4, (2, 301, width)).astype(np.float32)
     seeds, gates = x[:, 0] + 1, rng.integers(-1, 2, x.shape).astype(np.float32)
     for reverse in (False, True):
@@ -154,9 +412,18 @@ def test_scans_down_narrow_rows(backend, rng, width):
         )
 
 
-@pytest.mark.parametrize("length", [1, 3, 48, 64, 65, 256])
+# Segments, masks and the sampler
+
+SHORT_LENGTHS = around(
+    tuning.kMaxTransposedSegmentEntries,
+    tuning.kMaxSideBySideSoftmaxLength,
+    tuning.kMaxPackedMaskLength,
+)
+
+
+@pytest.mark.parametrize("length", [1, 3, *SHORT_LENGTHS])
 def test_many_short_lines(backend, rng, length):
-    x = rng.integers(-3, 4, (1100, length)).astype(np.float32)
+    x = rng.integers(-3, 4, (tuning.kBlock + 76, length)).astype(np.float32)
     same(mi.masked_count(x, -1), np.count_nonzero(x, -1))
     same(mi.masked_count(transposed(x > 0), -1), np.count_nonzero(x > 0, -1))
     parts, offsets = np.split(x, [0, length // 3], 1), [0, 0, length // 3, length]
@@ -170,8 +437,56 @@ def test_many_short_lines(backend, rng, length):
     np.testing.assert_allclose(mi.segment_softmax(x, offsets, axis=1), shares, rtol=1e-5)
 
 
+def check_segment_sums(x, offsets):
+    sums = np.stack([x[:, begin:end].sum(1) for begin, end in itertools.pairwise(offsets)], 1)
+    same(mi.segment_reduce(x, offsets, axis=1), sums)
+
+
+def test_when_short_lines_of_segments_are_transposed(cpu, rng):
+    for lines in around(tuning.kMinTransposedSegmentLines):
+        check_segment_sums(small_integers(rng, (lines, 9)), [0, 4, 9])
+
+
+def test_segments_that_hold_a_whole_chunk(cpu, rng):
+    chunk = tuning.kMinSegmentChunkElements
+    for lines, end in itertools.product(around(tuning.kMaxChunkedSegmentLines), around(2 * chunk)):
+        check_segment_sums(small_integers(rng, (lines, 2 * chunk + 5)), [0, 3, end, end + 2])
+    # Wide rows have the shortest chunks.
+    entries = tuning.kMinSegmentChunkEntries
+    x = small_integers(rng, (2 * entries + 5, chunk // entries + 9))
+    for end in around(2 * entries):
+        same(mi.segment_reduce(x, [3, end])[0], x[3:end].sum(0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_segments_of_rows_that_fit_the_registers_or_not(cpu, rng, dtype):
+    vectors = (1, tuning.kOtherColumnVectors, tuning.kFloatColumnVectors)
+    offsets = np.cumsum([0, *around(tuning.kWideRowsPerFold, tuning.kRowsPerFold)])
+    for width in around(*(count * lanes for count in vectors for lanes in LANES)):
+        x = small_integers(rng, (offsets[-1], width)).astype(dtype)
+        same(mi.segment_reduce(x, offsets), np.add.reduceat(x, offsets[:-1]))
+
+
+def test_softmax_of_segments_in_one_block_or_many(cpu, rng):
+    lengths = around(tuning.kSoftmaxBlock, tuning.kMinThreadedSoftmaxElements)
+    offsets = np.cumsum([0, *lengths])
+    x = small_integers(rng, offsets[-1])
+    weights = np.exp(x.astype(np.float64))
+    shares = weights / np.repeat(np.add.reduceat(weights, offsets[:-1]), lengths)
+    np.testing.assert_allclose(mi.segment_softmax(x, offsets), shares, rtol=1e-5)
+
+
+def test_masks_of_one_chunk_or_two(cpu, rng):
+    for length in around(tuning.kCompactChunk):
+        x = small_integers(rng, length)
+        x[-1] = 1
+        same(mi.masked_select(x, x > 0), x[x > 0])
+
+
 def test_the_first_bad_row_among_many_short_ones(backend):
-    logits = np.zeros((9000, 5), np.float32)
-    logits[[7001, 8500], 2] = np.nan
-    with pytest.raises(ValueError, match="row 7001 "):
+    checked_together = tuning.kLogitsPerRowCheck // 5
+    first = 2 * checked_together + 400
+    logits = np.zeros((4 * checked_together, 5), np.float32)
+    logits[[first, first + checked_together], 2] = np.nan
+    with pytest.raises(ValueError, match=f"row {first} "):
         mi.eval(mi.sample(logits))
