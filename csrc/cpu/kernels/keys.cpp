@@ -27,30 +27,38 @@ MI_FUNC void float_keys(const S* values, int64_t count, uint32_t flip, uint32_t*
   });
 }
 
-// Whatever the type, a lane's largest value has the largest bits, signed or unsigned, or else the
-// smallest unsigned ones: that is the case of floats that are all negative.
+// The extremes of some elements' bits. Whatever the elements' type, the largest of them is among
+// these three. It has the lowest bits if they are floats that are all negative.
 template <typename Bits>
-MI_FUNC Words maxima_of(const Bits* items, Type type) {
+struct Extremes {
   using V = Vector<Bits>;
   using Signed = Vector<std::make_signed_t<Bits>>;
-  constexpr int kChains = 2;
-  V extremes[kChains][3];
-  for (int c = 0; c < kChains; ++c)
-    std::fill_n(extremes[c], 3, load<Bits>(items + c * kLanes<Bits>));
-  auto include = [](V* into, V high, V signed_high, V low) MI_INLINE {
-    into[0] = high > into[0] ? high : into[0];
-    into[1] = V(Signed(signed_high) > Signed(into[1]) ? Signed(signed_high) : Signed(into[1]));
-    into[2] = low < into[2] ? low : into[2];
-  };
-  for (int64_t i = kChains * kLanes<Bits>; i < kBlock; i += kChains * kLanes<Bits>) {
-    for (int c = 0; c < kChains; ++c) {
-      V bits = load<Bits>(items + i + c * kLanes<Bits>);
-      include(extremes[c], bits, bits, bits);
-    }
+  V highest, highest_signed, lowest;
+
+  static MI_FUNC Extremes of(V bits) { return {bits, bits, bits}; }
+
+  MI_FUNC void include(Extremes other) {
+    highest = Max<V>::combine(highest, other.highest);
+    highest_signed = V(Max<Signed>::combine(Signed(highest_signed), Signed(other.highest_signed)));
+    lowest = Min<V>::combine(lowest, other.lowest);
   }
-  include(extremes[0], extremes[1][0], extremes[1][1], extremes[1][2]);
-  uint32_t keys[3 * kLanes<Bits>];
-  read_keys<uint32_t>({reinterpret_cast<char*>(extremes[0]), type, 1}, std::size(keys), 0, keys);
+};
+
+template <typename Bits>
+MI_FUNC Words maxima_of(const Bits* items, Type type) {
+  constexpr int kChains = tuning::kMaximaChains;
+  auto vector_at = [=](int64_t i, int chain) MI_INLINE {
+    return Extremes<Bits>::of(load<Bits>(items + i + chain * kLanes<Bits>));
+  };
+  Extremes<Bits> chains[kChains];
+  for (int c = 0; c < kChains; ++c) chains[c] = vector_at(0, c);
+  for (int64_t i = kChains * kLanes<Bits>; i < kBlock; i += kChains * kLanes<Bits>) {
+    for (int c = 0; c < kChains; ++c) chains[c].include(vector_at(i, c));
+  }
+  for (int c = 1; c < kChains; ++c) chains[0].include(chains[c]);
+  uint32_t keys[sizeof(Extremes<Bits>) / sizeof(Bits)];
+  read_keys<uint32_t>({reinterpret_cast<char*>(&chains[0]), type, 1}, std::size(keys), /*flip=*/0,
+                      keys);
   Words maxima = {};
   for (size_t i = 0; i < std::size(keys); i += kFloatLanes)
     maxima = Max<Words>::combine(maxima, load<uint32_t>(keys + i));
@@ -89,47 +97,51 @@ void read_keys(Line line, int64_t count, Key flip, Key* keys) {
 }
 
 template <typename Key>
-Span<Key> span_of(const Key* keys, int64_t count) {
-  Key lowest = ~Key(0), highest = 0, varying = 0, some = count > 0 ? keys[0] : 0;
+KeyRange<Key> range_of(const Key* keys, int64_t count) {
+  Key lowest = ~Key(0), highest = 0, varying = 0, first = count > 0 ? keys[0] : 0;
   for (int64_t i = 0; i < count; ++i) {
     Key key = keys[i];
     lowest = key < lowest ? key : lowest;
     highest = key > highest ? key : highest;
-    varying |= key ^ some;
+    varying |= key ^ first;
   }
-  return {lowest, highest, varying};
+  return {.lowest = lowest, .highest = highest, .varying = varying};
 }
 
 template <typename Key>
-void sort_tagged(Tagged<Key>& items, Tagged<Key>& spare, int64_t count, Span<Key> span,
+void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> range,
                  bool threaded) {
-  if (span.varying == 0) return;
-  // A radix sort on just the bits that differ, with no more bins than there are items.
-  int low_bit = std::countr_zero(span.varying),
-      high_bit = std::bit_width(Key(span.highest - span.lowest));
-  int passes = int(
-      ceil_div(high_bit - low_bit, std::clamp<int>(std::bit_width(uint64_t(count)) - 1, 4, 12)));
+  if (range.varying == 0) return;
+  // A radix sort on just the bits that differ, least significant digit first.
+  int low_bit = std::countr_zero(range.varying);
+  int high_bit = std::bit_width(Key(range.highest - range.lowest));
+  int max_digit_bits = std::clamp<int>(std::bit_width(uint64_t(count)) - 1, tuning::kMinRadixBits,
+                                       tuning::kMaxRadixBits);
+  int passes = int(ceil_div(high_bit - low_bit, max_digit_bits));
   int digit_bits = int(ceil_div(high_bit - low_bit, passes));
   CountingSort pass(count, int64_t(1) << digit_bits, threaded);
   spare.reserve(count);
   for (int shift = low_bit; shift < high_bit; shift += digit_bits) {
     const Key* keys = items.keys;
-    pass.run([=, mask = (Key(1) << digit_bits) -
-                        1](int64_t i) { return (keys[i] - span.lowest) >> shift & mask; },
-             [=, positions = &items.positions[0], to_keys = &spare.keys[0],
-              to_positions = &spare.positions[0]](int64_t i, uint32_t place) {
-               to_keys[place] = keys[i];
-               to_positions[place] = positions[i];
-             });
+    Key mask = (Key(1) << digit_bits) - 1;
+    auto digit_of = [=](int64_t i) { return (keys[i] - range.lowest) >> shift & mask; };
+    auto move = [=, positions = &items.positions[0], to_keys = &spare.keys[0],
+                 to_positions = &spare.positions[0]](int64_t i, uint32_t rank) {
+      to_keys[rank] = keys[i];
+      to_positions[rank] = positions[i];
+    };
+    pass.run(digit_of, move);
     std::swap(items, spare);
   }
 }
 
 template void read_keys(Line, int64_t, uint32_t, uint32_t*);
 template void read_keys(Line, int64_t, uint64_t, uint64_t*);
-template Span<uint32_t> span_of(const uint32_t*, int64_t);
-template Span<uint64_t> span_of(const uint64_t*, int64_t);
-template void sort_tagged(Tagged<uint32_t>&, Tagged<uint32_t>&, int64_t, Span<uint32_t>, bool);
-template void sort_tagged(Tagged<uint64_t>&, Tagged<uint64_t>&, int64_t, Span<uint64_t>, bool);
+template KeyRange<uint32_t> range_of(const uint32_t*, int64_t);
+template KeyRange<uint64_t> range_of(const uint64_t*, int64_t);
+template void sort_by_key(KeyList<uint32_t>&, KeyList<uint32_t>&, int64_t, KeyRange<uint32_t>,
+                          bool);
+template void sort_by_key(KeyList<uint64_t>&, KeyList<uint64_t>&, int64_t, KeyRange<uint64_t>,
+                          bool);
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -1,4 +1,5 @@
-// Few lines need this, so it goes an element at a time, in numbers that cannot overflow.
+// Repairs the lines of a PairedScan that overflowed. Few need it, so it goes an element at a time,
+// in numbers whose exponent is kept apart.
 #include "cpu/kernels/scan_repair.h"
 
 #include "cpu/kernels/staging.h"
@@ -30,7 +31,7 @@ class LineRepair {
     Line out = line_of(job_.outer.out);
     for (int64_t i = 0; i < length(); ++i) {
       T result = read_one<T>(out.from(i));
-      if (result - result != T{}) return true;
+      if (result - result != T{}) return true;  // infinite or NaN
     }
     return false;
   }
@@ -101,12 +102,12 @@ bool is_finite(const Tensor& out) {
 template <typename T>
 void repair_lines(const PairedScanJob& job) {
   const Tensor& out = job.outer.out;
-  parallel_ranges(out.size() / out.length(), out.size() * out.width(),
-                  [&](int64_t begin, int64_t end) {
-                    for (int64_t line = begin; line < end; ++line) {
-                      if (LineRepair<T> repair(job, line); repair.is_needed()) repair.run();
-                    }
-                  });
+  int64_t lines = out.size() / out.length();
+  parallel_ranges(lines, out.size() * out.width(), [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      if (LineRepair<T> repair(job, line); repair.is_needed()) repair.run();
+    }
+  });
 }
 
 }  // namespace

@@ -6,16 +6,15 @@
 
 namespace mi::cpu::MI_LEVEL {
 
-// Rows data[offsets[i]] for i in [0, count). With `prefetches`, kRowsAhead more offsets can be
-// read.
+// The rows at data[locations[i]] for i in [0, count), leaving out those at kNowhere.
 template <typename T>
 struct RowBatch {
   const char* data;
-  const int64_t* offsets;
-  const T* weights;
+  const int64_t* locations;
+  const T* weights;  // one for each row, or null
   int64_t count, columns;
-  bool prefetches;
-  bool fresh;  // the totals start here, whatever they hold
+  bool prefetches;  // if so, `locations` must have tuning::kRowsAhead more entries
+  bool overwrites;  // the fold replaces the totals, and does not continue from them
 };
 
 // Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
@@ -25,6 +24,7 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   using V = Vector<T>;
   const S* data = reinterpret_cast<const S*>(rows.data) + first;
   int64_t last = kPartial ? 0 : columns - kLanes<T>;
+  // More than half of the vectors are in use, so the first half never need to overlap.
   auto column = [=](int v) {
     return 2 * v < kVectors - 1 ? v * kLanes<T> : std::min<int64_t>(v * kLanes<T>, last);
   };
@@ -33,15 +33,15 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   auto walk = [&](auto weigh) MI_INLINE {
     for (int64_t i = 0; i < rows.count; ++i) {
       if (rows.prefetches) {
-        int64_t ahead = rows.offsets[i + kRowsAhead];
+        int64_t ahead = rows.locations[i + tuning::kRowsAhead];
         for (size_t byte = 0; byte < (kVectors - 1) * kLanes<T> * sizeof(S) || byte == 0;
-             byte += 64) {
+             byte += kCacheLineBytes) {
           prefetch(data, ahead, byte);
         }
         prefetch(data, ahead, columns * sizeof(S) - 1);
       }
-      if (rows.offsets[i] == kNowhere) continue;
-      const S* row = data + rows.offsets[i];
+      if (rows.locations[i] == kNowhere) continue;
+      const S* row = data + rows.locations[i];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         V value = load<T>(row + column(v), kPartial ? columns : kLanes<T>);
@@ -55,7 +55,7 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
     walk([](V value, int64_t) { return value; });
   }
   int64_t count = kPartial ? columns : kLanes<T>;
-  if (!rows.fresh) {
+  if (!rows.overwrites) {
     for (int v = 0; v < kVectors; ++v)
       parts[v] = Op<V>::combine(load<T>(totals + first + column(v), count), parts[v]);
   }
@@ -66,8 +66,8 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
 template <template <typename> class Op, typename T, typename S>
 void fold_rows_in_order(const RowBatch<T>& rows, T* totals) {
   for (int64_t i = 0; i < rows.count; ++i) {
-    if (rows.offsets[i] == kNowhere) continue;
-    const S* row = reinterpret_cast<const S*>(rows.data) + rows.offsets[i];
+    if (rows.locations[i] == kNowhere) continue;
+    const S* row = reinterpret_cast<const S*>(rows.data) + rows.locations[i];
     for (int64_t c = 0; c < rows.columns; ++c) {
       T value = convert<T>(row[c]);
       totals[c] = Op<T>::combine(totals[c], rows.weights ? value * rows.weights[i] : value);
@@ -78,27 +78,29 @@ void fold_rows_in_order(const RowBatch<T>& rows, T* totals) {
 // A few vectors of columns at a time stay in registers while a few rows stream past.
 template <template <typename> class Op, typename T, typename S>
 void fold_rows(const RowBatch<T>& all, T* totals) {
-  // Only floats are worth the code for every width.
-  constexpr int kMost = std::is_same_v<T, float> ? 8 : 2;
+  constexpr int kMaxVectors =
+      std::is_same_v<T, float> ? tuning::kFloatColumnVectors : tuning::kOtherColumnVectors;
   RowBatch<T> rows = all;
-  int64_t left = rows.count, most = rows.columns > kMost * kLanes<T> ? kRowsAhead : 256;
-  for (; left > 0; left -= rows.count, rows.offsets += rows.count) {
-    rows.count = std::min(left, most);
-    for (int64_t first = 0; first < rows.columns; first += kMost * kLanes<T>) {
-      int64_t columns = std::min<int64_t>(kMost * kLanes<T>, rows.columns - first);
+  int64_t left = rows.count;
+  int64_t rows_per_fold =
+      rows.columns > kMaxVectors * kLanes<T> ? tuning::kWideRowsPerFold : tuning::kRowsPerFold;
+  for (; left > 0; left -= rows.count, rows.locations += rows.count) {
+    rows.count = std::min(left, rows_per_fold);
+    for (int64_t first = 0; first < rows.columns; first += kMaxVectors * kLanes<T>) {
+      int64_t columns = std::min<int64_t>(kMaxVectors * kLanes<T>, rows.columns - first);
       int64_t vectors = ceil_div(columns, kLanes<T>);
       if (vectors == 1) {
-        fold_columns<Op, T, S, 1, true>(rows, first, columns, totals);
+        fold_columns<Op, T, S, 1, /*kPartial=*/true>(rows, first, columns, totals);
       } else if (vectors == 2) {
         fold_columns<Op, T, S, 2>(rows, first, columns, totals);
-      } else if constexpr (kMost > 2) {
+      } else if constexpr (kMaxVectors > 2) {
         vectors <= 4   ? fold_columns<Op, T, S, 4>(rows, first, columns, totals)
         : vectors <= 6 ? fold_columns<Op, T, S, 6>(rows, first, columns, totals)
                        : fold_columns<Op, T, S, 8>(rows, first, columns, totals);
       }
     }
     if (rows.weights) rows.weights += rows.count;
-    rows.fresh = false;
+    rows.overwrites = false;
   }
 }
 
