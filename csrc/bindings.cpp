@@ -74,11 +74,11 @@ void define_types(nb::module_& m) {
       .value("CLIP", Mode::clip)
       .value("WRAP", Mode::wrap)
       .value("TRUNCATE", Mode::truncate);
-  nb::enum_<CompactJob::Output>(m, "CompactOutput")
-      .value("COUNT", CompactJob::Output::count)
-      .value("COORDINATES", CompactJob::Output::coordinates)
-      .value("COMPACTED", CompactJob::Output::selected)
-      .value("EXPANDED", CompactJob::Output::expanded);
+  nb::enum_<CompactOutput>(m, "CompactOutput")
+      .value("COUNT", CompactOutput::count)
+      .value("COORDINATES", CompactOutput::coordinates)
+      .value("COMPACTED", CompactOutput::compacted)
+      .value("EXPANDED", CompactOutput::expanded);
   nb::enum_<FilterOrder>(m, "FilterOrder")
       .value("MLX_LM", FilterOrder::mlx_lm)
       .value("TRANSFORMERS", FilterOrder::transformers);
@@ -177,7 +177,7 @@ void define_ops(nb::module_& m) {
       "data"_a, "offsets"_a, keywords, "axis"_a);
   define_op(
       m, "compact",
-      +[](const Call& call, In mask, CompactJob::Output output, Optional values, Optional source,
+      +[](const Call& call, In mask, CompactOutput output, Optional values, Optional source,
           int batch_dims, int64_t size, Optional fill, bool raises) {
         return checked(compact(constant(mask, call), values, source,
                                {output, batch_dims, size, bits_of(fill), raises}, call));

@@ -20,11 +20,6 @@ struct Indexing {
   std::vector<Tensor> indices;
   Bounds bounds;
 
-  using Operand = operand::indexing::Operand;
-  // `using enum` would do this, but inside a struct it crashes GCC 12.
-  static constexpr Operand kDense = Operand::kDense, kAddressed = Operand::kAddressed,
-                           kFirstIndex = Operand::kFirstIndex;
-
   int64_t axis_size(size_t k) const { return addressed.shape[dense.rank() + k]; }
   int64_t axis_stride(size_t k) const { return addressed.strides[dense.rank() + k]; }
 
@@ -36,8 +31,8 @@ struct Indexing {
   Space space() const { return collapse(space_of(operands(), 0, dense.rank())); }
 
   static bool moves_index(const Dim& dim) {
-    return std::any_of(dim.step.begin() + kFirstIndex,
-                       dim.step.begin() + kFirstIndex + kMaxIndexedAxes, std::identity());
+    auto steps = dim.step.begin() + operand::indexing::kFirstIndex;
+    return std::any_of(steps, steps + kMaxIndexedAxes, std::identity());
   }
 };
 
@@ -95,8 +90,6 @@ struct SegmentJob {
   bool mean;
   Bounds bounds;
 
-  using Operand = operand::segment::Operand;
-
   OperandList operands() const { return {&out, &data, &initial, &offsets, &rows, &weights, &mask}; }
   Space lines() const { return lines_of(operands()); }
   int64_t entries() const { return rows ? rows.length() : data.length(); }
@@ -120,21 +113,17 @@ struct SegmentSoftmaxJob {
 // Visits the non-zero entries of `mask` in row-major order, once for each entry of its first
 // `batch_dims` dimensions. `out` is row-major.
 struct CompactJob {
-  using Output = CompactOutput;
-
   Tensor mask, values, source, out;
-  Output output;
+  CompactOutput output;
   int batch_dims;
   uint64_t fill;
   bool checked;  // more entries than `size` or `n` are a fault
-
-  using Operand = operand::compact::Operand;
 
   OperandList operands() const { return {&out, &mask, &values, &source}; }
   Space batches() const { return collapse(space_of(operands(), 0, batch_dims)); }
   int64_t length() const { return product(mask.shape, batch_dims); }
   int64_t capacity() const {
-    return output == Output::count ? 0 : source ? source.length() : out.length();
+    return output == CompactOutput::count ? 0 : source ? source.length() : out.length();
   }
 };
 
@@ -170,9 +159,6 @@ struct SampleJob {
   int32_t min_tokens;
   FilterOrder order;
   int32_t known_top_k;  // unless 0, the top_k of every row, whose temperature is known not to be 0
-
-  using Operand = operand::sample::Operand;
-  static constexpr Operand kKey = Operand::kKey;
 
   OperandList operands() const { return {&logits, &temperature, &top_k, &top_p, &min_p, &key}; }
   Space rows() const { return lines_of(operands()); }

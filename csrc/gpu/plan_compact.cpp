@@ -5,7 +5,7 @@ namespace mi::gpu {
 
 namespace {
 
-using enum CompactJob::Operand;
+using namespace operand::compact;
 
 CompactArgs compact_args(const CompactJob& job, const Space& batches) {
   // The output and the source do not have the dimensions of the entries.

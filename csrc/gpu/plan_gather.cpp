@@ -7,7 +7,7 @@ namespace mi::gpu {
 
 namespace {
 
-using enum Indexing::Operand;
+using namespace operand::indexing;
 
 // The largest power of two, up to `widest`, that divides the size of every row and its address in
 // both operands.

@@ -8,7 +8,7 @@ namespace mi::gpu {
 
 namespace {
 
-using enum SampleJob::Operand;
+using namespace operand::sample;
 
 // The integer that stands for the likeliest token's probability. A row's masses add up to less than
 // 2^62, and no one mass exceeds 2^48.

@@ -7,7 +7,7 @@ namespace mi::gpu {
 
 namespace {
 
-using enum Indexing::Operand;
+using namespace operand::indexing;
 
 // Updates that may meet are numbered in 31 bits, and the slots that they land in in 32. Only the
 // last dimension is sure to form rows: whether others join it depends on strides.

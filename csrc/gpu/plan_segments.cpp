@@ -8,7 +8,7 @@ namespace {
 
 // Whether kQuad neighbouring lines make aligned vectors of data and output, and share all else.
 bool lines_form_quads(const SegmentJob& job, const Space& lines) {
-  using enum SegmentJob::Operand;
+  using namespace operand::segment;
   Steps side_by_side = {};
   side_by_side[kOut] = side_by_side[kData] = 1;
   // A union of bits is a multiple of kQuad only if every part is.

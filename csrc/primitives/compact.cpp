@@ -6,7 +6,7 @@ namespace mi {
 
 namespace {
 
-using enum CompactJob::Output;
+using enum CompactOutput;
 
 enum Operand { kMask, kValues, kSource };
 
@@ -86,11 +86,11 @@ class Compact : public NodeWith<CompactParams> {
           {.output = expanded, .batch_dims = params_.batch_dims, .checked = params_.checked},
           call_);
     };
-    if (params_.output == selected)
+    if (params_.output == compacted)
       return {std::nullopt, expand(zeros_like(*in[kValues], call_), cotangent)};
     return {std::nullopt, expand(cotangent, zeros_like(*in[kSource], call_)),
             compact(*in[kMask], cotangent, {},
-                    {.output = selected,
+                    {.output = compacted,
                      .batch_dims = params_.batch_dims,
                      .size = in[kSource]->shape(-1),
                      .checked = params_.checked},

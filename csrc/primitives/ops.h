@@ -140,7 +140,7 @@ array segment_ids(const array& offsets, const Maybe& like, const SegmentIdsParam
 array segment_softmax(const array& data, const array& offsets, int axis, const Call& call);
 
 struct CompactParams {
-  CompactJob::Output output;
+  CompactOutput output;
   int batch_dims = 0;
   int64_t size = 0;
   uint64_t fill = 0;

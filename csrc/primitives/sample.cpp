@@ -5,7 +5,7 @@ namespace mi {
 
 namespace {
 
-using enum SampleJob::Operand;
+using namespace operand::sample;
 
 class Sample : public NodeWith<SampleParams> {
  public:
@@ -52,7 +52,7 @@ class Sample : public NodeWith<SampleParams> {
 
   std::vector<int> suspects() const override {
     std::vector<int> operands;
-    for (int i = kLogits; i < SampleJob::kKey; ++i) {
+    for (int i = kLogits; i < kKey; ++i) {
       if (has(i)) operands.push_back(i);
     }
     return operands;

@@ -51,7 +51,7 @@ enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey, kOperandCount }
 enum class CompactOutput : int32_t {
   count,
   coordinates,  // [batch..., dimension, size], padded with `fill`
-  selected,     // [batch..., size] from `values`, padded with `fill`
+  compacted,    // [batch..., size] from `values`, padded with `fill`
   expanded,     // `values`, replaced from source [batch..., n] where the mask is non-zero
 };
 

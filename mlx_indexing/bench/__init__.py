@@ -12,18 +12,27 @@ import mlx.core as mx
 from . import (
     gather_cases,
     guards,
+    mask_cases,
     model_cases,
+    ordering_cases,
     sampling_cases,
     scan_cases,
     scatter_cases,
-    select_cases,
 )
 from .case import ELEMENTS
 from .libraries import INSTALLED_PEERS, on_gpu
 from .measure import measure, steady_allocator
 from .report import as_json, environment, summary_text, table_header, table_row
 
-FAMILIES = (gather_cases, scatter_cases, select_cases, scan_cases, sampling_cases, model_cases)
+FAMILIES = (
+    gather_cases,
+    scatter_cases,
+    mask_cases,
+    ordering_cases,
+    scan_cases,
+    sampling_cases,
+    model_cases,
+)
 CASES = [case for family in FAMILIES for case in family.CASES]
 OPS = list(dict.fromkeys(case.op for case in CASES))
 

@@ -4,8 +4,8 @@ namespace mi::cpu::MI_LEVEL {
 
 Tiling::Tiling(const Indexing& at, bool keeps_order) : tiles(at.space()) {
   const Dim& last = tiles.back();
-  int64_t dense_step = last.step[Indexing::kDense];
-  bool has_rows = !Indexing::moves_index(last) && last.step[Indexing::kAddressed] == 1 &&
+  int64_t dense_step = last.step[indexing::kDense];
+  bool has_rows = !Indexing::moves_index(last) && last.step[indexing::kAddressed] == 1 &&
                   (dense_step == 0 || dense_step == 1);
   if (has_rows) row = take_dim(tiles, tiles.size() - 1);
   if (tiles.empty()) tiles.emplace_back();
@@ -30,7 +30,7 @@ bool Tiling::join_short_lines() {
   if (tiles.size() < 2 || tiles.back().size > tuning::kMaxJoinedLineLength) return false;
   const Dim inner = tiles.end()[-1], outer = tiles.end()[-2];
   for (size_t i = 0; i < inner.step.size(); ++i) {
-    if (i != Indexing::kAddressed && outer.step[i] != inner.step[i] * inner.size) return false;
+    if (i != indexing::kAddressed && outer.step[i] != inner.step[i] * inner.size) return false;
   }
   int64_t lines = std::min(tuning::kJoinedTileEntries / inner.size, outer.size);
   line = {outer.size * inner.size, inner.step};
@@ -38,7 +38,7 @@ bool Tiling::join_short_lines() {
   starts.reserve(entries_per_tile);
   for (int64_t i = 0; i < lines; ++i) {
     for (int64_t j = 0; j < inner.size; ++j) {
-      starts.push_back(i * outer.step[Indexing::kAddressed] + j * inner.step[Indexing::kAddressed]);
+      starts.push_back(i * outer.step[indexing::kAddressed] + j * inner.step[indexing::kAddressed]);
     }
   }
   tiles.pop_back();
@@ -54,7 +54,7 @@ void Tiling::choose_line(bool keeps_order) {
   for (size_t d = tiles.size(); d-- > 0;) {
     // Entries along such a dimension can address the same element. The line is walked innermost, so
     // it must not overtake another dimension of this kind.
-    bool collides = keeps_order && tiles[d].step[Indexing::kAddressed] == 0;
+    bool collides = keeps_order && tiles[d].step[indexing::kAddressed] == 0;
     bool allowed = !(collides && has_inner_collisions);
     bool is_short = tiles[chosen].size < tuning::kMinTileEntries &&
                     tiles[chosen].size * row.size < tuning::kMinTileElements;
@@ -67,7 +67,7 @@ void Tiling::choose_line(bool keeps_order) {
   int64_t max_entries = interleaved ? tuning::kMaxInterleavedTileEntries : tuning::kMaxTileEntries;
   entries_per_tile = std::clamp<int64_t>(elements / row.size, 1, max_entries);
   tiles[chosen] = in_pieces(line, entries_per_tile, kEntry);
-  int64_t step = line.step[Indexing::kAddressed];
+  int64_t step = line.step[indexing::kAddressed];
   starts.resize(step == 0 ? 0 : std::min(entries_per_tile, line.size));
   for (size_t i = 0; i < starts.size(); ++i) starts[i] = int64_t(i) * step;
 }
@@ -98,9 +98,9 @@ void TileLocations::move_to(const Cursor& tile) {
   int64_t entries = tiling_.entries(tile);
   bool is_unchanged = entries == count;
   count = entries;
-  base = tile[Indexing::kAddressed];
+  base = tile[indexing::kAddressed];
   for (size_t k = 0; k < at_.indices.size(); ++k) {
-    int operand = Indexing::kFirstIndex + int(k);
+    int operand = indexing::kFirstIndex + int(k);
     if (tiling_.line.step[operand] != 0) {
       is_unchanged &= std::exchange(resolved_at_[operand], tile[operand]) == tile[operand];
     } else if (base != kNowhere) {
@@ -117,13 +117,13 @@ void TileLocations::move_to(const Cursor& tile) {
   // Once a tile has needed 64 bits for an index out of bounds, later ones are likely to.
   locations.int32 = tiling_.fits_int32 && !locations.int64 ? resolve_entries_int32(tile) : nullptr;
   if (!locations.int32) locations.int64 = resolve_entries(tile);
-  if (tiling_.row.size == 1 && tiling_.line.step[Indexing::kDense] == 1) {
+  if (tiling_.row.size == 1 && tiling_.line.step[indexing::kDense] == 1) {
     locations.visit([this](const auto* found) { runs.find(found, count); });
   }
 }
 
 Line TileLocations::index_line(const Cursor& tile, size_t k) const {
-  int operand = Indexing::kFirstIndex + int(k);
+  int operand = indexing::kFirstIndex + int(k);
   return {at_.indices[k].at(tile[operand]), at_.indices[k].type, tiling_.line.step[operand]};
 }
 

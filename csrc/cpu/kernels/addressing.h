@@ -9,6 +9,8 @@
 
 namespace mi::cpu::MI_LEVEL {
 
+namespace indexing = operand::indexing;
+
 // One value for each entry of a tile.
 template <typename T>
 using TileBuffer = Buffer<T, tuning::kMaxTileEntries>;
@@ -17,7 +19,7 @@ using TileBuffer = Buffer<T, tuning::kMaxTileEntries>;
 class Tiling {
  public:
   // Two more operands of `tiles`, which count the entries and the columns before a tile.
-  enum { kEntry = Indexing::kFirstIndex + kMaxIndexedAxes, kColumn };
+  enum { kEntry = indexing::kFirstIndex + kMaxIndexedAxes, kColumn };
 
   // With `keeps_order`, entries that can address the same element keep their row-major order.
   Tiling(const Indexing& at, bool keeps_order);

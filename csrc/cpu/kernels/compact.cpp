@@ -8,8 +8,8 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-using enum CompactJob::Operand;
-using enum CompactJob::Output;
+using namespace operand::compact;
+using enum CompactOutput;
 
 constexpr int64_t kChunk = tuning::kCompactChunk;
 
@@ -109,7 +109,7 @@ class Compaction {
     Buffer<Bits> assembled;
     Line line = values_.line(first, size, assembled, batch[kValues]);
     Bits* out = reinterpret_cast<Bits*>(job_.out.data) + batch[kOut];
-    if (job_.output == selected) {
+    if (job_.output == compacted) {
       const Bits* values = reinterpret_cast<const Bits*>(line.data);
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kept; ++i) out[rank + i] = values[places[i] * line.step];
@@ -150,7 +150,7 @@ class Compaction {
     int width = job_.out.width();
     if (job_.output == count) return fill_line(job_.out.at(batch[kOut]), width, total, 1);
     if (job_.output == expanded || total >= capacity_) return;
-    for (int row = 0; row < (job_.output == selected ? 1 : dimensions()); ++row) {
+    for (int row = 0; row < (job_.output == compacted ? 1 : dimensions()); ++row) {
       fill_line(job_.out.at(batch[kOut] + row * capacity_ + total), width, job_.fill,
                 capacity_ - total);
     }

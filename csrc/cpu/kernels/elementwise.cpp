@@ -78,9 +78,8 @@ void arange_block(const ArangeJob& job, int64_t first, int64_t count, T* out) {
 }  // namespace
 
 bool run(const SelectJob& job) {
-  enum Operand { kOut, kCondition, kX, kY };
-  Space space =
-      in_memory_order(space_of({&job.out, &job.condition, &job.x, &job.y}, 0, job.out.rank()));
+  using namespace operand::select;
+  Space space = in_memory_order(space_of(job.operands(), 0, job.out.rank()));
   Reader condition(job.condition, space, kCondition), x(job.x, space, kX), y(job.y, space, kY);
   int64_t size = job.out.size();
   if (size == 0) return false;

@@ -54,7 +54,7 @@ void gather_rows(const Bits* source, const int64_t* locations, int64_t count, in
 template <typename Bits>
 bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int64_t end) {
   const Bits fill = Bits(job.fill);
-  int64_t step = tiling.line.step[Indexing::kDense];
+  int64_t step = tiling.line.step[indexing::kDense];
   TileLocations resolved(job.at, tiling);
   const Runs& runs = resolved.runs;
   bool all_in_bounds = true;
@@ -63,7 +63,7 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
     int64_t columns = tiling.columns(tile);
     resolved.move_to(tile);
     all_in_bounds &= resolved.all_in_bounds && resolved.base != kNowhere;
-    Bits* out = reinterpret_cast<Bits*>(job.at.dense.data) + tile[Indexing::kDense];
+    Bits* out = reinterpret_cast<Bits*>(job.at.dense.data) + tile[indexing::kDense];
     if (resolved.base == kNowhere) {
       for (int64_t i = 0; i < resolved.count; ++i) std::fill_n(out + i * step, columns, fill);
       continue;
@@ -96,8 +96,8 @@ bool is_worth_transposing(const Indexing& at) {
   Space space = at.space();
   const Dim& row = space.back();
   bool takes_whole_rows =
-      space.size() == 2 && space[0].step[Indexing::kAddressed] == 0 && !Indexing::moves_index(row);
-  bool is_transposed = std::abs(row.step[Indexing::kAddressed]) > 1 && at.axis_stride(0) == 1;
+      space.size() == 2 && space[0].step[indexing::kAddressed] == 0 && !Indexing::moves_index(row);
+  bool is_transposed = std::abs(row.step[indexing::kAddressed]) > 1 && at.axis_stride(0) == 1;
   bool fills_a_panel = row.size >= kPanelRows && at.axis_size(0) >= kPanelRows;
   return takes_whole_rows && is_transposed && fills_a_panel &&
          space[0].size >= at.axis_size(0) / tuning::kMaxTableRowsPerIndex;
@@ -112,7 +112,7 @@ bool gather_through_transpose(const GatherJob& job) {
     tensor.shape = shape, tensor.strides = strides;
   };
   Tensor matrix = job.at.addressed;
-  lay_out(matrix, {rows, row.size}, {1, row.step[Indexing::kAddressed]});
+  lay_out(matrix, {rows, row.size}, {1, row.step[indexing::kAddressed]});
   Scratch<char> copy;
   row_major.at.addressed.data = copy.reserve(matrix.size() * width);
   int64_t cost = 2 * matrix.size() * width;
@@ -123,7 +123,7 @@ bool gather_through_transpose(const GatherJob& job) {
   });
   Dims shape = {entries.size, row.size};
   lay_out(row_major.at.dense, shape, {row.size, 1});
-  lay_out(row_major.at.indices[0], shape, {entries.step[Indexing::kFirstIndex], 0});
+  lay_out(row_major.at.indices[0], shape, {entries.step[indexing::kFirstIndex], 0});
   lay_out(row_major.at.addressed, {entries.size, row.size, rows}, {0, 1, row.size});
   return run(row_major);
 }

@@ -27,8 +27,8 @@ int64_t first_bad_offset(const Tensor& offsets, int64_t limit) {
 bool run(const SegmentIdsJob& job) {
   int64_t size = job.out.size(), offset_count = job.offsets.length();
   if (fill_if_bad(job.offsets, job.limit, job.out, /*bits=*/~uint64_t(0))) return true;
-  enum Operand { kOut, kOffsets };
-  Space lines = lines_of({&job.out, &job.offsets});
+  using namespace operand::segment_ids;
+  Space lines = lines_of(job.operands());
   parallel_ranges(size, tuning::kSegmentIdsCost * size, [&](int64_t first, int64_t last) {
     Buffer<int64_t> buffer;
     for_line_parts(lines, job.out.length(), first, last,

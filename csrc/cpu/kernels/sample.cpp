@@ -10,7 +10,7 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-using enum SampleJob::Operand;
+using namespace operand::sample;
 using Tokens = ThresholdSearch<uint32_t>;
 
 template <typename T>

@@ -29,7 +29,7 @@ enum class Method { contiguous, contiguous_packed, contiguous_chunked, strided, 
 Method choose_method(const ScanLayout& scan, bool may_regroup) {
   const ScanJob& job = scan.job;
   const Dim &axis = scan.axis, &columns = scan.lines.back();
-  if (axis.step[ScanLayout::kOut] == 1) {
+  if (axis.step[kOut] == 1) {
     bool can_pack =
         scan.lines.size() == 1 && !job.initial && !job.resets && scan.is_packed(columns, axis);
     if (can_pack && axis.size <= tuning::kMaxPackedScanLength) return Method::contiguous_packed;

@@ -14,7 +14,6 @@ class ContiguousScan {
   using Block = typename Loops::Block;
   using Carry = typename Loops::Carry;
   using Buffers = typename Operands::Buffers;
-  using enum ScanLayout::Operand;
 
  public:
   explicit ContiguousScan(Operands operands) : scan_(std::move(operands)) {}

@@ -6,13 +6,14 @@
 
 namespace mi::cpu::MI_LEVEL {
 
+// Only the sources of Scan include this header.
+using namespace operand::scan;
+
 // What does not depend on the operator or the type.
 struct ScanLayout {
-  enum Operand { kOut, kX, kCoefficients, kInitial, kResets };
-
   explicit ScanLayout(const ScanJob& job)
       : job(job),
-        tensors{&job.out, &job.x, &job.coefficients, &job.initial, &job.resets},
+        tensors(job.operands()),
         lines(in_memory_order(space_of(tensors, 0, job.out.rank() - 1))),
         axis(space_of(tensors, job.out.rank() - 1, job.out.rank())[0]) {}
 
@@ -29,7 +30,7 @@ struct ScanLayout {
   }
 
   const ScanJob& job;
-  std::vector<const Tensor*> tensors;
+  OperandList tensors;
   Space lines;  // from one line to the next, in the output's memory order
   Dim axis;     // along a line
 };

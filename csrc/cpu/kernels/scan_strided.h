@@ -13,7 +13,6 @@ class StridedScan {
   using Block = typename Loops::Block;
   using Carry = typename Loops::Carry;
   using Buffers = typename Operands::Buffers;
-  using enum ScanLayout::Operand;
 
  public:
   explicit StridedScan(Operands operands) : scan_(std::move(operands)) {}
@@ -86,7 +85,7 @@ class StridedScan {
     int64_t t = 0, direction = scan_.job.reverse ? -1 : 1;
     // There are buffers for only one step, so several go together only where they need none.
     constexpr int kSteps = tuning::kStridedScanSteps;
-    auto is_direct = [&](ScanLayout::Operand operand) {
+    auto is_direct = [&](Operand operand) {
       return !*scan_.tensors[operand] || is_contiguous_as<S>(scan_.line(operand, at, columns));
     };
     bool groups_steps =

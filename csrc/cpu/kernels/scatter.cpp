@@ -168,7 +168,7 @@ class Scatter {
     Cursor tile(tiling_.tiles, tiles.begin);
     for (int64_t t = tiles.begin; t < tiles.end; ++t, tile.next()) {
       // Whatever its indices, the tile lands in [first, limit).
-      int64_t first = tile[Indexing::kAddressed], columns = tiling_.columns(tile);
+      int64_t first = tile[indexing::kAddressed], columns = tiling_.columns(tile);
       int64_t limit = first + tiling_.reach + columns;
       if (limit <= owned.begin || first >= owned.end) continue;
       resolved.move_to(tile);
@@ -180,9 +180,9 @@ class Scatter {
                        size = uint64_t(owned.size())](int64_t location) {
         return uint64_t(location) - lowest < size;
       };
-      UpdateBatch batch{.updates = job_.at.dense.at(tile[Indexing::kDense]),
-                        .entry_step = tiling_.line.step[Indexing::kDense],
-                        .column_step = tiling_.row.step[Indexing::kDense],
+      UpdateBatch batch{.updates = job_.at.dense.at(tile[indexing::kDense]),
+                        .entry_step = tiling_.line.step[indexing::kDense],
+                        .column_step = tiling_.row.step[indexing::kDense],
                         .columns = columns,
                         .locations = locations,
                         .count = resolved.count,

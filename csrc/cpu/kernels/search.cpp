@@ -7,7 +7,7 @@ namespace mi::cpu::MI_LEVEL {
 namespace {
 
 using tuning::kSearchesInStep;
-enum Operand { kOut, kSequence, kValues };
+using namespace operand::search;
 
 // Comparing with a few evenly spaced keys is quicker than the probes that it replaces, because
 // every search reads the same ones.
@@ -101,7 +101,7 @@ void search_line(Line sequence, int64_t length, Line values, Line out, int64_t t
 
 bool run(const SearchJob& job) {
   int64_t size = job.out.size();
-  Space lines = lines_of({&job.out, &job.sequence, &job.values});
+  Space lines = lines_of(job.operands());
   with_key_type(job.sequence.type, [&]<typename Key>(Key) {
     parallel_ranges(size, tuning::kSearchCost * size, [&](int64_t first, int64_t last) {
       Scratch<Key> keys;

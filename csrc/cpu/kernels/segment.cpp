@@ -13,7 +13,7 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-using enum SegmentJob::Operand;
+using namespace operand::segment;
 
 // What does not depend on the operator or the type.
 struct Layout {

@@ -7,7 +7,9 @@ namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-enum Operand { kOut, kData, kOffsets, kColumn };
+using namespace operand::segment_softmax;
+// Not an operand: its step counts the columns of a row.
+constexpr int kColumn = kOperandCount;
 
 // A staged block holds entries one after another, each as up to a vector's worth of columns.
 template <typename T>
