@@ -8,8 +8,9 @@
 //   4. weigh_kept       the mass of the kept tokens in each span
 //   5. draw_tokens      finds the token at which the masses reach a random share of their total
 //
-// Step 3 runs for each of top-k, min_tokens_to_keep and top-p that the job has. Min-p needs no
-// search. A job that only filters ends with flag_removed, in place of steps 4 and 5.
+// Step 3 runs for top-k and top-p if the job has them, and for a min_tokens_to_keep above 1 if it
+// has min-p or top-p. Min-p needs no search. A job that only filters ends with flag_removed, in
+// place of steps 4 and 5.
 //
 // Steps that read a whole row give a threadgroup to each of its spans, and the others one to the
 // row. If a row's top-k is small, its finish_cut makes a shortlist (see shortlist.h). Later steps
@@ -22,6 +23,8 @@
 #include "threshold.h"
 
 using namespace mi;
+
+MI_CONSTANT uint32_t kNoToken = 0xffffffffU;
 using namespace operand::sample;
 
 inline bool is_valid(thread const RowState& state) {
@@ -85,7 +88,8 @@ inline Target target_of(Filters filters, uint search, uint vocabulary) {
   return {min(uint(filters.min_tokens), vocabulary), false};
 }
 
-// A top's position is only that of the first run that holds its key.
+// Finds each span's largest key. Its `position` is the start of the first run that holds that key,
+// and init_row_states finds the exact token.
 kernel void find_span_tops(device Candidate<uint>* tops [[buffer(0)]],
                            const device char* logits [[buffer(1)]],
                            constant RowArgs& args [[buffer(2)]], device uint* maxima [[buffer(3)]],
@@ -304,9 +308,9 @@ kernel void draw_tokens(
   ulong random = random_bits(load_as<uint>(key), load_as<uint>(key + sample.key_step));
   // total * random / 2^64, counted from 1.
   ulong wanted = share_of(total, uint(random >> 32)) + (share_of(total, uint(random)) >> 32) + 1;
-  uint token = crosses(prefix.before, mine, wanted) ? listed.position : kAllTies;
+  uint token = crosses(prefix.before, mine, wanted) ? listed.position : kNoToken;
   if (state.listed == 0) token = find_crossing<uint>(kept, args, mine, wanted, sums, &chosen, tid);
-  if (token == kAllTies) return;  // another thread has it
+  if (token == kNoToken) return;  // another thread has it
   tokens[group.y] = token;
   logprobs[group.y] =
       relative_logit(float_of(key_at<uint>(kept.row, token)), kept.top, kept.scale) -

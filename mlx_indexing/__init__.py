@@ -107,8 +107,8 @@ __all__ = [
 
 # Other libraries mean different things by these names.
 _OUR_NAMES = {
-    "gather": "take_along_axis (PyTorch's gather), take (TensorFlow's) or gather_nd",
-    "scatter": "put_along_axis (PyTorch's scatter), index_put, index_add or scatter_nd",
+    "gather": "take_along_axis(a, i, dim) for torch.gather(a, dim, i), or take or gather_nd",
+    "scatter": "put_along_axis(a, i, v, dim) for a.scatter(dim, i, v), or index_put or scatter_nd",
     "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp or linear_scan",
 }
 

@@ -29,8 +29,9 @@ __all__ = ["ext"]
 
 def _warn_the_caller(message: str) -> None:
     """Points the warning at the first line outside this package."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    ours = takewhile(lambda frame: frame.f_globals.get("__package__") == __package__, frames)
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    ours = takewhile(lambda package: package == __package__, packages)
     warnings.warn(message, RuntimeWarning, stacklevel=len(list(ours)) + 1)
 
 

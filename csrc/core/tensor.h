@@ -37,7 +37,7 @@ struct Tensor {
   int64_t size() const { return product(shape); }
   int64_t length() const { return slot < 0 ? 0 : shape.back(); }
   int64_t step() const { return slot < 0 ? 0 : strides.back(); }
-  char* at(int64_t offset) const { return data + offset * width(); }
+  char* at(int64_t location) const { return data + location * width(); }
 
   // Aligned at the last dimension, as NumPy does.
   Tensor broadcast_to(const Dims& target) const {

@@ -174,6 +174,10 @@ inline constexpr int64_t kMinChunkedScanLength = 128 << 10;
 // A chunk must stay in cache between its two passes. [rounding]
 inline constexpr int64_t kScanChunkBytes = 128 << 10;
 
+// A chunk's sums go straight into a result up to this size, which MLX's allocator can have cached.
+// A larger one is fresh memory, and a page fault before the carry is passed on stalls every thread.
+inline constexpr int64_t kMaxDirectScanBytes = 32 << 20;
+
 // Packed lines below both this length and this many vectors are quicker without vectors, since the
 // CPU overlaps one line with the next. [rounding]
 inline constexpr int kMinVectorScanLength = 16;

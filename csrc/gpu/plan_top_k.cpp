@@ -7,13 +7,15 @@ namespace mi::gpu {
 namespace {
 
 // Keys by which the best entry is the largest.
-RowArgs best_largest(const TopKJob& job) { return row_args({&job.x}, /*flips=*/!job.largest); }
+RowArgs args_with_best_as_largest(const TopKJob& job) {
+  return row_args({&job.x}, /*flips=*/!job.largest);
+}
 
 CutArgs cut_args(const TopKJob& job) { return {.k = uint32_t(job.k), .partition = job.partition}; }
 
 // A simdgroup holds a row, and takes its best remaining entry k times.
 void add_picks(Planner& planner, const TopKJob& job) {
-  RowArgs args = best_largest(job);
+  RowArgs args = args_with_best_as_largest(job);
   planner.per_thread(key_library("top_k", job.x.type), "pick_winners", args.rows * kSimdWidth)
       .output(0, job.out)
       .input(1, job.x)
@@ -31,7 +33,7 @@ void add_whole_sort(Planner& planner, const TopKJob& job) {
 // A threadgroup lists a row's winners and ranks them.
 void add_shortlist(Planner& planner, const TopKJob& job) {
   std::string library = key_library("top_k", job.x.type);
-  RowArgs args = best_largest(job);
+  RowArgs args = args_with_best_as_largest(job);
   Buffer maxima;
   if (args.length > kLongestThreadgroupRow) {
     maxima = maxima_scratch(planner, args);
@@ -52,7 +54,8 @@ void add_shortlist(Planner& planner, const TopKJob& job) {
 // unless a partition is enough.
 void add_threshold_search(Planner& planner, const TopKJob& job) {
   std::string library = key_library("top_k", job.x.type);
-  RowArgs args = best_largest(job);
+  RowArgs args = args_with_best_as_largest(job);
+  // This has room for the cuts of keys of either width.
   Buffer cuts = planner.scratch_of<Cut<uint64_t>>(args.rows);
   Buffer counts = planner.scratch_of<uint32_t>(args.rows * args.spans);
 

@@ -68,8 +68,8 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   virtual Fault diagnose(const Tensors&) const { return nullptr; }
 
   // The rules of `vjp` and `jvp`, by operand. They are asked only where an output is inexact, and
-  // what they
-  // leave out is zero. Node sums a gradient over whatever its operand was broadcast along.
+  // what they leave out is zero. Node sums a gradient over whatever its operand was broadcast
+  // along.
   virtual Operands vjp_rule(const Operands&, const Arrays& /*cotangents*/,
                             const Arrays& /*outputs*/) const {
     return {};

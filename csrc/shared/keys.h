@@ -47,6 +47,7 @@ struct Cut {
   uint32_t last;
 };
 
+// As `last`, it keeps every tie.
 MI_CONSTANT uint32_t kAllTies = 0xffffffffU;
 
 template <typename Key>

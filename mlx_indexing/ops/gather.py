@@ -71,8 +71,8 @@ def take(
         fill_value: A scalar, or an array that broadcasts to the result.
 
     Returns:
-        An array of shape `a.shape[:axis] + indices.shape + a.shape[axis + 1:]`, or of the shape of
-        `indices` if `axis` is None.
+        An array of shape `a.shape[:axis] + indices.shape + a.shape[axis + 1:]`, with `axis`
+        counted from the front, or of the shape of `indices` if `axis` is None.
 
     >>> mi.take(mx.array([10, 20, 30]), [2, -3]).tolist()
     [30, 10]

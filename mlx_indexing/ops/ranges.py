@@ -70,6 +70,7 @@ def arange(
     """The numbers from `start` up to `stop`, in steps of `step`. One argument alone is `stop`.
 
     Element `i` is `start + i * (dtype(start + step) - dtype(start))`, so errors do not add up.
+    As in MLX, that rounds the step at the size of `start`, where it may become 0.
 
     Args:
         start: The first number, by default 0.

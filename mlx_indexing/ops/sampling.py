@@ -199,11 +199,12 @@ def sample(
         logits: Real scores of shape `[..., vocabulary]`. They need not be normalised.
         temperature: Divides the logits. 0 takes the likeliest token.
         top_k: Keeps this many of the likeliest tokens. 0 keeps all.
-        top_p: Keeps the fewest likeliest tokens whose probabilities add up to this.
+        top_p: Keeps the fewest likeliest tokens whose probabilities add up to this, and any that
+            tie with the last.
         min_p: Keeps the tokens that are at least this share as likely as the likeliest.
         min_tokens_to_keep: How many tokens `min_p` must spare. In transformers' order, the other
             filters spare them too.
-        order: Whose order of filters to follow: "mlx_lm" or "transformers".
+        order: "mlx_lm" filters before the temperature, and "transformers" after it.
         key: A key of `mx.random.key`, or one for each row, of shape `[..., 2]`. None follows
             `mx.random.seed`.
         return_logprobs: Whether to add each token's float32 log-probability after filtering.

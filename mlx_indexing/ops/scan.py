@@ -72,7 +72,7 @@ def cumsum(
     dtype: mx.Dtype | None = None,
     stream: Stream = None,
 ) -> mx.array:
-    """The running sum along `axis`, or of the flattened array. Booleans sum to int32.
+    """The running sum along `axis`, or of the flattened array.
 
     Args:
         a: The input.
@@ -86,7 +86,8 @@ def cumsum(
         dtype: The dtype to which `a` is cast first.
 
     Returns:
-        An array with the shape and dtype of `a`, or 1-D if `axis` is None.
+        An array of the shape of `a`, or 1-D if `axis` is None. It has the dtype of `a`, or `dtype`,
+        but booleans sum to int32.
 
     >>> mi.cumsum([1, 2, 3, 4], initial=10, resets=[0, 0, 1, 0]).tolist()
     [11, 13, 3, 7]
@@ -119,7 +120,7 @@ def cumprod(
         dtype: The dtype to which `a` is cast first.
 
     Returns:
-        An array with the shape and dtype of `a`, or 1-D if `axis` is None.
+        An array of the shape of `a`, or 1-D if `axis` is None. It has the dtype of `a`, or `dtype`.
 
     >>> mi.cumprod([2, 3, 4], inclusive=False).tolist()
     [1, 2, 6]
@@ -199,7 +200,7 @@ def logcumsumexp(
     resets: ArrayLike | None = None,
     stream: Stream = None,
 ) -> mx.array:
-    """`log(cumsum(exp(a)))`, without overflow. Integers give float32.
+    """`log(cumsum(exp(a)))`, without overflow.
 
     Args:
         a: The input.
@@ -212,7 +213,7 @@ def logcumsumexp(
             1-D along `axis`.
 
     Returns:
-        An array with the shape and dtype of `a`, or 1-D if `axis` is None.
+        An array of the shape of `a`, or 1-D if `axis` is None. Integers give float32.
 
     >>> [round(y, 2) for y in mi.logcumsumexp([1000.0, 1000.0]).tolist()]
     [1000.0, 1000.69]

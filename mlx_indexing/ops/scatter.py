@@ -353,9 +353,10 @@ def bincount(
         a: `n` integers. Negative ones are out of bounds.
         weights: `n` numbers to add up in place of ones.
         minlength: The least number of bins, if `length` is not given.
-        length: The number of bins. Larger values are left out. Without it the largest value is
-            evaluated at once, which `compile` and `vmap` cannot do.
-        mode, wrap_negative: What an index out of bounds does, as in `index_put`.
+        length: The number of bins. Without it the largest value is evaluated at once, which
+            `compile` and `vmap` cannot do.
+        mode, wrap_negative: What a value outside the bins does, as in `index_put`. But "raise"
+            refuses only negative ones, and leaves out those of `length` or more.
 
     Returns:
         A 1-D array: int32 counts, or sums in the dtype that `mx.sum(weights)` has.

@@ -90,7 +90,8 @@ def searchsorted(
         side: Whether a value goes to the "left" or the "right" of its equals.
 
     Returns:
-        A uint32 array of the shape of `values`, after that broadcast.
+        A uint32 array of the shape of `values`, after that broadcast. Beside several sequences, a
+        scalar counts as one value for each, on an axis of size 1.
 
     >>> mi.searchsorted(mx.array([1, 2, 2, 4]), [2, 3], side="right").tolist()
     [3, 3]

@@ -153,8 +153,8 @@ def embedding_bag(
         offsets: `n + 1` integers that never fall, and divide `ids` into `n` bags.
         reduce: "sum", "prod", "min", "max" or "mean", which is floored for integers.
         weights: A factor for each id. Float weights on an integer table give floats.
-        mode, wrap_negative: What an id out of bounds does, as in `take`. "drop" skips it, so that
-            it does not count in a mean.
+        mode, wrap_negative: What an id out of bounds does, as in `take`. Without a `fill_value`,
+            "fill" and "drop" both skip it, so that it does not count in a mean.
         fill_value: With "fill" or "drop", such an id stands for a row of this value instead. The
             rows are then stored.
 

@@ -12,6 +12,7 @@ from mlx_indexing.bench import guards
 from mlx_indexing.bench.case import Case, Job, Variant
 from mlx_indexing.bench.measure import Result, measure
 from mlx_indexing.bench.report import summarise
+from tests.table import BY_NAME
 
 
 @pytest.mark.parametrize("op", bench.OPS)
@@ -20,6 +21,10 @@ def test_each_op_agrees_with_a_peer(op):
     result = measure(case, ["mlx", "numpy"], seed=1, budget=0)
     assert (result.failure, result.peer_errors) == (None, {})
     assert result.fastest_peer
+
+
+def test_every_op_has_a_case():
+    assert BY_NAME.keys() <= set(bench.OPS)
 
 
 def test_a_wrong_result_fails_the_run(monkeypatch, capsys):

@@ -102,13 +102,6 @@ def repeat(a, repeats, axis=None, *, size=None):
     return np.moveaxis(fit(np.moveaxis(out, axis, 0), size, 0), 0, axis)
 
 
-def without_padding(call, output):
-    """The contract does not say what `repeat` pads with."""
-    if "size" not in call.kwargs:
-        return output
-    return output.take(range(min(call.args[1].sum(), call.kwargs["size"])), call.kwargs["axis"])
-
-
 def build_repeat(g, shape, axis, counted):
     if axis is None or not counted:
         options = {} if axis is None else g.sometimes(axis=g.spell(axis, shape))
@@ -209,7 +202,6 @@ OPS = (
         shapeless=True,
         in_mlx=True,
         missing_size=lambda call: needs("size")(call) if len(call.arrays) == 2 else None,
-        canonical=without_padding,
     ),
     Op(
         arange,

@@ -72,7 +72,11 @@ class Op:
     """One public op.
 
     reference: the op in NumPy, under the op's own name and signature.
-    build: `(maker, shape, axis, **variant)` gives a valid `Call`.
+    build: `(maker, shape, axis, **variant)` gives a valid `Call`. See maker.py.
+    dtypes: those of its data, of which the first is the usual one.
+    min_rank: the fewest dimensions that `shape` may have.
+    differentiable: its first output has derivatives by its floating-point arguments.
+    in_mlx: `mlx.core` has an op of this name, whose calls it must accept.
     variants: the forms that every test covers; the maker picks the rest at random.
     errors: `(exception, call)` pairs that must be refused at the call.
     indexed: what its integer arguments can overrun: "gather", "scatter", "segments" or None.

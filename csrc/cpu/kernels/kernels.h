@@ -1,6 +1,6 @@
 // The kernels of one vector level. Each `run` returns true if it may have met a fault, and the
-// primitive then looks for it. A kernel that has nothing to write, and so has checked nothing,
-// returns true as well.
+// primitive then looks for it. If its op can meet a fault, a kernel that has nothing to write, and
+// so has checked nothing, returns true as well.
 #pragma once
 
 #include "core/jobs.h"

@@ -147,8 +147,10 @@ class ContiguousScan {
     int64_t lowest = scan_.job.reverse ? scan_.axis.size - end : begin;
     // The input must stay as it is until the sums have proved finite.
     bool is_in_place = scan_.job.out.data == scan_.job.x.data;
-    T* sums = is_in_place ? staged.items
-                          : destination<T>(scan_.line(kOut, at, scan_.axis, lowest), staged);
+    bool is_large = scan_.job.out.size() * sizeof(T) > tuning::kMaxDirectScanBytes;
+    T* sums = is_in_place || is_large
+                  ? staged.items
+                  : destination<T>(scan_.line(kOut, at, scan_.axis, lowest), staged);
     Carry total = Loops::start();
     for_blocks(begin, end, [&](int64_t first, int64_t count) {
       Block block = scan_.stage(at, scan_.axis, first, count, buffers);

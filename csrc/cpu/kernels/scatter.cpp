@@ -92,6 +92,7 @@ class Scatter {
     bool has_narrow_rows = tiling_.row.size <= tuning::kMaxNarrowRowColumns;
     bool is_small = out_size_ <= (has_narrow_rows ? tuning::kMaxCopyElementsForNarrowRows
                                                   : tuning::kMaxCopyElements);
+    // Such tiles each fall into one range of the output, so threads can share them out unaided.
     bool tiles_are_local =
         tuning::kMinOutputPerLocalTile * (tiling_.reach + tiling_.row.size) < out_size_;
     if (may_regroup && is_small && !tiles_are_local && copy_count() > 1)
@@ -151,7 +152,8 @@ class Scatter {
     // No entry may straddle two ranges, so each starts where a row, or a piece of a row, does.
     auto start = [&](int64_t i) {
       int64_t location = i == count ? out_size_ : out_size_ / count * i;
-      return location - location % tiling_.row.size % tuning::kMaxTileColumns;
+      int64_t column = location % tiling_.row.size;
+      return location - column % tuning::kMaxTileColumns;
     };
     parallel_for(count, cost_, [&](int64_t i) {
       if (start(i) < start(i + 1)) (this->*task)({start(i), start(i + 1)});

@@ -136,6 +136,8 @@ void convert_from(Line from, int64_t count, T* to) {
       } else {
         std::copy_n(items, count, to);
       }
+    } else {
+      throw std::logic_error("A kernel reads an element type that its accumulator cannot hold.");
     }
   });
 }
@@ -175,6 +177,8 @@ void convert_to(Line to, int64_t count, const T* from) {
         narrow_block(from + first, staged, size);
         copy_line(line_over<S>(staged, to.type), to.from(first), size);
       }
+    } else {
+      throw std::logic_error("A kernel writes an element type that its accumulator cannot hold.");
     }
   });
 }

@@ -158,8 +158,7 @@ class ThresholdSearch {
     Buffer<int32_t> places;
     Buffer<float> weights;
     // Each round bins the keys in range, and keeps the bin in which the target falls. It also
-    // copies
-    // those keys to `list`, and once they all fit, later rounds read only that.
+    // copies those keys to `list`, and once they all fit, later rounds read only that.
     int64_t limit = list_limit(), listed = -1;
     Key* list = keys_in_range_.reserve(limit + kBlock);
     while (low < high) {

@@ -20,8 +20,7 @@ struct Square {
 #pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) std::memcpy(rows + i, from + i * step, sizeof(Row));
     // Each round interleaves the upper half of the rows with the lower half, which rotates the bits
-    // of
-// an element's index (row, column) by one. After log2(kCount) rounds the two have swapped.
+    // of an element's index (row, column) by one. After log2(kCount) rounds the two have swapped.
 #pragma GCC unroll 4
     for (int round = 1; round < kCount; round *= 2) {
       Row mixed[kCount];
