@@ -79,6 +79,11 @@ void define_types(nb::module_& m) {
       .value("COORDINATES", CompactOutput::coordinates)
       .value("COMPACTED", CompactOutput::compacted)
       .value("EXPANDED", CompactOutput::expanded);
+  nb::enum_<PeakOutput>(m, "PeakOutput")
+      .value("SOFTMAX", PeakOutput::softmax)
+      .value("LOGSUMEXP", PeakOutput::logsumexp)
+      .value("MIN", PeakOutput::min)
+      .value("MAX", PeakOutput::max);
   nb::enum_<FilterOrder>(m, "FilterOrder")
       .value("MLX_LM", FilterOrder::mlx_lm)
       .value("TRANSFORMERS", FilterOrder::transformers);
@@ -122,12 +127,14 @@ void define_ops(nb::module_& m) {
   define_op(
       m, "scatter",
       +[](const Call& call, In a, const Arrays& indices, In updates, const IndexMap& map,
-          Bounds bounds, Fold fold, bool include_self, bool unique, DimSet growing) {
+          Bounds bounds, Fold fold, bool include_self, bool unique, DimSet growing,
+          bool from_identity) {
         return checked(scatter(a, constant(indices, call), updates,
-                               {map, bounds, fold, include_self, unique, growing}, call));
+                               {map, bounds, fold, include_self, unique, growing, from_identity},
+                               call));
       },
       "a"_a, "indices"_a, "updates"_a, "index_map"_a, "bounds"_a, "fold"_a, keywords,
-      "include_self"_a = true, "unique"_a = false, "growing"_a = 0);
+      "include_self"_a = true, "unique"_a = false, "growing"_a = 0, "from_identity"_a = false);
   define_op(
       m, "select",
       +[](const Call& call, In condition, In x, In y) {
@@ -175,6 +182,16 @@ void define_ops(nb::module_& m) {
         return checked(segment_softmax(data, constant(offsets, call), axis, call));
       },
       "data"_a, "offsets"_a, keywords, "axis"_a);
+  define_op(
+      m, "from_peaks",
+      +[](const Call& call, In data, PeakOutput output, int axis, Optional ids, int64_t groups,
+          Bounds bounds, Optional offsets, Optional mask, Optional initial) {
+        return checked(from_peaks(
+            {data, constant(ids, call), constant(offsets, call), constant(mask, call), initial},
+            {output, axis, groups, bounds}, call));
+      },
+      "data"_a, "output"_a, keywords, "axis"_a, optional("ids"), "groups"_a = 0, "bounds"_a,
+      optional("offsets"), optional("mask"), optional("initial"));
   define_op(
       m, "compact",
       +[](const Call& call, In mask, CompactOutput output, Optional values, Optional source,

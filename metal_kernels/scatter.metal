@@ -110,13 +110,13 @@ kernel void fold_updates(device char* out [[buffer(0)]], const device char* upda
   Run<long, kRun> locations;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     if (run.of[j] == kNoSlot) starts &= ~(1U << j);
-    locations.of[j] = (run.of[j] * args.columns + column) * args.unit;
+    locations.of[j] = (run.of[j] * args.columns + column) * args.out_unit;
   }
   Run<Value, kRun> own =
-      Cell::load_at(out, args.type, locations, args.include_self != 0 ? starts : 0);
+      Cell::load_at(out, args.out_type, locations, args.include_self != 0 ? starts : 0);
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     fold = folds[j];
     if (args.include_self != 0) fold = Op::combine(lifted(own.of[j]), fold);
-    if (has_bit(starts, j)) Cell::store_at(out + locations.of[j], args.type, Op::lower(fold));
+    if (has_bit(starts, j)) Cell::store_at(out + locations.of[j], args.out_type, Op::lower(fold));
   }
 }

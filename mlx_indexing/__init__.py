@@ -18,6 +18,7 @@ from mlx_indexing.ops.gather import (
     take,
     take_along_axis,
 )
+from mlx_indexing.ops.groups import group_by, group_reduce, group_softmax
 from mlx_indexing.ops.indexing import getitem, setitem
 from mlx_indexing.ops.masks import (
     argwhere,
@@ -42,7 +43,7 @@ from mlx_indexing.ops.scatter import (
     scatter_reduce,
 )
 from mlx_indexing.ops.search import searchsorted
-from mlx_indexing.ops.segments import embedding_bag, group_by, segment_reduce, segment_softmax
+from mlx_indexing.ops.segments import embedding_bag, segment_reduce, segment_softmax
 from mlx_indexing.ops.slices import slice_assign
 from mlx_indexing.patching.routing import patch, unpatch
 from mlx_indexing.runtime import check, eval, get_num_threads, set_num_threads
@@ -70,6 +71,8 @@ __all__ = [
     "get_num_threads",
     "getitem",
     "group_by",
+    "group_reduce",
+    "group_softmax",
     "index_add",
     "index_put",
     "index_reduce",

@@ -43,6 +43,15 @@ class CompactOutput(enum.Enum):
 
     EXPANDED = 3
 
+class PeakOutput(enum.Enum):
+    SOFTMAX = 0
+
+    LOGSUMEXP = 1
+
+    MIN = 2
+
+    MAX = 3
+
 class FilterOrder(enum.Enum):
     MLX_LM = 0
 
@@ -68,7 +77,7 @@ class IndexMap:
 
 def gather(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], index_map: IndexMap, bounds: Bounds, *, fill: mlx.core.array | None = None, stream: object | None) -> mlx.core.array: ...
 
-def scatter(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], updates: mlx.core.array, index_map: IndexMap, bounds: Bounds, fold: Fold, *, include_self: bool = True, unique: bool = False, growing: int = 0, stream: object | None) -> mlx.core.array: ...
+def scatter(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], updates: mlx.core.array, index_map: IndexMap, bounds: Bounds, fold: Fold, *, include_self: bool = True, unique: bool = False, growing: int = 0, from_identity: bool = False, stream: object | None) -> mlx.core.array: ...
 
 def select(op: str, condition: mlx.core.array, x: mlx.core.array, y: mlx.core.array, *, stream: object | None) -> mlx.core.array: ...
 
@@ -83,6 +92,8 @@ def segment_reduce(op: str, data: mlx.core.array, offsets: mlx.core.array, fold:
 def segment_ids(op: str, offsets: mlx.core.array, *, entries: int, stream: object | None) -> mlx.core.array: ...
 
 def segment_softmax(op: str, data: mlx.core.array, offsets: mlx.core.array, *, axis: int, stream: object | None) -> mlx.core.array: ...
+
+def from_peaks(op: str, data: mlx.core.array, output: PeakOutput, *, axis: int, ids: mlx.core.array | None = None, groups: int = 0, bounds: Bounds, offsets: mlx.core.array | None = None, mask: mlx.core.array | None = None, initial: mlx.core.array | None = None, stream: object | None) -> list[mlx.core.array]: ...
 
 def compact(op: str, mask: mlx.core.array, output: CompactOutput, *, values: mlx.core.array | None = None, source: mlx.core.array | None = None, batch_dims: int = 0, size: int = 0, fill: mlx.core.array | None = None, raises: bool = False, stream: object | None) -> mlx.core.array: ...
 

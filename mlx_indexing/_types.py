@@ -11,6 +11,7 @@ ArrayLike: TypeAlias = mx.array | np.ndarray[Any, Any] | np.generic | Scalar | S
 Stream: TypeAlias = mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None
 Mode: TypeAlias = Literal["raise", "fill", "drop", "clip", "wrap"]
 Reduce: TypeAlias = Literal["sum", "prod", "min", "max", "mean"]
+GroupReduce: TypeAlias = Literal[Reduce, "logsumexp"]
 
 INTEGERS = frozenset(
     (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)

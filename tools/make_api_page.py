@@ -65,6 +65,14 @@ offsets  [ 0       3 3      5 ]    out[i] = sum(data[offsets[i]:offsets[i + 1]])
 out      [ 6        0  9 ]""",
     ),
     (
+        "Groups",
+        ("ops.groups",),
+        """\
+data     [ 1  2  3  4 ]
+ids      [ 2  0  2  0 ]         out[g] = sum(data[ids == g])
+out      [ 6  0  4 ]""",
+    ),
+    (
         "Sampling",
         ("ops.sampling", "lm.sampler", "lm.processors"),
         """\

@@ -43,7 +43,8 @@ struct GatherJob {
 };
 
 // out = base; then addressed[indices] = fold(addressed[indices], dense). `addressed` views `out`,
-// which is row-major. `base` is left out where `out` has taken over its buffer.
+// which is row-major. `base` is left out where `out` has taken over its buffer. `dense` has the
+// type of `out`, except that a sum into float32 may take half precision.
 struct ScatterJob {
   Indexing at;
   Tensor base, out;
@@ -110,6 +111,30 @@ struct SegmentSoftmaxJob {
   Tensor data, offsets, out;
 };
 
+// Along the last dimension, what follows from each group's peak: its largest entry or, for a
+// minimum, its smallest. The groups are given by `ids`, one for each entry, or as segments by
+// `offsets`. `out` has an element for each group or, in a softmax, for each entry, and is row-major
+// with the axis in its original place. A minimum or maximum also has `positions`, laid out alike.
+struct PeakJob {
+  Tensor data, ids, offsets, mask, initial, out, positions;
+  PeakOutput output;
+  int64_t groups;
+  Bounds bounds;
+
+  OperandList operands() const { return {&out, &data, &initial, &ids, &offsets, &mask}; }
+};
+
+// Along the last dimension, out[e] is the dot product of rows a[a_rows[e]] and b[b_rows[e]], or 0
+// if either does not exist. `a` and `b` give each row's first column. Only `b_rows` follow
+// `bounds`.
+struct RowDotJob {
+  Tensor a, a_rows, b, b_rows, out;
+  int64_t columns, a_column_step, b_column_step;
+  Bounds bounds;
+
+  OperandList operands() const { return {&out, &a, &a_rows, &b, &b_rows}; }
+};
+
 // Visits the non-zero entries of `mask` in row-major order, once for each entry of its first
 // `batch_dims` dimensions. `out` is row-major.
 struct CompactJob {
@@ -166,6 +191,6 @@ struct SampleJob {
 
 using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
                          SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
-                         SegmentSoftmaxJob, PairedScanJob>;
+                         SegmentSoftmaxJob, PairedScanJob, PeakJob, RowDotJob>;
 
 }  // namespace mi

@@ -312,6 +312,33 @@ inline constexpr int64_t kMinThreadedSoftmaxElements = 16 * kSoftmaxBlock;
 inline constexpr int64_t kSoftmaxCost = 16;
 inline constexpr int64_t kSegmentIdsCost = 8;
 
+// ---- Peak and RowDot (peaks.cpp, group_tables.h, row_dots.cpp) ----
+
+// The elements that Peak stages at a time. Its few buffers of this size stay in L1 cache together.
+inline constexpr int64_t kPeakBlock = 2 * kBlock;
+
+// A wider row is cut into pieces, so that a block has several entries and the tables stay small.
+// [rounding]
+inline constexpr int64_t kMaxPeakColumns = 128;
+
+// Each share of a line's entries is folded into a table of its own, which must be cleared and
+// merged, and should take less memory than the share's data. So a share has at least this many
+// entries for each group and this many elements, and a job has no more shares than could run at
+// once. [rounding]
+inline constexpr int64_t kMinShareEntriesPerGroup = 10;
+inline constexpr int64_t kMinShareElements = 32 << 10;
+inline constexpr int64_t kMaxPeakShares = 8;
+
+// A softmax needs no maxima if no finite entry is further from 0 than this. The value is derived:
+// such exponentials are normal floats, and 2^31 of them add up to a finite one. [rounding]
+inline constexpr int kMaxUnshiftedLogit = 64;
+
+// Per element of the data, for each pass over it.
+inline constexpr int64_t kPeakCost = 8;
+
+// RowDot takes this many entries through all its lines, while their rows are in cache.
+inline constexpr int64_t kRowDotEntries = 64;
+
 // ---- Select and Compact (elementwise.cpp, compact.cpp) ----
 
 // Select works row by row from this length, since a block across two rows has to be assembled.

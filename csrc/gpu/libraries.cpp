@@ -61,10 +61,10 @@ std::string key_library(const char* file, Type type) {
 
 std::vector<std::string> all_libraries() {
   std::set<std::string> names = {"compact",     "elementwise",     "gather", "sample",
-                                 "segment_ids", "segment_softmax", "select"};
+                                 "segment_ids", "segment_softmax", "select", "row_dots"};
   for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
-    for (const char* file : {"sort", "top_k"}) names.insert(key_library(file, type));
+    for (const char* file : {"peaks", "sort", "top_k"}) names.insert(key_library(file, type));
     for (Fold fold : {Fold::sum, Fold::prod, Fold::min, Fold::max}) {
       for (const char* file : {"reduce", "scatter", "scan"})
         names.insert(fold_library(file, fold, type));

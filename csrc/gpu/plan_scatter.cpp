@@ -47,7 +47,7 @@ PlacedUpdates add_slots(Planner& planner, const ScatterJob& job, IndexedRows row
   IndexArgs args = index_args(job.at, rows.positions, rows.unit);
   args.slot_bytes = rows.row.size * rows.unit;
   int64_t positions = args.total;
-  int64_t slot_count = job.out.size() * job.out.width() / args.slot_bytes;
+  int64_t slot_count = job.out.size() * job.at.dense.width() / args.slot_bytes;
   Buffer slots = planner.scratch_of<uint32_t>(positions);
   Launch launch = planner.per_quad("gather", "find_slots", positions)
                       .output(0, slots)
@@ -62,7 +62,9 @@ PlacedUpdates add_slots(Planner& planner, const ScatterJob& job, IndexedRows row
                    .columns = rows.row.size,
                    .column_step = rows.row.step[kDense],
                    .unit = rows.unit,
-                   .type = job.out.type,
+                   .type = job.at.dense.type,
+                   .out_unit = rows.unit / job.at.dense.width() * job.out.width(),
+                   .out_type = job.out.type,
                    .include_self = job.include_self,
                    .slots = slot_count < positions ? slot_count : 0},
           .slots = slots,
@@ -99,11 +101,14 @@ void add_assignment(Planner& planner, const ScatterJob& job) {
 }
 
 // A stable sort by slot, then a fold of each slot's group of updates in a fixed order.
-void add_sorted_fold(Planner& planner, const ScatterJob& job) {
+void add_sorted_fold(Planner& planner, ScatterJob job) {
   require_countable(job);
-  int width = job.out.width();
-  bool has_quads =
-      folds_quads(job.fold, job.out.type) && rows_of(job.at, kVectorBytes).unit >= kQuad * width;
+  // Rows and slots are measured in the updates' type, which may be narrower than the output's.
+  job.at.addressed.type = job.at.dense.type;
+  int width = job.at.dense.width();
+  bool has_quads = folds_quads(job.fold, job.out.type) &&
+                   rows_of(job.at, kVectorBytes).unit >= kQuad * width &&
+                   job.out.address() % (kQuad * job.out.width()) == 0;
   FoldKernels fold = fold_kernels("scatter", job.fold, job.out.type, has_quads);
   PlacedUpdates updates = add_slots(planner, job, rows_of(job.at, fold.columns * width));
   const UpdateArgs& args = updates.args;

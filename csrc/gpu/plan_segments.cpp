@@ -1,5 +1,5 @@
-// SegmentReduce, SegmentIds and SegmentSoftmax. See reduce.metal, segment_ids.metal and
-// segment_softmax.metal.
+// SegmentReduce, SegmentIds, SegmentSoftmax and RowDot. See reduce.metal, segment_ids.metal,
+// segment_softmax.metal and row_dots.metal.
 #include "gpu/plan_pyramid.h"
 
 namespace mi::gpu {
@@ -122,6 +122,29 @@ void add(Planner& planner, const SegmentSoftmaxJob& job) {
   };
   add_softmax_step(planner, fold_of(Fold::max, job.data), "weigh_entries", weights);
   add_softmax_step(planner, fold_of(Fold::sum, weights), "normalize_entries", job.out);
+}
+
+void add(Planner& planner, const RowDotJob& job) {
+  require_supported(job.out);
+  if (job.out.size() == 0) return;
+  OperandList operands = job.operands();
+  RowDotArgs args{.lines = line_args<operand::row_dot::kOperandCount>(operands, lines_of(operands)),
+                  .a_row = strand_of(job.a, job.a_column_step),
+                  .b_row = strand_of(job.b, job.b_column_step),
+                  .a_rows = job.a.length(),
+                  .b_rows = job.b.length(),
+                  .columns = job.columns,
+                  .side_by_side = job.out.step(),
+                  .bounds = job.bounds};
+  // Rows without columns have no memory.
+  auto rows = [&](const Tensor& table) { return job.columns > 0 ? table : Tensor{}; };
+  planner.per_thread("row_dots", "find_dots", job.out.size())
+      .output(0, job.out)
+      .input(1, rows(job.a))
+      .input(2, job.a_rows)
+      .input(3, rows(job.b))
+      .input(4, job.b_rows)
+      .constants(5, args);
 }
 
 }  // namespace mi::gpu

@@ -99,6 +99,8 @@ void add(Planner& planner, const PairedScanJob& job);      // plan_scan.cpp
 void add(Planner& planner, const SegmentJob& job);         // plan_segments.cpp
 void add(Planner& planner, const SegmentIdsJob& job);      // plan_segments.cpp
 void add(Planner& planner, const SegmentSoftmaxJob& job);  // plan_segments.cpp
+void add(Planner& planner, const RowDotJob& job);          // plan_segments.cpp
+void add(Planner& planner, const PeakJob& job);            // plan_peaks.cpp
 void add(Planner& planner, const CompactJob& job);         // plan_compact.cpp
 void add(Planner& planner, const SortJob& job);            // plan_sort.cpp
 void add(Planner& planner, const SearchJob& job);          // plan_sort.cpp

@@ -59,4 +59,13 @@ inline constexpr int64_t kWholeLineSpans = 8 * kFullGrid;
 inline constexpr int64_t kMostPyramidTiles = kFullGridThreads;
 inline constexpr int64_t kShortestPyramidTile = kFanIn;
 
+// Peak.
+
+// Threads that add to one sum wait for each other, so few cells each get several copies of theirs:
+// until there are this many sums, but no more than one thread can add up in turn, and while each
+// copy gets enough entries to keep the scratch far smaller than the data.
+inline constexpr int64_t kUncontendedSums = 16 * kThreads;
+inline constexpr int64_t kMostSumCopies = 64;
+inline constexpr int64_t kFewestEntriesPerSumCopy = 64;
+
 }  // namespace mi::gpu

@@ -75,7 +75,8 @@ struct ScatterParams {
   Fold fold;
   bool include_self = true;
   bool unique = false;
-  DimSet growing = 0;  // the dimensions along which `a` and the indices may be broadcast
+  DimSet growing = 0;          // the dimensions along which `a` and the indices may be broadcast
+  bool from_identity = false;  // `a` holds the fold's identity, so no pass need leave it out
   bool operator==(const ScatterParams&) const = default;
 };
 array scatter(const array& a, const Arrays& indices, const array& updates,
@@ -138,6 +139,33 @@ array segment_ids(const array& offsets, const Maybe& like, const SegmentIdsParam
 
 // `offsets` has the dimensions that vmap added, which lead `data` too, and the axis.
 array segment_softmax(const array& data, const array& offsets, int axis, const Call& call);
+
+struct PeakParams {
+  PeakOutput output;
+  int axis;
+  int64_t groups = 0;  // that ids address
+  Bounds bounds = kDrop;
+  int batch_dims = 0;
+  bool operator==(const PeakParams&) const = default;
+};
+// One of `ids` and `offsets` is given. They have just the batch dimensions and the axis, and `mask`
+// has those or data's rank.
+struct PeakOperands {
+  array data;
+  Maybe ids, offsets, mask, initial;
+};
+// For a minimum or maximum, the positions come before the result.
+Arrays from_peaks(const PeakOperands& in, const PeakParams& params, const Call& call);
+
+struct RowDotParams {
+  int axis;  // of the rows, after the batch dimensions
+  Bounds bounds;
+  bool operator==(const RowDotParams&) const = default;
+};
+// The rows have the rank of the real arrays `a` and `b`, whose last dimension becomes one of
+// size 1. The result is float32 or wider.
+array row_dots(const array& a, const array& a_rows, const array& b, const array& b_rows,
+               const RowDotParams& params, const Call& call);
 
 struct CompactParams {
   CompactOutput output;

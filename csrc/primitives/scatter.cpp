@@ -60,7 +60,7 @@ class Scatter : public IndexingNode<ScatterParams> {
         .base = in_place ? Tensor{} : in[kArray].broadcast_to(out[0].shape),
         .out = out[0],
         .fold = fold,
-        .include_self = params_.include_self,
+        .include_self = params_.include_self || params_.from_identity,
         .unique = params_.unique};
   }
 
@@ -104,6 +104,7 @@ class Scatter : public IndexingNode<ScatterParams> {
   array into(const array& base, const array& updates, Fold fold, const Operands& in) const {
     ScatterParams params = params_;
     params.fold = fold;
+    params.from_identity = false;
     if (fold == Fold::assign) params.include_self = true;
     return scatter(base, indices_of(in), updates, params, call_);
   }
@@ -201,7 +202,10 @@ array scatter(const array& a, const Arrays& indices, const array& updates,
               const ScatterParams& params, const Call& call) {
   Operands operands;
   operands.reserve(kIndices + indices.size());
-  operands.insert(operands.end(), {a, mx::astype(updates, a.dtype(), call)});
+  // The kernels of a sum widen half precision as they read it.
+  bool is_half = updates.dtype() == mx::float16 || updates.dtype() == mx::bfloat16;
+  bool stays = is_half && a.dtype() == mx::float32 && params.fold == Fold::sum;
+  operands.insert(operands.end(), {a, stays ? updates : mx::astype(updates, a.dtype(), call)});
   operands.insert(operands.end(), indices.begin(), indices.end());
   return make<Scatter>(params, operands, {a.dtype()}, call)[0];
 }

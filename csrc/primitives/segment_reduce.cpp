@@ -16,12 +16,6 @@ class SegmentReduce : public NodeWith<SegmentParams> {
   const char* name() const override { return "mlx_indexing.SegmentReduce"; }
 
  protected:
-  // The dimensions of `data` that an operand of this rank spans.
-  DimSet dims_of(int operand_rank, int rank) const {
-    return operand_rank == rank ? dims_below(rank)
-                                : dims_below(params_.batch_dims) | DimSet(1) << params_.axis;
-  }
-
   int64_t entries(const Tensors& in) const {
     return in[kRows] ? in[kRows].length() : in[kData].shape[params_.axis];
   }
@@ -31,7 +25,7 @@ class SegmentReduce : public NodeWith<SegmentParams> {
     reject_empty_axis(call_.op, in[kRows], shape[params_.axis], 0, params_.bounds);
     shape[params_.axis] = entries(in);
     for (int i : {kOffsets, kRows, kWeights, kMask}) {
-      DimSet dims = dims_of(in[i].rank(), int(shape.size()));
+      DimSet dims = side_dims(in[i].rank(), int(shape.size()), params_.axis, params_.batch_dims);
       for (int64_t size : in[i].shape) {
         int d = std::countr_zero(std::exchange(dims, dims & (dims - 1)));
         if (d != params_.axis || i != kOffsets) merge_size(shape[d], size, in);
@@ -49,11 +43,7 @@ class SegmentReduce : public NodeWith<SegmentParams> {
 
   Job job(const Tensors& in, const Tensors& out) const override {
     auto view = [&](const Tensor& tensor, int64_t length) {
-      Dims shape = out[0].shape;
-      shape[params_.axis] = length;
-      if (!tensor) return tensor;
-      return IndexLayout::place(tensor, dims_of(tensor.rank(), out[0].rank()), shape)
-          .with_last(params_.axis);
+      return side_view(tensor, out[0].shape, length, params_.axis, params_.batch_dims);
     };
     return SegmentJob{.data = view(in[kData], in[kData].shape[params_.axis]),
                       .offsets = view(in[kOffsets], in[kOffsets].length()),
@@ -157,6 +147,38 @@ class SegmentReduce : public NodeWith<SegmentParams> {
     return mx::divide(result, select(count, count, one, call_), call_);
   }
 
+  // An entry in no segment has no gradient, even if its row or its weight is infinite.
+  array if_taking_part(const array& value, const array& per_segment, const array& ids) const {
+    array takes_part =
+        along_axis(iota(per_segment, DimSet(1) << params_.axis, 1, call_), ids, kDrop);
+    return select(takes_part, value, array(0, value.dtype()), call_);
+  }
+
+  // Weights of the data's rank are left to Node, which sums over whatever they were broadcast
+  // along.
+  array weight_gradient(const Operands& in, const array& per_segment, const array& ids) const {
+    const array &data = *in[kData], &weights = *in[kWeights];
+    int rank = int(data.ndim());
+    bool has_data_rank = int(weights.ndim()) == rank;
+    bool sums_columns = params_.axis + 1 < rank && (!has_data_rank || weights.shape(-1) == 1);
+    auto products = [&] {
+      if (sums_columns && data.dtype() != mx::complex64) {
+        array rows =
+            in[kRows] ? aligned(*in[kRows], data) : iota(data, DimSet(1) << params_.axis, 0, call_);
+        return row_dots(per_segment, ids, data, rows, {params_.axis, params_.bounds}, call_);
+      }
+      array values = mx::conjugate(widen(entry_values(in), call_), call_);
+      array all = mx::multiply(along_axis(per_segment, ids, kDrop), values, call_);
+      return if_taking_part(all, per_segment, ids);
+    };
+    if (has_data_rank) return products();
+    std::vector<int> others;
+    for (int d = params_.batch_dims; d < rank; ++d) {
+      if (d != params_.axis) others.push_back(d);
+    }
+    return mx::squeeze(sum_over(products(), others, call_), others, call_);
+  }
+
   Operands vjp_of_sum(const Operands& in, const array& cotangent) const {
     const array& data = *in[kData];
     array ids = entry_segments(in), per_segment = cotangent;
@@ -172,21 +194,9 @@ class SegmentReduce : public NodeWith<SegmentParams> {
     Maybe weights;
     if (in[kWeights]) {
       weights = mx::conjugate(mx::astype(*in[kWeights], per_segment.dtype(), call_), call_);
-      array values = mx::conjugate(widen(entry_values(in), call_), call_);
-      std::vector<int> others;
-      for (int d = params_.batch_dims; d < int(per_entry.ndim()); ++d) {
-        if (d != params_.axis) others.push_back(d);
-      }
-      // An entry in no segment has no gradient, even if its row or its weight is infinite.
-      array takes_part =
-          along_axis(iota(cotangent, DimSet(1) << params_.axis, 1, call_), ids, kDrop);
-      auto if_taking_part = [&](const array& value) {
-        return select(takes_part, value, array(0, value.dtype()), call_);
-      };
-      array products = mx::multiply(per_entry, values, call_);
-      gradients[kWeights] =
-          mx::squeeze(if_taking_part(sum_over(products, others, call_)), others, call_);
-      per_entry = mx::multiply(per_entry, if_taking_part(aligned(*weights, data)), call_);
+      gradients[kWeights] = weight_gradient(in, per_segment, ids);
+      per_entry =
+          mx::multiply(per_entry, if_taking_part(aligned(*weights, data), cotangent, ids), call_);
     }
     if (!in[kRows]) {
       gradients[kData] = per_entry;
@@ -200,7 +210,9 @@ class SegmentReduce : public NodeWith<SegmentParams> {
       // Grouping the entries by row makes this another fused reduction, with no gathered temporary.
       Arrays groups = sort(*in[kRows], {data.shape(params_.axis), params_.bounds}, call_);
       auto regroup = [&](const array& side) {
-        return gather(mx::flatten(side, call_), {groups[0]}, {IndexMap::along(1, 0), kDrop}, call_);
+        int rank = int(side.ndim()), axis = rank == 1 ? 0 : params_.axis;
+        array order = along_entries(groups[0], side, axis, 0, call_);
+        return gather(side, {order}, {IndexMap::along(rank, axis), kDrop}, call_);
       };
       gradients[kData] = segment_reduce({.data = per_segment,
                                          .offsets = groups[1],

@@ -16,6 +16,17 @@ Fault offsets_fault(const std::string& op, const Tensor& offsets, int64_t limit)
       limit == INT64_MAX ? "" : ", and stay within size " + std::to_string(limit));
 }
 
+DimSet side_dims(int side_rank, int rank, int axis, int batch_dims) {
+  return side_rank == rank ? dims_below(rank) : dims_below(batch_dims) | DimSet(1) << axis;
+}
+
+Tensor side_view(const Tensor& side, Dims shape, int64_t length, int axis, int batch_dims) {
+  if (!side) return side;
+  shape[axis] = length;
+  DimSet dims = side_dims(side.rank(), int(shape.size()), axis, batch_dims);
+  return IndexLayout::place(side, dims, shape).with_last(axis);
+}
+
 array along_entries(const array& side, const array& data, int axis, int batch_dims,
                     const Call& call) {
   if (side.ndim() == data.ndim()) return side;

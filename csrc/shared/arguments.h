@@ -76,6 +76,8 @@ struct UpdateArgs {
   int64_t positions, columns, column_step;
   int32_t unit;
   Type type;
+  int32_t out_unit;  // in a fold, whose output may be of a wider type than the updates
+  Type out_type;
   int64_t include_self;
   int64_t slots;  // how many the output has, if that is fewer than `positions`, and otherwise 0
 };
@@ -119,6 +121,27 @@ struct SoftmaxArgs {
   LineArgs<operand::segment_softmax::kOperandCount> lines;  // its `length` counts the entries
   int64_t segments;
   int64_t side_by_side;  // how many lines are interleaved in the output
+};
+
+// Scratch has a cell for each group of each line, as [group, line].
+struct PeakArgs {
+  LineArgs<operand::peak::kOperandCount> lines;  // its `length` counts the entries
+  int64_t groups;
+  int64_t side_by_side;  // how many lines are interleaved in the output
+  int64_t copies;        // of each cell's sum
+  Bounds bounds;
+  PeakOutput output;
+  uint32_t word;  // which word of the entries this pass compares
+  float unit;     // a weight of 1, in the fixed point of a sum
+  int32_t unused;
+};
+
+struct RowDotArgs {
+  LineArgs<operand::row_dot::kOperandCount> lines;  // its `length` counts the entries
+  Strand a_row, b_row;                              // along the columns
+  int64_t a_rows, b_rows, columns;
+  int64_t side_by_side;  // how many lines are interleaved in the output
+  Bounds bounds;
 };
 
 // Compact.

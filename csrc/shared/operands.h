@@ -33,6 +33,14 @@ namespace segment_softmax {
 enum Operand { kOut, kData, kOffsets, kFolded, kOperandCount };
 }
 
+namespace peak {
+enum Operand { kOut, kData, kInitial, kIds, kOffsets, kMask, kOperandCount };
+}
+
+namespace row_dot {
+enum Operand { kOut, kA, kARows, kB, kBRows, kOperandCount };
+}
+
 namespace compact {
 enum Operand { kOut, kMask, kValues, kSource, kOperandCount };
 }
@@ -46,6 +54,9 @@ enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey, kOperandCount }
 }
 
 }  // namespace operand
+
+// What the `out` operand of a PeakJob holds.
+enum class PeakOutput : int32_t { softmax, logsumexp, min, max };
 
 // What the `out` operand of a CompactJob holds.
 enum class CompactOutput : int32_t {

@@ -4,14 +4,17 @@ Offsets that fall or leave the array are out of bounds. In any `mode` but "raise
 into the array and kept from falling.
 """
 
+from typing import Literal, overload
+
 import mlx.core as mx
 
-from mlx_indexing._arguments import DROP, as_size, axis_of, bounds_of, check_broadcasts, fold_of
+from mlx_indexing._arguments import DROP, axis_of, bounds_of, check_broadcasts, fold_of
 from mlx_indexing._composition import along, mean_of, spread, widened, with_rank
-from mlx_indexing._conversion import as_array, as_indices, as_vector, cast, check_whole, kind_of
+from mlx_indexing._conversion import as_array, as_vector, cast, kind_of
 from mlx_indexing._ext import Bounds, BoundsMode, Fold
 from mlx_indexing._native import ext
-from mlx_indexing._types import INEXACT, ArrayLike, Mode, Reduce, Stream
+from mlx_indexing._types import INEXACT, ArrayLike, GroupReduce, Mode, Reduce, Stream
+from mlx_indexing.ops._folds import as_logits, as_seed, peak_output, value_first
 from mlx_indexing.ops._index_maps import slices_map
 from mlx_indexing.ops.gather import gather
 
@@ -35,7 +38,7 @@ def _reduce(
     op: str,
     data: mx.array,
     offsets: mx.array,
-    reduce: Reduce,
+    reduce: str,
     axis: int,
     stream: Stream,
     *,
@@ -43,15 +46,9 @@ def _reduce(
     bounds: Bounds = DROP,
     weights: mx.array | None = None,
     mask: mx.array | None = None,
-    initial: ArrayLike | None = None,
+    seed: mx.array | None = None,
 ) -> mx.array:
-    fold, mean = fold_of(op, reduce), reduce == "mean"
-    dtype = mx.int32 if (data.dtype, reduce) == (mx.bool_, "sum") else data.dtype
-    seed = None if initial is None else cast(op, initial, dtype, stream)
-    if seed is not None:
-        check_whole(op, "initial", initial, dtype)
-        shape = (*data.shape[:axis], offsets.size - 1, *data.shape[axis + 1 :])
-        check_broadcasts(op, "initial", seed.shape, shape)
+    fold, mean, dtype = fold_of(op, reduce), reduce == "mean", data.dtype
     if not mean or dtype in INEXACT:
         return ext.segment_reduce(
             op,
@@ -91,37 +88,68 @@ def _reduce(
     return means if seed is None else ext.select(op, count, means, seed, stream=stream)
 
 
+@overload
 def segment_reduce(
     data: ArrayLike,
     offsets: ArrayLike,
-    reduce: Reduce = "sum",
+    reduce: GroupReduce = ...,
+    *,
+    axis: int = ...,
+    mask: ArrayLike | None = ...,
+    initial: ArrayLike | None = ...,
+    return_indices: Literal[False] = ...,
+    mode: Mode = ...,
+    stream: Stream = ...,
+) -> mx.array: ...
+@overload
+def segment_reduce(
+    data: ArrayLike,
+    offsets: ArrayLike,
+    reduce: GroupReduce = ...,
+    *,
+    axis: int = ...,
+    mask: ArrayLike | None = ...,
+    initial: ArrayLike | None = ...,
+    return_indices: Literal[True],
+    mode: Mode = ...,
+    stream: Stream = ...,
+) -> tuple[mx.array, mx.array]: ...
+def segment_reduce(
+    data: ArrayLike,
+    offsets: ArrayLike,
+    reduce: GroupReduce = "sum",
     *,
     axis: int = 0,
     mask: ArrayLike | None = None,
     initial: ArrayLike | None = None,
+    return_indices: bool = False,
     mode: Mode = "raise",
     stream: Stream = None,
-) -> mx.array:
+) -> mx.array | tuple[mx.array, mx.array]:
     """Folds each segment `data[offsets[i]:offsets[i + 1]]` into one entry.
 
     Args:
         data: The entries, along `axis`.
         offsets: `n + 1` integers that never fall, for `n` segments.
-        reduce: "sum", "prod", "min", "max" or "mean", which is floored for integers.
+        reduce: "sum", "prod", "min", "max", "mean", which is floored for integers, or "logsumexp",
+            which makes them float32.
         axis: The axis that the segments divide.
         mask: False where an entry is skipped. It is 1-D along `axis`, or broadcasts to `data`.
         initial: Seeds every fold but a mean's, and is what an empty segment gives. It broadcasts to
             the result. Without it, an empty segment gives the identity, or 0 for a mean.
+        return_indices: For "min" and "max", whether to also give each winner's position along
+            `axis`. It is the first among ties, and -1 if there is no entry or `initial` beats all.
         mode: "raise" refuses offsets that fall or leave the array. The other modes clamp them.
 
     Returns:
-        An array of the shape of `data`, but with size `n` along `axis`.
+        An array of the shape of `data`, but with size `n` along `axis`. With `return_indices`,
+        that and the winners' int32 positions.
 
     >>> mi.segment_reduce([1, 2, 3, 4], [0, 3, 3, 4]).tolist()
     [6, 0, 4]
     """
     op = "segment_reduce"
-    data = as_array(op, data)
+    data, output = as_array(op, data), peak_output(op, reduce, return_indices)
     axis = axis_of(op, axis, data)
     flags = None if mask is None else as_array(op, mask)
     if flags is not None:
@@ -130,7 +158,23 @@ def segment_reduce(
         )
         flags = flags if flags.ndim == 1 else with_rank(flags, data.ndim, stream)
     offsets = _offsets(op, offsets, data, axis, mode, stream)
-    return _reduce(op, data, offsets, reduce, axis, stream, mask=flags, initial=initial)
+    data = as_logits(op, data, stream) if reduce == "logsumexp" else data
+    seed = as_seed(op, initial, data, reduce, axis, offsets.size - 1, stream)
+    if output is None:
+        return _reduce(op, data, offsets, reduce, axis, stream, mask=flags, seed=seed)
+    return value_first(
+        ext.from_peaks(
+            op,
+            data,
+            output,
+            axis=axis,
+            bounds=DROP,
+            offsets=offsets,
+            mask=flags,
+            initial=seed,
+            stream=stream,
+        )
+    )
 
 
 def embedding_bag(
@@ -152,7 +196,8 @@ def embedding_bag(
         ids: 1-D integers. Negative ones are out of bounds.
         offsets: `n + 1` integers that never fall, and divide `ids` into `n` bags.
         reduce: "sum", "prod", "min", "max" or "mean", which is floored for integers.
-        weights: A factor for each id. Float weights on an integer table give floats.
+        weights: A factor for each id or, for a table of `[rows, heads, dims]`, `[ids, heads]` of
+            them. Float weights on an integer table give floats.
         mode, wrap_negative: What an id out of bounds does, as in `take`. Without a `fill_value`,
             "fill" and "drop" both skip it, so that it does not count in a mean.
         fill_value: With "fill" or "drop", such an id stands for a row of this value instead. The
@@ -170,13 +215,16 @@ def embedding_bag(
     factors = None
     if weights is not None:
         factors = as_array(op, weights)
-        if factors.shape != ids.shape:
+        if factors.shape != (ids.size, *table.shape[1 : factors.ndim]):
             raise ValueError(
-                f"[{op}] weights of shape {factors.shape} do not match ids of shape {ids.shape}"
+                f"[{op}] weights of shape {factors.shape} do not match ids of shape {ids.shape} "
+                f"and the leading axes of rows of shape {table.shape[1:]}"
             )
         if kind_of(factors.dtype) > kind_of(table.dtype):
             table = cast(op, table, mx.result_type(table, factors), stream)
         factors = cast(op, weights, table.dtype, stream)
+        if 1 < factors.ndim < table.ndim:
+            factors = mx.expand_dims(factors, list(range(factors.ndim, table.ndim)), stream=stream)
     offsets = _offsets(op, offsets, ids, 0, mode, stream)
     rows: mx.array | None = ids
     if bounds.mode is BoundsMode.FILL and fill_value is not None:
@@ -221,45 +269,7 @@ def segment_softmax(
     [0.731, 0.269, 1.0]
     """
     op = "segment_softmax"
-    data = as_array(op, data)
-    if data.dtype == mx.complex64:
-        raise TypeError(f"[{op}] needs real numbers, but got dtype {data.dtype}")
+    data = as_logits(op, as_array(op, data), stream)
     axis = axis_of(op, axis, data)
     offsets = _offsets(op, offsets, data, axis, mode, stream)
-    data = data if data.dtype in INEXACT else cast(op, data, mx.float32, stream)
     return ext.segment_softmax(op, data, offsets, axis=axis, stream=stream)
-
-
-def group_by(
-    ids: ArrayLike,
-    num_groups: int,
-    *,
-    mode: Mode = "raise",
-    wrap_negative: bool = True,
-    stream: Stream = None,
-) -> tuple[mx.array, mx.array]:
-    """`(order, offsets)`, where `order[offsets[g]:offsets[g + 1]]` are the places of the id `g`.
-
-    The places count through the flattened `ids`, and ascend within each group.
-
-    Args:
-        ids: Integers of any shape.
-        num_groups: The number of groups.
-        mode, wrap_negative: What an id out of bounds does, as in `take`. Those that "drop" skips
-            come last, after `offsets[-1]`.
-
-    Returns:
-        Two int32 arrays: `order` with `ids.size` entries, and `offsets` with `num_groups + 1`.
-
-    >>> [part.tolist() for part in mi.group_by([2, 0, 2], 3)]
-    [[1, 0, 2], [0, 1, 1, 3]]
-    """
-    op = "group_by"
-    ids, bounds = as_indices(op, ids, "ids"), bounds_of(op, mode, wrap_negative)
-    groups = as_size(op, "num_groups", num_groups)
-    if ids.ndim != 1 and bounds.mode is BoundsMode.RAISE:
-        # Flattening makes computed ids lazy, so they are checked here, by a gather of no width.
-        nothing = mx.zeros((groups, 0), stream=stream)
-        ext.gather(op, nothing, [ids], slices_map(op, nothing, ids, 0), bounds, stream=stream)
-    order, offsets = ext.sort_ids(op, mx.flatten(ids, stream=stream), groups, bounds, stream=stream)
-    return order, offsets

@@ -17,6 +17,8 @@ bool run(const ArangeJob& job);
 bool run(const SegmentJob& job);
 bool run(const SegmentIdsJob& job);
 bool run(const SegmentSoftmaxJob& job);
+bool run(const PeakJob& job);
+bool run(const RowDotJob& job);
 bool run(const CompactJob& job);
 bool run(const TopKJob& job);
 bool run(const SortJob& job);

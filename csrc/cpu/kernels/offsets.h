@@ -33,4 +33,7 @@ inline int64_t offsets_up_to(Line offsets, int64_t count, int64_t entry) {
   return low;
 }
 
+// Lists the segment of each entry in [begin, end), as a SegmentIdsJob does. The offsets are valid.
+void find_segments(Line offsets, int64_t offset_count, int64_t begin, int64_t end, int32_t* ids);
+
 }  // namespace mi::cpu::MI_LEVEL

@@ -69,7 +69,7 @@ class Scatter {
   explicit Scatter(const ScatterJob& job)
       : job_(job),
         tiling_(job.at, /*keeps_order=*/true),
-        loop_(scatter_loop(job.fold, job.out.type)),
+        loop_(scatter_loop(job.fold, job.at.dense.type)),
         out_size_(job.out.size()),
         update_size_(job.at.dense.size()),
         entries_(update_size_ / tiling_.row.size),
@@ -350,6 +350,7 @@ bool run(const ScatterJob& job) {
   ScatterJob clear = job, fold = job;
   clear.fold = Fold::assign;
   clear.at.dense.data = identity;
+  clear.at.dense.type = job.out.type;
   clear.at.dense.strides.assign(job.at.dense.rank(), 0);
   fold.base = {};
   Scatter(clear).run();

@@ -15,7 +15,7 @@ MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
   }
 }
 
-// For x <= 0 or NaN. Results below the smallest normal float are 0.
+// For x <= 0 or NaN, though it holds up to x = 88. Results below the smallest normal float are 0.
 // exp(x) = 2^exponent * exp(rest), where the exponent is x / ln 2 rounded to an integer.
 MI_FUNC Floats exp_nonpositive(Floats x) {
   constexpr float kLog2E = 1.44269504f, kUnderflowsBelow = -87.0f;

@@ -1,0 +1,346 @@
+// Peak. Each pass reads the data in its own order, and folds it into a table with a row for each
+// group (see group_tables.h). Nothing is sorted, and nothing is stored for each entry.
+//
+//   logsumexp  the maxima, then the sums of exp(entry - maximum)
+//   softmax    the same, then each entry's share. Moderate entries need no maxima.
+//   min, max   the largest pair of key and rank. Keys of 64 bits take a pass for each.
+#include "cpu/kernels/group_tables.h"
+#include "cpu/kernels/keys.h"
+#include "cpu/kernels/scatter_loops.h"
+#include "cpu/kernels/vector_math.h"
+
+namespace mi::cpu::MI_LEVEL {
+
+namespace {
+
+using namespace operand::peak;
+// Not an operand: its step counts the columns of a row.
+constexpr int kColumn = kOperandCount;
+
+// A NaN never becomes a maximum, but makes its group's sum NaN all the same.
+constexpr auto kLarger = [](auto a, auto b) MI_INLINE { return b > a ? b : a; };
+constexpr auto kAdd = [](auto a, auto b) MI_INLINE { return a + b; };
+
+// Calls body(first, count) on blocks that cover `rows` rows.
+template <typename F>
+void for_row_blocks(const GroupedLine& line, int64_t rows, int64_t cost, F body) {
+  parallel_ranges(rows, line.cost > 0 ? cost : 0, [&](int64_t first, int64_t end) {
+    for (; first < end; first += line.block_entries)
+      body(first, std::min(line.block_entries, end - first));
+  });
+}
+
+template <typename F>
+void for_group_blocks(const GroupedLine& line, F body) {
+  int64_t groups = line.job.groups;
+  for_row_blocks(line, groups, tuning::kSoftmaxCost * groups * line.columns, body);
+}
+
+// Whether the rows of a matrix follow one another as a single line.
+bool forms_a_line(const Tensor& rows) { return rows.can_merge(0); }
+
+Line line_from_row(const Tensor& rows, int64_t row) {
+  int64_t step = forms_a_line(rows) ? rows.merged_step(0) : rows.step();
+  return {rows.at(row * rows.strides[0]), rows.type, step};
+}
+
+template <typename T>
+void write_rows(const Tensor& rows, int64_t first, int64_t count, const T* values) {
+  int64_t columns = rows.length();
+  Line line = line_from_row(rows, first);
+  if (forms_a_line(rows)) return write(line, count * columns, values);
+  for (int64_t i = 0; i < count; ++i, line.data += rows.strides[0] * rows.width())
+    convert_to(line, columns, values + i * columns);
+}
+
+// Some rows of a table, without their padding.
+template <typename T, typename A>
+void read_table(const GroupedLine& line, const A* table, int64_t first, int64_t count, T* to) {
+  table += first * line.pitch;
+  if (line.pitch == line.columns) return void(std::copy_n(table, count * line.columns, to));
+  for (int64_t i = 0; i < count; ++i)
+    std::copy_n(table + i * line.pitch, line.columns, to + i * line.columns);
+}
+
+// Sums are kept in double, so that they do not drift in a large group.
+template <typename T>
+class Exponentials {
+  using V = Vector<T>;
+
+ public:
+  void logsumexp(const GroupedLine& line) {
+    const T* maxima = find_maxima(line);
+    const double* sums = sum_below(line, maxima);
+    const PeakJob& job = line.job;
+    Tensor out = line.rows_of(job.out, kOut), initial = line.rows_of(job.initial, kInitial);
+    for_group_blocks(line, [&](int64_t first, int64_t count) {
+      PeakBuffer<T> results, totals, seed_buffer;
+      PeakBuffer<uint64_t> assembled;
+      int64_t size = count * line.columns;
+      read_table(line, maxima, first, count, results.items);
+      read_table(line, sums, first, count, totals.items);
+      const T* seeds = nullptr;
+      if (job.initial) {
+        seeds =
+            read<T>(Reader(initial).line(first * line.columns, size, assembled), size, seed_buffer);
+      }
+      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
+        using Op = LogAddExp<V>;
+        // An empty group has a sum of 0, and any other at least the 1 of its maximum.
+        V sum = load<T>(totals + i, n);
+        typename Op::State state = {load<T>(results + i, n), sum == 0 ? sum : sum - 1};
+        if (seeds) state = Op::combine(state, Op::lift(load<T>(seeds + i, n), V{}));
+        store<T>(results + i, Op::lower(state));
+      });
+      write_rows<T>(out, first, count, results);
+    });
+  }
+
+  void softmax(const GroupedLine& line) {
+    const T* maxima = nullptr;
+    const double* sums = sum_if_moderate(line);
+    if (!sums) sums = sum_below(line, maxima = find_maxima(line));
+    const T* divisors = divisors_of(line, sums, maxima);
+    Tensor out = line.rows_of(line.job.out, kOut);
+    for_row_blocks(line, line.entries, line.cost, [&](int64_t first, int64_t count) {
+      PeakBuffer<int32_t> group_buffer;
+      PeakBuffer<uint64_t> assembled;
+      PeakBuffer<T> staged, shifts, totals;
+      int64_t size = count * line.columns;
+      bool all_take_part;
+      const int32_t* groups = line.groups_of(first, count, group_buffer, all_take_part);
+      // An entry in no group borrows the first row of the tables, and is zeroed afterwards.
+      PeakBuffer<int32_t> borrowed;
+      const int32_t* rows = all_take_part ? groups : borrowed.items;
+      for (int64_t i = 0; !all_take_part && i < count; ++i)
+        borrowed.items[i] = std::max(groups[i], 0);
+      line.spread<T>(divisors, rows, count, totals);
+      if (maxima) line.spread<T>(maxima, rows, count, shifts);
+
+      const T* values = read<T>(line.elements(first, count, assembled), size, staged);
+      T* shares = forms_a_line(out) ? destination<T>(line_from_row(out, first), staged) : staged;
+      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
+        V weight = Math<V>::ratio(load<T>(values + i, n), maxima ? load<T>(shifts + i, n) : V{});
+        store<T>(shares + i, weight / load<T>(totals + i, n), n);
+      });
+      for (int64_t i = 0; !all_take_part && i < count; ++i) {
+        if (groups[i] < 0) std::fill_n(shares + i * line.columns, line.columns, T(0));
+      }
+      write_rows(out, first, count, shares);
+    });
+  }
+
+ private:
+  static constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+  const T* find_maxima(const GroupedLine& line) {
+    auto values_of = [&](const EntryBlock& block, T* buffer) -> const T* {
+      int64_t size = block.count * line.columns;
+      if (line.pitch == line.columns) return read<T>(block.elements, size, buffer);
+      convert_from(block.elements, size, buffer);
+      return buffer;
+    };
+    return line.fold<T, T>(maxima_, -kInfinity, values_of, kLarger);
+  }
+
+  // An infinite maximum gives its equals a weight of 1.
+  const double* sum_below(const GroupedLine& line, const T* maxima) {
+    auto weights_of = [&](const EntryBlock& block, T* weights) {
+      PeakBuffer<T> shifts;
+      int64_t size = block.count * line.columns;
+      line.spread<T>(maxima, block.groups, block.count, shifts);
+      const T* values = read<T>(block.elements, size, weights);
+      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
+        store<T>(weights + i, Math<V>::ratio(load<T>(values + i, n), load<T>(shifts + i, n)));
+      });
+      return weights;
+    };
+    return line.fold<double, T>(sums_, 0.0, weights_of, kAdd);
+  }
+
+  // The sums of exp(entry), or null unless every entry is near 0 or is -inf.
+  const double* sum_if_moderate(const GroupedLine& line) {
+    std::atomic<bool> is_moderate = true;
+    auto weights_of = [&](const EntryBlock& block, T* weights) {
+      int64_t size = block.count * line.columns;
+      const T* values = read<T>(block.elements, size, weights);
+      constexpr T kLimit = tuning::kMaxUnshiftedLogit;
+      V outliers = {};
+      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
+        V value = load<T>(values + i, n), kept = value == -kInfinity ? V{} : value;
+        outliers = kept * kept <= kLimit * kLimit ? outliers : splat(T(1));
+        store<T>(weights + i, Math<V>::ratio(value, V{}));
+      });
+      if (any(outliers != 0)) is_moderate = false;
+      return is_moderate ? weights : nullptr;
+    };
+    const double* sums = line.fold<double, T>(sums_, 0.0, weights_of, kAdd);
+    return is_moderate ? sums : nullptr;
+  }
+
+  // A group of nothing but -inf gives zeros, and one that holds +inf gives NaN.
+  const T* divisors_of(const GroupedLine& line, const double* sums, const T* maxima) {
+    T* divisors = divisors_.reserve(line.job.groups * line.pitch);
+    for_group_blocks(line, [&](int64_t first, int64_t count) {
+      int64_t begin = first * line.pitch, end = begin + count * line.pitch;
+      for (int64_t i = begin; i < end; ++i) divisors[i] = sums[i] == 0 ? T(1) : T(sums[i]);
+      for (int64_t i = begin; maxima && i < end; ++i) {
+        T infinite = maxima[i] > 0 ? std::numeric_limits<T>::quiet_NaN() : divisors[i] * kInfinity;
+        divisors[i] = std::abs(maxima[i]) == kInfinity ? infinite : divisors[i];
+      }
+    });
+    return divisors;
+  }
+
+  Scratch<T> maxima_, divisors_;
+  Scratch<double> sums_;
+};
+
+// The winner has the largest key and, among its ties, the largest rank. That is its position with
+// the bits inverted, so it is never 0.
+template <typename Key>
+class Winners {
+ public:
+  void find(const GroupedLine& line) {
+    const uint64_t* keys = nullptr;
+    if constexpr (sizeof(Key) == 8) {
+      auto keys_of = [&](const EntryBlock& block, Key* buffer) {
+        read_winning_keys(line.job, block.elements, block.count * line.columns, buffer);
+        return buffer;
+      };
+      keys = line.fold<uint64_t, uint64_t>(keys_, 0, keys_of, kLarger);
+    }
+    auto bids_of = [&](const EntryBlock& block, uint64_t* bids) {
+      make_bids(line, block, keys, bids);
+      return bids;
+    };
+    write(line, line.fold<uint64_t, uint64_t>(bids_, 0, bids_of, kLarger), keys);
+  }
+
+ private:
+  static void read_winning_keys(const PeakJob& job, Line elements, int64_t count, Key* keys) {
+    bool is_min = job.output == PeakOutput::min;
+    read_keys<Key>(elements, count, is_min ? ~Key(0) : 0, keys);
+    // NaN wins a minimum too. Its flipped key is 0, which this wraps around.
+    if (is_min && is_inexact(elements.type)) {
+      for (int64_t i = 0; i < count; ++i) --keys[i];
+    }
+  }
+
+  // A bid is a rank, under a key of 32 bits. With wider keys, only those equal to `best` bid.
+  static void make_bids(const GroupedLine& line, const EntryBlock& block, const uint64_t* best,
+                        uint64_t* bids) {
+    PeakBuffer<Key> keys;
+    int64_t columns = line.columns, count = block.count;
+    read_winning_keys(line.job, block.elements, count * columns, keys);
+    if constexpr (sizeof(Key) == 8) line.spread(best, block.groups, count, bids);
+    auto bid = [&](int64_t i, uint32_t position) MI_INLINE {
+      uint64_t key = keys.items[i], rank = ~position;
+      bids[i] = sizeof(Key) == 4 ? key << 32 | rank : key == bids[i] ? rank : 0;
+    };
+    if (columns == 1 && !block.picks) {
+      for (uint32_t i = 0, first = uint32_t(block.first); i < uint32_t(count); ++i)
+        bid(i, first + i);
+      return;
+    }
+    for (int64_t e = 0; e < count; ++e) {
+      uint32_t position = uint32_t(block.position(e));
+      for (int64_t c = 0; c < columns; ++c) bid(e * columns + c, position);
+    }
+  }
+
+  static void write(const GroupedLine& line, const uint64_t* bids, const uint64_t* keys) {
+    const PeakJob& job = line.job;
+    Tensor out = line.rows_of(job.out, kOut), positions = line.rows_of(job.positions, kOut);
+    Tensor data = line.rows_of(job.data, kData), initial = line.rows_of(job.initial, kInitial);
+    uint64_t identity =
+        identity_bits(job.output == PeakOutput::min ? Fold::min : Fold::max, job.out.type);
+    for_group_blocks(line, [&](int64_t first, int64_t count) {
+      PeakBuffer<uint64_t> best, results;
+      PeakBuffer<int32_t> winners;
+      int64_t columns = line.columns, size = count * columns;
+      char* values = reinterpret_cast<char*>(results.items);
+      read_table(line, bids, first, count, best.items);
+      for (int64_t i = 0; i < size; ++i) winners.items[i] = int32_t(~uint32_t(best.items[i]));
+      if (job.initial) {
+        PeakBuffer<Key> seeds;
+        Reader(initial).copy(first * columns, size, values);
+        read_winning_keys(job, {values, job.out.type, 1}, size, seeds);
+        if (keys) read_table(line, keys, first, count, best.items);
+        for (int64_t i = 0; i < size; ++i) {
+          if (seeds.items[i] > (keys ? best.items[i] : best.items[i] >> 32)) winners.items[i] = -1;
+        }
+      } else {
+        fill_line(values, job.out.width(), identity, size);
+      }
+      with_width(job.out.width(), [&]<typename Bits>(Bits) {
+        const Bits* entries = reinterpret_cast<const Bits*>(data.data);
+        Bits* to = reinterpret_cast<Bits*>(values);
+        int64_t entry_step = data.strides[0], column_step = data.strides[1];
+        for (int64_t i = 0, c = 0; i < size; ++i, c = c + 1 == columns ? 0 : c + 1) {
+          if (int64_t winner = winners.items[i]; winner >= 0)
+            to[i] = entries[winner * entry_step + c * column_step];
+        }
+        write_rows(out, first, count, to);
+      });
+      write_rows<int32_t>(positions, first, count, winners);
+    });
+  }
+
+  Scratch<uint64_t> keys_, bids_;
+};
+
+// Calls (worker.*task)(line) on each line, with a Worker for each thread. Returns whether an id was
+// out of bounds.
+template <typename Worker>
+bool for_lines(const PeakJob& job, void (Worker::*task)(const GroupedLine&)) {
+  Space lines = lines_of(job.operands());
+  const Steps& last = lines.back().step;
+  bool shares_groups = !(last[kIds] || last[kOffsets] || last[kMask]);
+  // Short lines go side by side even where that makes the row strided.
+  bool has_row = last[kOut] == 1 || job.data.length() <= tuning::kMaxSideBySideSoftmaxLength;
+  Dim row = shares_groups && has_row ? take_dim(lines, lines.size() - 1) : Dim{};
+  int64_t columns = ceil_div(row.size, ceil_div(row.size, tuning::kMaxPeakColumns));
+  lines.push_back(in_pieces(row, columns, kColumn));
+
+  int64_t count = size_of(lines), entries = job.data.length();
+  int64_t affordable =
+      std::min({entries / (tuning::kMinShareEntriesPerGroup * job.groups),
+                entries * columns / tuning::kMinShareElements, tuning::kMaxPeakShares / count});
+  int64_t shares = std::bit_floor(uint64_t(std::max<int64_t>(affordable, 1)));
+  int64_t cost = tuning::kPeakCost * (job.data.size() + job.out.size());
+  // A few lines take turns, and the threads share each.
+  bool are_few = count < threads_for(cost) && cost / count >= 2 * tuning::kCostPerThread;
+  std::atomic<bool> faulted = false;
+  parallel_ranges(count, are_few ? 0 : cost, [&](int64_t begin, int64_t end) {
+    Worker worker;
+    for (Cursor line(lines, begin); begin < end; ++begin, line.next()) {
+      Dim piece{std::min(columns, row.size - line[kColumn]), row.step};
+      (worker.*task)(GroupedLine(job, line.locations(), piece, shares, are_few, faulted));
+    }
+  });
+  return faulted;
+}
+
+}  // namespace
+
+bool run(const PeakJob& job) {
+  if (job.out.size() == 0) return true;
+  if (job.groups == 0 || (job.offsets && first_bad_offset(job.offsets, job.data.length()) >= 0)) {
+    for (const Tensor* out : {&job.out, &job.positions}) {
+      if (*out) fill_line(out->data, out->width(), /*bits=*/0, out->size());
+    }
+    return true;
+  }
+  if (job.positions) {
+    return with_key_type(job.data.type,
+                         [&]<typename Key>(Key) { return for_lines(job, &Winners<Key>::find); });
+  }
+  auto with_float = [&]<typename T>(T) {
+    bool is_softmax = job.output == PeakOutput::softmax;
+    return for_lines(job, is_softmax ? &Exponentials<T>::softmax : &Exponentials<T>::logsumexp);
+  };
+  return job.data.type == Type::f64 ? with_float(double()) : with_float(float());
+}
+
+}  // namespace mi::cpu::MI_LEVEL
