@@ -14,6 +14,7 @@
 //   write_logsumexp, or merge_sums and write_softmax
 #include "offsets.h"
 #include "rows.h"
+#include "shared/operators.h"
 
 using namespace mi;
 using namespace operand::peak;

@@ -216,7 +216,7 @@ class SegmentReduce : public NodeWith<SegmentParams> {
       };
       gradients[kData] = segment_reduce({.data = per_segment,
                                          .offsets = groups[1],
-                                         .rows = regroup(ids),
+                                         .rows = regroup(mx::flatten(ids, call_)),
                                          .weights = weights ? Maybe(regroup(*weights)) : weights},
                                         {Fold::sum, params_.axis}, call_);
     }

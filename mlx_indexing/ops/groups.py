@@ -59,11 +59,18 @@ def _fold(
     # The scatter broadcasts its base along the other axes, so those follow the shapes of the data.
     shape = [groups if d == axis else 1 for d in range(data.ndim)]
 
+    def filled(value: Scalar, dtype: mx.Dtype) -> mx.array:
+        return mx.broadcast_to(as_array(op, value, dtype), shape, stream=stream)
+
     def fold_into(dtype: mx.Dtype, values: mx.array, start: mx.array | None) -> mx.array:
-        base = mx.broadcast_to(as_array(op, _identity(reduce, dtype), dtype), shape, stream=stream)
+        if start is None:
+            base = filled(_identity(reduce, dtype), dtype)
+        else:
+            # The derivatives of MLX's own broadcast fail under shapeless compilation.
+            base = ext.select(op, filled(True, mx.bool_), start, start, stream=stream)
         return ext.scatter(
             op,
-            base if start is None else mx.broadcast_arrays(start, base, stream=stream)[0],
+            base,
             [ids],
             values,
             slices_map(op, data, ids, axis),

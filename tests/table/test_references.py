@@ -100,7 +100,8 @@ class TestAgainstPyTorch:
         op = BY_NAME["segment_reduce"]
         for call in op.samples(ORDINARY[:2], rounds=12):
             (data, offsets), reduce = call.args, call.kwargs["reduce"]
-            if "mask" not in call.kwargs and reduce != "mean" and len(offsets) > 1:
+            is_ours_alone = {"mask", "return_indices"} & call.kwargs.keys()
+            if not is_ours_alone and reduce not in ("mean", "logsumexp") and len(offsets) > 1:
                 out = self.torch.segment_reduce(
                     self.tensor(data),
                     reduce,
@@ -110,12 +111,38 @@ class TestAgainstPyTorch:
                 with naming(op, call):
                     assert_matches(op, call, [out.numpy()])
 
+    def by_group(self, op):
+        """Calls along axis 0, with the positions and the entries of each group."""
+        for call in op.samples(ORDINARY[:2], rounds=6):
+            data, ids = call.args
+            if "initial" not in call.kwargs:
+                places = {group: np.flatnonzero(ids == group) for group in ids}
+                yield call, [(group, at, self.tensor(data[at])) for group, at in places.items()]
+
+    def test_group_reduce(self):
+        op = BY_NAME["group_reduce"]
+        for call, groups in self.by_group(op):
+            expected = leaves(op.expected(call))
+            for group, at, entries in groups:
+                out = leaves(getattr(entries, call.kwargs["reduce"])(0))
+                with naming(op, call):
+                    np.testing.assert_allclose(expected[0][group], out[0], rtol=1e-5, atol=1e-6)
+                    if len(expected) > 1:
+                        np.testing.assert_array_equal(expected[1][group], at[out[1].numpy()])
+
+    def test_group_softmax(self):
+        op = BY_NAME["group_softmax"]
+        for call, groups in self.by_group(op):
+            for _, at, entries in groups:
+                np.testing.assert_allclose(op.expected(call)[at], entries.softmax(0), rtol=1e-5)
+
     def test_embedding_bag(self):
         op = BY_NAME["embedding_bag"]
         for call in op.samples(ORDINARY, rounds=6):
             (table, ids, offsets), reduce = call.args, call.kwargs["reduce"]
             weights = call.kwargs.get("weights")
-            if len(offsets) > 1 and (reduce == "sum" or (reduce == "mean" and weights is None)):
+            is_in_torch = reduce == "sum" or (reduce == "mean" and weights is None)
+            if len(offsets) > 1 and table.ndim == 2 and is_in_torch:
                 used = slice(offsets[0], offsets[-1])
                 out = self.torch.nn.functional.embedding_bag(
                     *map(self.tensor, (ids[used], table, offsets - offsets[0])),

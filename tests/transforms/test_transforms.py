@@ -133,7 +133,7 @@ def test_compile_does_not_merge_calls_that_differ_only_in_options(op):
             call.with_options(**{name: value})
             for name in others.keys() & call.kwargs.keys()
             for value in others[name]
-            if name != "reduce" or "weights" not in call.kwargs
+            if name != "reduce" or not {"weights", "return_indices"} & call.kwargs.keys()
         ]
 
         def together(*operands, twins=twins):
