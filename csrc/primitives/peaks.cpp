@@ -144,8 +144,8 @@ class Peak : public NodeWith<PeakParams> {
     int rank = int(values.ndim());
     mx::Shape shape(rank, 1);
     shape[params_.axis] = int(params_.groups);
-    array base = mx::broadcast_to(array(0, values.dtype()), shape, call_);
-    if (initial) base = select(mx::astype(base, mx::bool_, call_), *initial, *initial, call_);
+    array start = initial.value_or(array(0, values.dtype()));
+    array base = select(mx::broadcast_to(array(true), shape, call_), start, start, call_);
     return scatter(base, {entry_groups(in)}, values,
                    {.map = map_of(in),
                     .bounds = bounds(),

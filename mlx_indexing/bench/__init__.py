@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from . import (
     gather_cases,
+    group_cases,
     guards,
     mask_cases,
     model_cases,
@@ -30,6 +31,7 @@ FAMILIES = (
     mask_cases,
     ordering_cases,
     scan_cases,
+    group_cases,
     sampling_cases,
     model_cases,
 )

@@ -1,6 +1,7 @@
 """Benchmark cases for the gathers."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -125,6 +126,38 @@ def embedding_bag(d: Draw, width: int = 64) -> Job:
     )
 
 
+def attention_bag(d: Draw, heads: int, width: int) -> Job:
+    """A graph's weighted messages: 16 edges into each node, with a weight for each head."""
+    edges, width = d.n // (heads * width), d.near(width)
+    nodes = max(edges // 16, 1)
+
+    def by_head(table: Any, ids: Any, weights: Any, offsets: Any, _: Any) -> Any:
+        bag = partial(functional.embedding_bag, mode="sum", include_last_offset=True)
+        pairs = zip(table.unbind(1), weights.unbind(1), strict=True)
+        return torch.stack([bag(ids, t, offsets, per_sample_weights=w) for t, w in pairs], 1)
+
+    return Job(
+        (
+            d.values(nodes, heads, width),
+            d.indices(nodes, edges),
+            d.values(edges, heads),
+            *d.segments(edges, nodes),
+        ),
+        ours=lambda table, ids, w, offsets, _: mi.embedding_bag(table, ids, offsets, weights=w),
+        mlx=lambda table, ids, w, _, bag: (
+            mx.zeros_like(table).at[bag].add(w[..., None] * table[ids])
+        ),
+        torch=by_head,
+        numpy=lambda table, ids, w, offsets, _: np.add.reduceat(
+            w[..., None] * table.take(ids, 0), offsets[:-1]
+        ),
+        jax=lambda table, ids, w, _, bag: jax.ops.segment_sum(
+            w[..., None] * table[ids], bag, nodes, True
+        ),
+        peer_inputs=1,
+    )
+
+
 CASES = [
     *cases(
         "take",
@@ -174,5 +207,12 @@ CASES = [
         at("small cache large"),
         at("small cache", spread="zipf", dtype="bfloat16"),
         at("small cache", transform="backward"),
+    ),
+    *cases(
+        "embedding_bag",
+        attention_bag,
+        at("small cache large", heads=8, width=8),
+        at("cache large", heads=4, width=64),
+        at("cache", heads=8, width=16, transform="backward"),
     ),
 ]
