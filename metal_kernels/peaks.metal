@@ -12,6 +12,9 @@
 //   raise_peaks      each group's maximum
 //   add_weights      the sums of exp(entry - maximum), in 64-bit fixed point
 //   write_logsumexp, or merge_sums and write_softmax
+//
+// A softmax's derivative goes as a softmax does, but sums the products of shares and tangents.
+// raise_magnitudes takes the place of raise_peaks, and finds the scale of their fixed point.
 #include "offsets.h"
 #include "rows.h"
 #include "shared/operators.h"
@@ -114,6 +117,12 @@ kernel void clear_cells(device uint* peaks [[buffer(0)]], device uint* second [[
     raise_flag(flag);
 }
 
+// Most bids lose, and a load tells so without waiting for other threads.
+inline void raise_to(device atomic_uint* cell, uint bid) {
+  if (bid != 0 && bid > atomic_load_explicit(cell, memory_order_relaxed))
+    atomic_fetch_max_explicit(cell, bid, memory_order_relaxed);
+}
+
 // An entry bids one word: of its key, or after those its rank, which is its position with the bits
 // inverted. Only entries that equal their cell in all earlier words bid.
 kernel void raise_peaks(
@@ -140,9 +149,7 @@ kernel void raise_peaks(
     if (args.word > 1 && uint(key) != second_words[cell]) bid = 0;
     best = max(best, bid);
     if (!has_bit(lasts, j)) continue;
-    // Most bids lose, and a load tells so without waiting for other threads.
-    if (best != 0 && best > atomic_load_explicit(raised + cell, memory_order_relaxed))
-      atomic_fetch_max_explicit(raised + cell, best, memory_order_relaxed);
+    raise_to(raised + cell, best);
     best = 0;
   }
 }
@@ -189,13 +196,32 @@ inline float maximum_in(const device uint* maxima, long cell) {
   return float_of(max(maxima[cell], kMinusInfinityKey));
 }
 
-inline Run<float, kRun> values_of(const device char* data, constant PeakArgs& args,
+// An operand that is left out loads as zeros.
+inline Run<float, kRun> values_of(const device char* data, constant PeakArgs& args, int operand,
                                   Entries entries) {
-  return load_values<float>(data, args.lines.strand[kData],
-                            location_of(args, kData, entries.line, entries.first), entries.wanted);
+  constant Strand& strand = args.lines.strand[operand];
+  return load_values<float>(data, strand, location_of(args, operand, entries.line, entries.first),
+                            is_present(strand) ? entries.wanted : 0U);
+}
+
+kernel void raise_magnitudes(
+    device atomic_uint* maxima [[buffer(0)]], const device char* tangent [[buffer(1)]],
+    constant PeakArgs& args [[buffer(2)]], device atomic_uint* flag [[buffer(3)]],
+    const device char* data [[buffer(4)]], const device char* grouping [[buffer(5)]],
+    const device char* mask [[buffer(6)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  Entries entries = entries_of(grouping, mask, args, thread_number(group, tid));
+  if (entries.members != entries.wanted && raises(args.bounds.mode)) raise_flag(flag);
+  Run<float, kRun> shares = values_of(data, args, kData, entries);
+  Run<float, kRun> tangents = values_of(tangent, args, kTangent, entries);
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    if (has_bit(entries.members, j))
+      raise_to(maxima + entries.cells.of[j], key_of(metal::abs(shares.of[j] * tangents.of[j])));
+  }
 }
 
 // Metal has no 64-bit atomics. The thread whose term wraps the low word carries into the high one.
+// Negative terms are in two's complement.
 inline void add_to_sum(device atomic_uint* high, device atomic_uint* low, ulong term) {
   uint before = atomic_fetch_add_explicit(low, uint(term), memory_order_relaxed);
   uint carried = uint((term + before) >> 32);
@@ -218,19 +244,23 @@ kernel void add_weights(
     device atomic_uint* high [[buffer(0)]], device atomic_uint* low [[buffer(1)]],
     constant PeakArgs& args [[buffer(2)]], const device uint* maxima [[buffer(3)]],
     const device char* data [[buffer(4)]], const device char* grouping [[buffer(5)]],
-    const device char* mask [[buffer(6)]], uint2 group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
+    const device char* mask [[buffer(6)]], const device char* tangent [[buffer(7)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   Entries entries = entries_of(grouping, mask, args, thread_number(group, tid));
-  Run<float, kRun> values = values_of(data, args, entries);
+  Run<float, kRun> values = values_of(data, args, kData, entries);
+  Run<float, kRun> tangents = values_of(tangent, args, kTangent, entries);
   long copy = split(entries.first / kRun, args.copies).remainder * cell_count(args);
   uint lasts = last_in_cell(entries);
   ulong sum = 0;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     if (!has_bit(entries.members, j)) continue;
     long cell = entries.cells.of[j];
-    float weight = Math<float>::ratio(values.of[j], maximum_in(maxima, cell));
-    // A group with a NaN has that as its maximum, and needs no sum.
-    if (weight == weight) sum += ulong(weight * args.unit + 0.5f);
+    float maximum = maximum_in(maxima, cell);
+    float weight = args.output == PeakOutput::softmax_derivative
+                       ? values.of[j] * tangents.of[j] / maximum
+                       : Math<float>::ratio(values.of[j], maximum);
+    // A weight is NaN only where the group's maximum decides the result alone.
+    if (weight == weight) sum += ulong(long(metal::rint(weight * args.unit)));
     if (!has_bit(lasts, j)) continue;
     add_to_sum(high + copy + cell, low + copy + cell, sum);
     sum = 0;
@@ -282,16 +312,21 @@ kernel void write_softmax(
     constant PeakArgs& args [[buffer(2)]], const device uint* high [[buffer(3)]],
     const device char* data [[buffer(4)]], const device char* grouping [[buffer(5)]],
     const device char* mask [[buffer(6)]], const device uint* low [[buffer(7)]],
-    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    const device char* tangent [[buffer(8)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   Entries entries = entries_of(grouping, mask, args, thread_number(group, tid));
-  Run<float, kRun> values = values_of(data, args, entries);
-  Run<float, kRun> shares = {};
+  Run<float, kRun> values = values_of(data, args, kData, entries);
+  Run<float, kRun> tangents = values_of(tangent, args, kTangent, entries);
+  Run<float, kRun> results = {};
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
     if (!has_bit(entries.members, j)) continue;
     long cell = entries.cells.of[j];
-    shares.of[j] = share_of(values.of[j], maximum_in(maxima, cell),
-                            float(sum_in(high, low, cell)) / args.unit);
+    float maximum = maximum_in(maxima, cell);
+    float sum = float(long(sum_in(high, low, cell))) / args.unit;
+    results.of[j] = args.output == PeakOutput::softmax_derivative
+                        ? values.of[j] * (tangents.of[j] - sum * maximum)
+                        : share_of(values.of[j], maximum, sum);
   }
   store_values(out, args.lines.strand[kOut], location_of(args, kOut, entries.line, entries.first),
-               entries.wanted, shares);
+               entries.wanted, results);
 }

@@ -115,13 +115,15 @@ struct SegmentSoftmaxJob {
 // minimum, its smallest. The groups are given by `ids`, one for each entry, or as segments by
 // `offsets`. `out` has an element for each group or, in a softmax, for each entry, and is row-major
 // with the axis in its original place. A minimum or maximum also has `positions`, laid out alike.
+// In a softmax's derivative, `data` is the softmax y, and `out` is y * (tangent - sum(y *
+// tangent)).
 struct PeakJob {
-  Tensor data, ids, offsets, mask, initial, out, positions;
+  Tensor data, ids, offsets, mask, initial, tangent, out, positions;
   PeakOutput output;
   int64_t groups;
   Bounds bounds;
 
-  OperandList operands() const { return {&out, &data, &initial, &ids, &offsets, &mask}; }
+  OperandList operands() const { return {&out, &data, &initial, &ids, &offsets, &mask, &tangent}; }
 };
 
 // Along the last dimension, out[e] is the dot product of rows a[a_rows[e]] and b[b_rows[e]], or 0

@@ -294,6 +294,12 @@ inline constexpr int kOtherColumnVectors = 2;
 inline constexpr int64_t kRowsPerFold = 256;
 inline constexpr int64_t kWideRowsPerFold = 16;
 
+// Float32 sums whose weights differ by head take all heads as one row, if each has no more columns
+// than this. Wider heads gain little by it. [rounding]
+inline constexpr int64_t kMaxJoinedHeadColumns = 32;
+// Such a row has at most this many heads, which bounds the weights that are staged. [rounding]
+inline constexpr int64_t kMaxJoinedHeads = 32;
+
 // An entry costs this beyond its data, and a segment costs as much as this many entries.
 inline constexpr int64_t kSegmentEntryCost = 4;
 inline constexpr int64_t kEntriesPerSegmentCost = 4;
@@ -322,10 +328,10 @@ inline constexpr int64_t kPeakBlock = 2 * kBlock;
 inline constexpr int64_t kMaxPeakColumns = 128;
 
 // Each share of a line's entries is folded into a table of its own, which must be cleared and
-// merged, and should take less memory than the share's data. So a share has at least this many
-// entries for each group and this many elements, and a job has no more shares than could run at
+// merged, and should take less memory than the share's data. So a share is at least this many times
+// as large as its table and has this many elements, and a job has no more shares than could run at
 // once. [rounding]
-inline constexpr int64_t kMinShareEntriesPerGroup = 10;
+inline constexpr int64_t kMinShareBytesPerTableByte = 3;
 inline constexpr int64_t kMinShareElements = 32 << 10;
 inline constexpr int64_t kMaxPeakShares = 8;
 

@@ -18,8 +18,8 @@ class PeakPlan {
              .side_by_side = job.out.step(),
              .bounds = job.bounds,
              .output = job.output,
-             // The sum of all weights, which are at most 1, must stay below 2^64.
-             .unit = float(uint64_t(1) << (64 - std::bit_width(uint64_t(entries) | 1)))};
+             // The sum of all weights, which lie between -1 and 1, must stay below 2^63.
+             .unit = float(uint64_t(1) << (63 - std::bit_width(uint64_t(entries) | 1)))};
     args_.lines.length = entries;
     args_.lines.pieces = ceil_div(entries, kRun);
     cells_ = job.groups * args_.lines.count;
@@ -49,8 +49,15 @@ class PeakPlan {
     Buffer high = planner_.scratch_of<uint32_t>(cells_ * args_.copies);
     Buffer low = planner_.scratch_of<uint32_t>(cells_ * args_.copies);
     add_clearing(maxima, high, low, args_.copies);
-    add_pass(/*word=*/0, maxima, {}, {});
-    per_run("add_weights").output(0, high).output(1, low).input(3, maxima);
+    if (job_.tangent) {
+      per_run("raise_magnitudes")
+          .output(0, maxima)
+          .input(1, job_.tangent)
+          .output(3, planner_.fault_flag());
+    } else {
+      add_pass(/*word=*/0, maxima, {}, {});
+    }
+    per_run("add_weights").output(0, high).output(1, low).input(3, maxima).input(7, job_.tangent);
     if (job_.output == PeakOutput::logsumexp) {
       per_cell("write_logsumexp")
           .output(0, job_.out)
@@ -61,7 +68,12 @@ class PeakPlan {
       return;
     }
     if (args_.copies > 1) per_cell("merge_sums").output(0, high).output(1, low);
-    per_run("write_softmax").output(0, job_.out).input(1, maxima).input(3, high).input(7, low);
+    per_run("write_softmax")
+        .output(0, job_.out)
+        .input(1, maxima)
+        .input(3, high)
+        .input(7, low)
+        .input(8, job_.tangent);
   }
 
  private:

@@ -152,7 +152,7 @@ struct PeakParams {
 // has those or data's rank.
 struct PeakOperands {
   array data;
-  Maybe ids, offsets, mask, initial;
+  Maybe ids, offsets, mask, initial, tangent;
 };
 // For a minimum or maximum, the positions come before the result.
 Arrays from_peaks(const PeakOperands& in, const PeakParams& params, const Call& call);

@@ -5,10 +5,10 @@ namespace mi {
 
 namespace {
 
-enum Operand { kData, kIds, kOffsets, kMask, kInitial };
+enum Operand { kData, kIds, kOffsets, kMask, kInitial, kTangent };
 
 PeakOperands named(const Operands& in) {
-  return {*in[kData], in[kIds], in[kOffsets], in[kMask], in[kInitial]};
+  return {*in[kData], in[kIds], in[kOffsets], in[kMask], in[kInitial], in[kTangent]};
 }
 
 bool has_positions(PeakOutput output) {
@@ -41,8 +41,8 @@ class Peak : public NodeWith<PeakParams> {
           call_.op, "needs at least one offset, or one id or mask entry for each of the ",
           entries(in), " entries");
     }
-    if (params_.output != PeakOutput::softmax) shape[params_.axis] = groups(in);
-    merge_shape(shape, in[kInitial].shape, in);
+    if (params_.output != PeakOutput::softmax && !has(kTangent)) shape[params_.axis] = groups(in);
+    for (int i : {kInitial, kTangent}) merge_shape(shape, in[i].shape, in);
     return std::vector<Dims>(1 + has_positions(params_.output), shape);
   }
 
@@ -55,6 +55,7 @@ class Peak : public NodeWith<PeakParams> {
                    .offsets = view(in[kOffsets], in[kOffsets].length()),
                    .mask = view(in[kMask], entries(in)),
                    .initial = in[kInitial].broadcast_to(out[0].shape).with_last(params_.axis),
+                   .tangent = view(in[kTangent], entries(in)),
                    .out = out.back().with_last(params_.axis),
                    .positions = out.size() > 1 ? out[0].with_last(params_.axis) : Tensor{},
                    .output = params_.output,
@@ -76,7 +77,7 @@ class Peak : public NodeWith<PeakParams> {
     const array& cotangent = cotangents.back();
     if (params_.output == PeakOutput::softmax) return {jacobian_times(in, outputs[0], cotangent)};
     if (params_.output != PeakOutput::logsumexp)
-      return vjp_through([this](const Operands& x) { return without_positions(x); }, in, cotangent);
+      return vjp_through([this](const Operands& x) { return unfused(x); }, in, cotangent);
     Shares shares = shares_of(in);
     array per_group = widen(cotangent, call_);
     Operands gradients(kInitial + 1);
@@ -92,8 +93,10 @@ class Peak : public NodeWith<PeakParams> {
     if (params_.output == PeakOutput::softmax)
       return {jacobian_times(in, from_peaks(named(in), params_, call_)[0], *tangents[kData])};
     if (params_.output != PeakOutput::logsumexp) {
-      auto unfused = [this](const Operands& x) { return without_positions(x); };
-      return {std::nullopt, jvp_through(unfused, in, tangents)};
+      Operands results(has_positions(params_.output));
+      results.push_back(
+          jvp_through([this](const Operands& x) { return unfused(x); }, in, tangents));
+      return results;
     }
     Shares shares = shares_of(in);
     array tangent = sum_by_group(times(*tangents[kData], shares.within_group), in);
@@ -159,10 +162,17 @@ class Peak : public NodeWith<PeakParams> {
     return fold_by_group(values, in, Fold::sum, std::nullopt);
   }
 
-  // Its ties share a derivative equally, whether or not the positions are asked for.
-  array without_positions(const Operands& in) const {
-    Fold fold = params_.output == PeakOutput::min ? Fold::min : Fold::max;
-    return fold_by_group(*in[kData], in, fold, in[kInitial]);
+  // A softmax's derivative, or a minimum or maximum. The ties of those share a derivative equally,
+  // whether or not the positions are asked for.
+  array unfused(const Operands& in) const {
+    if (has_positions(params_.output)) {
+      Fold fold = params_.output == PeakOutput::min ? Fold::min : Fold::max;
+      return fold_by_group(*in[kData], in, fold, in[kInitial]);
+    }
+    array y = widen(*in[kData], call_), v = widen(*in[kTangent], call_);
+    array expected = at_entries(sum_by_group(mx::multiply(y, v, call_), in), in);
+    return mx::astype(mx::multiply(y, mx::subtract(v, expected, call_), call_), in[kData]->dtype(),
+                      call_);
   }
 
   // What has no share gets nothing, even of an infinite derivative.
@@ -171,11 +181,14 @@ class Peak : public NodeWith<PeakParams> {
     return select(share, product, array(0, product.dtype()), call_);
   }
 
-  // The softmax's Jacobian is symmetric, so this serves both directions: y * (v - sum(y * v)).
+  // The softmax's Jacobian is symmetric, so this serves both directions.
   array jacobian_times(const Operands& in, const array& result, const array& vector) const {
-    array y = widen(result, call_), v = widen(vector, call_);
-    array expected = at_entries(sum_by_group(mx::multiply(y, v, call_), in), in);
-    return mx::multiply(y, mx::subtract(v, expected, call_), call_);
+    PeakOperands operands = named(in);
+    operands.data = result;
+    operands.tangent = mx::astype(vector, result.dtype(), call_);
+    PeakParams derivative = params_;
+    derivative.output = PeakOutput::softmax_derivative;
+    return from_peaks(operands, derivative, call_)[0];
   }
 
   // The slopes of a log-sum-exp: each entry's within its group, and those of the entries together
@@ -210,7 +223,8 @@ class Peak : public NodeWith<PeakParams> {
 Arrays from_peaks(const PeakOperands& in, const PeakParams& params, const Call& call) {
   std::vector<mx::Dtype> dtypes = {in.data.dtype()};
   if (has_positions(params.output)) dtypes.insert(dtypes.begin(), mx::int32);
-  return make<Peak>(params, {in.data, in.ids, in.offsets, in.mask, in.initial}, dtypes, call);
+  return make<Peak>(params, {in.data, in.ids, in.offsets, in.mask, in.initial, in.tangent}, dtypes,
+                    call);
 }
 
 }  // namespace mi

@@ -34,7 +34,7 @@ enum Operand { kOut, kData, kOffsets, kFolded, kOperandCount };
 }
 
 namespace peak {
-enum Operand { kOut, kData, kInitial, kIds, kOffsets, kMask, kOperandCount };
+enum Operand { kOut, kData, kInitial, kIds, kOffsets, kMask, kTangent, kOperandCount };
 }
 
 namespace row_dot {
@@ -56,7 +56,7 @@ enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey, kOperandCount }
 }  // namespace operand
 
 // What the `out` operand of a PeakJob holds.
-enum class PeakOutput : int32_t { softmax, logsumexp, min, max };
+enum class PeakOutput : int32_t { softmax, softmax_derivative, logsumexp, min, max };
 
 // What the `out` operand of a CompactJob holds.
 enum class CompactOutput : int32_t {

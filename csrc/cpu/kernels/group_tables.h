@@ -7,6 +7,7 @@
 #pragma once
 
 #include <bit>
+#include <optional>
 
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/offsets.h"
@@ -27,9 +28,7 @@ struct EntryBlock {
   int64_t first, count;
   const int32_t* groups;  // of each entry
   const int32_t* picks;   // how far each lies after `first`, or null if none was left out
-  Line elements;
-
-  int64_t position(int64_t i) const { return first + (picks ? picks[i] : i); }
+  Line elements, tangents;
 };
 
 // Combines each row of `items`, which are `columns` apart, into its group's row of `table`. Whole
@@ -90,8 +89,7 @@ class GroupedLine {
               std::atomic<bool>& faulted)
       : job(job),
         columns(row.size),
-        pitch(columns < kTableLanes ? std::bit_ceil(uint64_t(columns))
-                                    : round_up(columns, kTableLanes)),
+        pitch(pitch_for(columns)),
         entries(job.data.length()),
         block_entries(kPeakBlock / columns),
         cost(threaded ? tuning::kPeakCost * (entries + job.groups) * columns : 0),
@@ -99,8 +97,11 @@ class GroupedLine {
         row_(row),
         shares_(shares),
         data_(rows_of(job.data, operand::peak::kData)),
+        tangent_(job.tangent ? rows_of(job.tangent, operand::peak::kTangent) : Tensor{}),
         reader_(data_),
-        faulted_(faulted) {}
+        faulted_(faulted) {
+    if (job.tangent) tangent_reader_.emplace(tangent_);
+  }
 
   // This line's part of an operand, as [length, columns].
   Tensor rows_of(const Tensor& tensor, int operand) const {
@@ -113,6 +114,10 @@ class GroupedLine {
 
   Line elements(int64_t first, int64_t count, void* buffer) const {
     return reader_.line(first * columns, count * columns, buffer);
+  }
+
+  Line tangents(int64_t first, int64_t count, void* buffer) const {
+    return tangent_reader_->line(first * columns, count * columns, buffer);
   }
 
   // The group of each of `count` entries, or -1 for one that takes no part. `all_take_part` is set
@@ -150,6 +155,12 @@ class GroupedLine {
   template <typename T>
   void spread(const T* table, const int32_t* groups, int64_t count, T* to) const {
     copy_rows<T>(table, pitch, groups, count, to);
+  }
+
+  // The elements of a table's row for entries of this many columns.
+  static int64_t pitch_for(int64_t columns) {
+    return columns < kTableLanes ? std::bit_ceil(uint64_t(columns))
+                                 : round_up(columns, kTableLanes);
   }
 
   // Gives a table of the fold, from `neutral`, of what items_of(block, buffer) makes of the
@@ -205,9 +216,13 @@ class GroupedLine {
     int64_t begin, end;
   };
 
+  struct RowStaging {
+    PeakBuffer<uint64_t> assembled, picked;
+  };
+
   struct Staging {
     PeakBuffer<int32_t> groups, picks, picked_groups;
-    PeakBuffer<uint64_t> assembled, picked;
+    RowStaging elements, tangents;
   };
 
   Line offsets() const { return line_at(job.offsets, at_[operand::peak::kOffsets]); }
@@ -246,28 +261,39 @@ class GroupedLine {
       taken = find_flags(flags, count, staging.picks);
     }
     if (taken == 0) return {.count = 0};
-    Line all = elements(first, count, staging.assembled);
-    if (taken == count) return {first, count, groups, nullptr, all};
+    EntryBlock block{first, taken, groups, nullptr,
+                     elements(first, count, staging.elements.assembled)};
+    if (job.tangent) block.tangents = tangents(first, count, staging.tangents.assembled);
+    if (taken == count) return block;
 
+    const int32_t* picks = block.picks = staging.picks;
+    for (int64_t i = 0; i < taken; ++i) staging.picked_groups.items[i] = groups[picks[i]];
+    block.groups = staging.picked_groups;
+    block.elements = picked(block.elements, count, block, staging.elements);
+    if (job.tangent) block.tangents = picked(block.tangents, count, block, staging.tangents);
+    return block;
+  }
+
+  // Those of `count` rows that the block picks.
+  Line picked(Line all, int64_t count, const EntryBlock& block, RowStaging& staging) const {
     if (all.step != 1) {
       Line contiguous{reinterpret_cast<char*>(staging.assembled.items), all.type, 1};
       copy_line(std::exchange(all, contiguous), contiguous, count * columns);
     }
-    const int32_t* picks = staging.picks;
-    for (int64_t i = 0; i < taken; ++i) staging.picked_groups.items[i] = groups[picks[i]];
-    Line picked{reinterpret_cast<char*>(staging.picked.items), all.type, 1};
+    Line result{reinterpret_cast<char*>(staging.picked.items), all.type, 1};
     with_width(width_of(all.type), [&]<typename Bits>(Bits) {
-      copy_rows(reinterpret_cast<const Bits*>(all.data), columns, picks, taken,
-                reinterpret_cast<Bits*>(picked.data));
+      copy_rows(reinterpret_cast<const Bits*>(all.data), columns, block.picks, block.count,
+                reinterpret_cast<Bits*>(result.data));
     });
-    return {first, taken, staging.picked_groups, picks, picked};
+    return result;
   }
 
   const Steps at_;
   const Dim row_;
   const int64_t shares_;
-  const Tensor data_;
+  const Tensor data_, tangent_;
   const Reader reader_;
+  std::optional<Reader> tangent_reader_;
   std::atomic<bool>& faulted_;
 };
 

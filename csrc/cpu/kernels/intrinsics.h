@@ -121,6 +121,19 @@ MI_FUNC uint64_t nonzero_bits(const uint8_t* flags) {
 #endif
 }
 
+// Lane i of the result is lane sources[i] of `values`.
+MI_FUNC Floats permute(Floats values, Ints sources) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(__m512i(sources), values);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(values, __m256i(sources));
+#elif defined(__x86_64__)
+  return Floats{values[sources[0]], values[sources[1]], values[sources[2]], values[sources[3]]};
+#else
+  return Floats(vqtbl1q_u8(uint8x16_t(values), uint8x16_t(sources * 0x04040404 + 0x03020100)));
+#endif
+}
+
 // Whether any lane of a comparison's result is true.
 template <typename Mask>
 MI_FUNC bool any(Mask mask) {

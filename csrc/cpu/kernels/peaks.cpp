@@ -3,6 +3,7 @@
 //
 //   logsumexp  the maxima, then the sums of exp(entry - maximum)
 //   softmax    the same, then each entry's share. Moderate entries need no maxima.
+//              Its derivative sums products instead.
 //   min, max   the largest pair of key and rank. Keys of 64 bits take a pass for each.
 #include "cpu/kernels/group_tables.h"
 #include "cpu/kernels/keys.h"
@@ -18,7 +19,15 @@ using namespace operand::peak;
 constexpr int kColumn = kOperandCount;
 
 // A NaN never becomes a maximum, but makes its group's sum NaN all the same.
-constexpr auto kLarger = [](auto a, auto b) MI_INLINE { return b > a ? b : a; };
+constexpr auto kLarger = []<typename V>(V a, V b) MI_INLINE {
+  if constexpr (std::is_floating_point_v<V>) {
+    // For a single float, GCC would branch around the store of a maximum that stays as it is.
+    using Small = Pack<V, 16 / sizeof(V)>;
+    return (Small{b} > Small{a} ? Small{b} : Small{a})[0];
+  } else {
+    return b > a ? b : a;
+  }
+};
 constexpr auto kAdd = [](auto a, auto b) MI_INLINE { return a + b; };
 
 // Calls body(first, count) on blocks that cover `rows` rows.
@@ -101,37 +110,69 @@ class Exponentials {
     const double* sums = sum_if_moderate(line);
     if (!sums) sums = sum_below(line, maxima = find_maxima(line));
     const T* divisors = divisors_of(line, sums, maxima);
-    Tensor out = line.rows_of(line.job.out, kOut);
-    for_row_blocks(line, line.entries, line.cost, [&](int64_t first, int64_t count) {
-      PeakBuffer<int32_t> group_buffer;
-      PeakBuffer<uint64_t> assembled;
-      PeakBuffer<T> staged, shifts, totals;
-      int64_t size = count * line.columns;
-      bool all_take_part;
-      const int32_t* groups = line.groups_of(first, count, group_buffer, all_take_part);
-      // An entry in no group borrows the first row of the tables, and is zeroed afterwards.
-      PeakBuffer<int32_t> borrowed;
-      const int32_t* rows = all_take_part ? groups : borrowed.items;
-      for (int64_t i = 0; !all_take_part && i < count; ++i)
-        borrowed.items[i] = std::max(groups[i], 0);
-      line.spread<T>(divisors, rows, count, totals);
-      if (maxima) line.spread<T>(maxima, rows, count, shifts);
-
-      const T* values = read<T>(line.elements(first, count, assembled), size, staged);
-      T* shares = forms_a_line(out) ? destination<T>(line_from_row(out, first), staged) : staged;
-      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
+    write_entries(line, [&](const EntryBlock& block, const T* values, T* shares) {
+      PeakBuffer<T> shifts, totals;
+      line.spread<T>(divisors, block.groups, block.count, totals);
+      if (maxima) line.spread<T>(maxima, block.groups, block.count, shifts);
+      for_vectors<T>(block.count * line.columns, [&](int64_t i, int64_t n) MI_INLINE {
         V weight = Math<V>::ratio(load<T>(values + i, n), maxima ? load<T>(shifts + i, n) : V{});
         store<T>(shares + i, weight / load<T>(totals + i, n), n);
       });
-      for (int64_t i = 0; !all_take_part && i < count; ++i) {
-        if (groups[i] < 0) std::fill_n(shares + i * line.columns, line.columns, T(0));
-      }
-      write_rows(out, first, count, shares);
+    });
+  }
+
+  void softmax_derivative(const GroupedLine& line) {
+    auto products_of = [&](const EntryBlock& block, T* products) {
+      PeakBuffer<T> staged;
+      int64_t size = block.count * line.columns;
+      const T* shares = read<T>(block.elements, size, products);
+      const T* tangents = read<T>(block.tangents, size, staged);
+      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
+        store<T>(products + i, load<T>(shares + i, n) * load<T>(tangents + i, n));
+      });
+      return products;
+    };
+    const double* sums = line.fold<double, T>(sums_, 0.0, products_of, kAdd);
+    const T* means = rounded(line, [=](int64_t i) MI_INLINE { return T(sums[i]); });
+    write_entries(line, [&](const EntryBlock& block, const T* shares, T* results) {
+      PeakBuffer<T> staged, expected;
+      int64_t size = block.count * line.columns;
+      line.spread<T>(means, block.groups, block.count, expected);
+      const T* tangents = read<T>(block.tangents, size, staged);
+      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
+        V excess = load<T>(tangents + i, n) - load<T>(expected + i, n);
+        store<T>(results + i, load<T>(shares + i, n) * excess, n);
+      });
     });
   }
 
  private:
   static constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+  // Writes what compute(block, values, results) makes of each entry, or 0 for one in no group.
+  template <typename F>
+  static void write_entries(const GroupedLine& line, F compute) {
+    Tensor out = line.rows_of(line.job.out, kOut);
+    for_row_blocks(line, line.entries, line.cost, [&](int64_t first, int64_t count) {
+      PeakBuffer<int32_t> group_buffer, borrowed;
+      PeakBuffer<uint64_t> elements, tangents;
+      PeakBuffer<T> staged;
+      bool all_take_part;
+      const int32_t* groups = line.groups_of(first, count, group_buffer, all_take_part);
+      // An entry in no group borrows the first row of the tables, and is zeroed afterwards.
+      for (int64_t i = 0; !all_take_part && i < count; ++i)
+        borrowed.items[i] = std::max(groups[i], 0);
+      EntryBlock block{first, count, all_take_part ? groups : borrowed.items, nullptr,
+                       line.elements(first, count, elements)};
+      if (line.job.tangent) block.tangents = line.tangents(first, count, tangents);
+      T* results = forms_a_line(out) ? destination<T>(line_from_row(out, first), staged) : staged;
+      compute(block, read<T>(block.elements, count * line.columns, staged), results);
+      for (int64_t i = 0; !all_take_part && i < count; ++i) {
+        if (groups[i] < 0) std::fill_n(results + i * line.columns, line.columns, T(0));
+      }
+      write_rows(out, first, count, results);
+    });
+  }
 
   const T* find_maxima(const GroupedLine& line) {
     auto values_of = [&](const EntryBlock& block, T* buffer) -> const T* {
@@ -180,19 +221,25 @@ class Exponentials {
 
   // A group of nothing but -inf gives zeros, and one that holds +inf gives NaN.
   const T* divisors_of(const GroupedLine& line, const double* sums, const T* maxima) {
-    T* divisors = divisors_.reserve(line.job.groups * line.pitch);
-    for_group_blocks(line, [&](int64_t first, int64_t count) {
-      int64_t begin = first * line.pitch, end = begin + count * line.pitch;
-      for (int64_t i = begin; i < end; ++i) divisors[i] = sums[i] == 0 ? T(1) : T(sums[i]);
-      for (int64_t i = begin; maxima && i < end; ++i) {
-        T infinite = maxima[i] > 0 ? std::numeric_limits<T>::quiet_NaN() : divisors[i] * kInfinity;
-        divisors[i] = std::abs(maxima[i]) == kInfinity ? infinite : divisors[i];
-      }
+    if (!maxima)
+      return rounded(line, [=](int64_t i) MI_INLINE { return sums[i] == 0 ? T(1) : T(sums[i]); });
+    return rounded(line, [=](int64_t i) MI_INLINE {
+      T infinite = maxima[i] > 0 ? std::numeric_limits<T>::quiet_NaN() : T(sums[i]) * kInfinity;
+      return std::abs(maxima[i]) == kInfinity ? infinite : T(sums[i]);
     });
-    return divisors;
   }
 
-  Scratch<T> maxima_, divisors_;
+  // A table of T, whose element i is sum_at(i).
+  template <typename F>
+  const T* rounded(const GroupedLine& line, F sum_at) {
+    T* table = rounded_.reserve(line.job.groups * line.pitch);
+    for_group_blocks(line, [=, pitch = line.pitch](int64_t first, int64_t count) {
+      for (int64_t i = first * pitch; i < (first + count) * pitch; ++i) table[i] = sum_at(i);
+    });
+    return table;
+  }
+
+  Scratch<T> maxima_, rounded_;
   Scratch<double> sums_;
 };
 
@@ -238,14 +285,17 @@ class Winners {
       uint64_t key = keys.items[i], rank = ~position;
       bids[i] = sizeof(Key) == 4 ? key << 32 | rank : key == bids[i] ? rank : 0;
     };
-    if (columns == 1 && !block.picks) {
-      for (uint32_t i = 0, first = uint32_t(block.first); i < uint32_t(count); ++i)
-        bid(i, first + i);
-      return;
-    }
-    for (int64_t e = 0; e < count; ++e) {
-      uint32_t position = uint32_t(block.position(e));
-      for (int64_t c = 0; c < columns; ++c) bid(e * columns + c, position);
+    uint32_t first = uint32_t(block.first);
+    const int32_t* picks = block.picks;
+    if (columns > 1) {
+      for (int64_t e = 0; e < count; ++e) {
+        uint32_t position = first + uint32_t(picks ? picks[e] : e);
+        for (int64_t c = 0; c < columns; ++c) bid(e * columns + c, position);
+      }
+    } else if (picks) {
+      for (int64_t i = 0; i < count; ++i) bid(i, first + picks[i]);
+    } else {
+      for (uint32_t i = 0; i < uint32_t(count); ++i) bid(i, first + i);
     }
   }
 
@@ -304,9 +354,10 @@ bool for_lines(const PeakJob& job, void (Worker::*task)(const GroupedLine&)) {
   lines.push_back(in_pieces(row, columns, kColumn));
 
   int64_t count = size_of(lines), entries = job.data.length();
-  int64_t affordable =
-      std::min({entries / (tuning::kMinShareEntriesPerGroup * job.groups),
-                entries * columns / tuning::kMinShareElements, tuning::kMaxPeakShares / count});
+  int64_t table_bytes = job.groups * GroupedLine::pitch_for(columns) * sizeof(double);
+  int64_t affordable = std::min(
+      {entries * columns * job.data.width() / (tuning::kMinShareBytesPerTableByte * table_bytes),
+       entries * columns / tuning::kMinShareElements, tuning::kMaxPeakShares / count});
   int64_t shares = std::bit_floor(uint64_t(std::max<int64_t>(affordable, 1)));
   int64_t cost = tuning::kPeakCost * (job.data.size() + job.out.size());
   // A few lines take turns, and the threads share each.
@@ -337,6 +388,7 @@ bool run(const PeakJob& job) {
                          [&]<typename Key>(Key) { return for_lines(job, &Winners<Key>::find); });
   }
   auto with_float = [&]<typename T>(T) {
+    if (job.tangent) return for_lines(job, &Exponentials<T>::softmax_derivative);
     bool is_softmax = job.output == PeakOutput::softmax;
     return for_lines(job, is_softmax ? &Exponentials<T>::softmax : &Exponentials<T>::logsumexp);
   };

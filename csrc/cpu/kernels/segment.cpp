@@ -26,6 +26,7 @@ struct Layout {
                  lines.back().size >= tuning::kMinTransposedSegmentLines;
     if (transposes || (shares_entries && last[kOut] == 1 && last[kData] == 1))
       row = take_dim(lines, lines.size() - 1);
+    if (can_join_heads()) join_heads();
     lines.push_back(in_pieces(row, kBlock, kColumn));
     columns = std::min(row.size, kBlock);
     for (int64_t step = 1, d = int64_t(lines.size()); d-- > 0; step *= lines[d].size) {
@@ -38,11 +39,35 @@ struct Layout {
            (columns * job.out.width() + tuning::kSegmentEntryCost);
   }
 
+  // Whether the next dimension continues the row, in all but its weights.
+  bool can_join_heads() const {
+    if (lines.empty() || row.size == 1 || row.size > tuning::kMaxJoinedHeadColumns || transposes)
+      return false;
+    const Dim& next = lines.back();
+    Steps continuing = {};
+    continuing[kOut] = continuing[kData] = row.size;
+    continuing[kWeights] = next.step[kWeights];
+    return job.fold == Fold::sum && accumulator_of(job.fold, job.data.type) == Type::f32 &&
+           job.weights && !job.initial && next.step == continuing &&
+           next.size <= tuning::kMaxJoinedHeads;
+  }
+
+  void join_heads() {
+    static_assert(tuning::kMaxJoinedHeads * tuning::kMaxJoinedHeadColumns <= kBlock);
+    heads = take_dim(lines, lines.size() - 1);
+    head_of_column.assign(heads.size * row.size + kPadding, int32_t(heads.size - 1));
+    for (int64_t head = 0; head < heads.size; ++head)
+      std::fill_n(&head_of_column[head * row.size], row.size, int32_t(head));
+    row.size *= heads.size;
+  }
+
   // Two more operands of `lines`, which count the columns and the lines before a line.
   enum { kColumn = kMask + 1, kLine };
   const SegmentJob& job;
   Space lines;  // each piece of a wide row counts as a line
   Dim row;      // within an entry; its size is 1 for single elements
+  Dim heads;    // within a row; its size is 1 unless several are joined
+  std::vector<int32_t> head_of_column;
   bool transposes;
   int64_t columns;        // in a whole piece
   int64_t chunk, chunks;  // the entries in a chunk, and the chunks in a line
@@ -86,11 +111,12 @@ class LineFolder {
         RowLoop loop = kInOrder ? row_loops_.in_order : row_loops_.regrouped;
         loop({.data = rows_,
               .locations = locations_.items + from,
-              .weights = weights_ ? weights_ + from : nullptr,
+              .weights = weights_ ? weights_ + from * layout_.heads.size : nullptr,
               .count = count,
               .columns = columns,
               .prefetches = bool(job_.rows),
-              .overwrites = std::exchange(overwrites, false)},
+              .overwrites = std::exchange(overwrites, false),
+              .heads = {layout_.heads.size, layout_.head_of_column.data()}},
              totals);
       } else if constexpr (kInOrder) {
         *totals = std::accumulate(values_ + from, values_ + from + count, *totals,
@@ -148,8 +174,24 @@ class LineFolder {
       const uint8_t* flags = read_flags(line(job_.mask, kMask), count, flags_);
       for (int64_t i = 0; i < count; ++i) locations[i] = flags[i] ? locations[i] : kNowhere;
     }
-    if (job_.weights) weights_ = read<T>(line(job_.weights, kWeights), count, weight_buffer_);
+    if (job_.weights) stage_weights(count);
     if (layout_.row.size == 1) stage_values(count);
+  }
+
+  void stage_weights(int64_t count) {
+    Line weights = line(job_.weights, kWeights);
+    const Dim& heads = layout_.heads;
+    if (heads.size == 1) return void(weights_ = read<T>(weights, count, weight_buffer_));
+    Tensor block{.data = weights.data,
+                 .type = weights.type,
+                 .shape = {count, heads.size},
+                 .strides = {job_.weights.step(), heads.step[kWeights]},
+                 .slot = 0};
+    // The second half is where a block that is not one line is assembled.
+    T* staged = head_weights_.reserve(2 * kBlock * heads.size);
+    convert_from(Reader(block).line(0, block.size(), staged + kBlock * heads.size), block.size(),
+                 staged);
+    weights_ = staged;
   }
 
   // Single elements are gathered and weighted too, and those that are skipped become neutral.
@@ -190,6 +232,7 @@ class LineFolder {
   bool skips_entries_ = false;
   char* rows_ = nullptr;
   Scratch<char> transposed_;
+  Scratch<T> head_weights_;
   const T *values_ = nullptr, *weights_ = nullptr;
   Buffer<int64_t> locations_;
   Buffer<uint8_t> flags_;

@@ -6,15 +6,22 @@
 
 namespace mi::cpu::MI_LEVEL {
 
+// A row that is made of several heads, each with a weight of its own.
+struct Heads {
+  int64_t count = 1;
+  const int32_t* of_column = nullptr;  // padded to whole vectors
+};
+
 // The rows at data[locations[i]] for i in [0, count), leaving out those at kNowhere.
 template <typename T>
 struct RowBatch {
   const char* data;
   const int64_t* locations;
-  const T* weights;  // one for each row, or null
+  const T* weights;  // one for each head of each row, or null
   int64_t count, columns;
-  bool prefetches;  // if so, `locations` must have tuning::kRowsAhead more entries
-  bool overwrites;  // the fold replaces the totals, and does not continue from them
+  bool prefetches;   // if so, `locations` must have tuning::kRowsAhead more entries
+  bool overwrites;   // the fold replaces the totals, and does not continue from them
+  Heads heads = {};  // only in float32 sums, where `weights` must then be padded
 };
 
 // Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
@@ -45,14 +52,26 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         V value = load<T>(row + column(v), kPartial ? columns : kLanes<T>);
-        parts[v] = Op<V>::combine(parts[v], weigh(value, i));
+        parts[v] = Op<V>::combine(parts[v], weigh(value, i, v));
       }
     }
   };
-  if (rows.weights) {
-    walk([=](V value, int64_t i) { return value * splat(rows.weights[i]); });
-  } else {
-    walk([](V value, int64_t) { return value; });
+  if (!rows.weights) {
+    walk([](V value, int64_t, int) { return value; });
+  } else if (rows.heads.count == 1) {
+    walk([=](V value, int64_t i, int) { return value * splat(rows.weights[i]); });
+  } else if constexpr (kIsOperator<Op, Sum> && std::is_same_v<T, float>) {
+    // Each vector loads the weights from its first head on, and deals them out to its lanes.
+    const float* weights[kVectors];
+    Ints sources[kVectors];
+    for (int v = 0; v < kVectors; ++v) {
+      const int32_t* heads = rows.heads.of_column + first + column(v);
+      weights[v] = rows.weights + heads[0];
+      sources[v] = load<int32_t>(heads) - heads[0];
+    }
+    walk([&](V value, int64_t i, int v) MI_INLINE {
+      return value * permute(load<T>(weights[v] + i * rows.heads.count), sources[v]);
+    });
   }
   int64_t count = kPartial ? columns : kLanes<T>;
   if (!rows.overwrites) {
@@ -70,7 +89,8 @@ void fold_rows_in_order(const RowBatch<T>& rows, T* totals) {
     const S* row = reinterpret_cast<const S*>(rows.data) + rows.locations[i];
     for (int64_t c = 0; c < rows.columns; ++c) {
       T value = convert<T>(row[c]);
-      totals[c] = Op<T>::combine(totals[c], rows.weights ? value * rows.weights[i] : value);
+      int64_t weight = rows.heads.count == 1 ? i : i * rows.heads.count + rows.heads.of_column[c];
+      totals[c] = Op<T>::combine(totals[c], rows.weights ? value * rows.weights[weight] : value);
     }
   }
 }
@@ -99,7 +119,7 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
                        : fold_columns<Op, T, S, 8>(rows, first, columns, totals);
       }
     }
-    if (rows.weights) rows.weights += rows.count;
+    if (rows.weights) rows.weights += rows.count * rows.heads.count;
     rows.overwrites = false;
   }
 }
