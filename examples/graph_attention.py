@@ -15,12 +15,13 @@ CLASSES, FEATURES, HEADS, HEAD_DIMS = 4, 16, 4, 8
 
 @dataclass
 class Graph:
-    """Edges are sorted by target: those into node i are offsets[i]:offsets[i + 1]."""
+    """Edges come in any order. Those into node i are order[offsets[i]:offsets[i + 1]]."""
 
     features: mx.array
     labels: mx.array
     source: mx.array
     target: mx.array
+    order: mx.array
     offsets: mx.array
 
 
@@ -31,20 +32,22 @@ def make_graph(nodes: int, degree: int) -> Graph:
     source, target = mx.random.randint(0, nodes, (2, nodes * degree))
     same_class = (source - source % CLASSES + target % CLASSES) % nodes
     source = mx.where(mx.random.bernoulli(0.8, source.shape), same_class, source)
-    order, offsets = mi.group_by(target, nodes)
-    graph = Graph(features, labels, mi.take(source, order), mi.take(target, order), offsets)
+    graph = Graph(features, labels, source, target, *mi.group_by(target, nodes))
     mi.eval(vars(graph))
     return graph
 
 
+def scores_of(graph: Graph, sent: mx.array, received: mx.array) -> mx.array:
+    scores = mi.take(sent, graph.source, 0) + mi.take(received, graph.target, 0)
+    return nn.leaky_relu(scores, 0.2)
+
+
 def attend(graph: Graph, values: mx.array, sent: mx.array, received: mx.array) -> mx.array:
     """Each node's attention-weighted sum of its neighbours' values, for each head."""
-    scores = mi.take(sent, graph.source, 0) + mi.take(received, graph.target, 0)
-    weights = mi.segment_softmax(nn.leaky_relu(scores, 0.2), graph.offsets)
+    weights = mi.group_softmax(scores_of(graph, sent, received), graph.target, len(values))
     # A weighted embedding bag is a sparse matrix product, with no message stored for each edge.
-    heads = zip(mx.unstack(values, axis=1), mx.unstack(weights, axis=1), strict=True)
-    sums = [mi.embedding_bag(v, graph.source, graph.offsets, weights=w) for v, w in heads]
-    return mx.stack(sums, 1)
+    source, weights = mi.take(graph.source, graph.order), mi.take(weights, graph.order, 0)
+    return mi.embedding_bag(values, source, graph.offsets, weights=weights)
 
 
 def attend_stock(graph: Graph, values: mx.array, sent: mx.array, received: mx.array) -> mx.array:
@@ -73,6 +76,14 @@ class Network(nn.Module):
         return logits
 
 
+def most_attended(graph: Graph, model: Network) -> mx.array:
+    """The neighbour to which each node's first head gives the most weight, or -1 for none."""
+    sent, received = model.scorers[0](model.projections[0](graph.features)).split(2, axis=1)
+    scores = scores_of(graph, sent, received)[:, 0]
+    _, edges = mi.group_reduce(scores, graph.target, len(sent), "max", return_indices=True)
+    return mi.take(graph.source, edges, mode="fill", fill_value=-1, wrap_negative=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=positive, default=4000)
@@ -90,6 +101,7 @@ def main() -> None:
     compare(model, lambda: loss(attend), lambda: loss(attend_stock), args.steps)
     correct = mx.equal(model(graph, attend).argmax(-1), graph.labels)
     print(f"Accuracy on nodes whose labels were held out: {float(correct[half:].mean()):.1%}")
+    print(f"The first nodes attend most to {most_attended(graph, model)[:5].tolist()}")
 
 
 if __name__ == "__main__":

@@ -88,6 +88,12 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         )
         for axis in (0, 1):
             yield check(f"cum{reduce}", partial(fold.accumulate, a, axis), x, axis)
+    one_group = np.zeros(rows, np.int32)
+    yield Check(
+        f"group_reduce positions {dtype} {a.shape}",
+        lambda: mi.group_reduce(x, one_group, 1, "max", return_indices=True)[1],
+        lambda: a.argmax(0)[None],
+    )
     yield check("masked_select", lambda: a[mask], x, mask)
     yield check("masked_scatter", lambda: _assigned(a, mask, flat[: mask.sum()]), x, mask, x)
     yield check("argwhere", lambda: np.argwhere(a), x)
@@ -101,6 +107,12 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         yield check("logcumsumexp", lambda: np.logaddexp.accumulate(a, 0), x, 0)
         yield check("linear_scan", lambda: np.cumsum(a, 1), 1.0, x)
         yield check("segment_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, [0, rows])
+        yield check("group_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, one_group, 1)
+        yield Check(
+            f"embedding_bag weights' gradient {dtype} {a.shape}",
+            lambda: mx.grad(lambda w: mi.embedding_bag(x, ids, offsets, weights=w).sum())(x[:, 0]),
+            lambda: a[ids].sum(1),
+        )
         yield check("sample", lambda: a.argmax(0), x.T, top_k=1)
         yield check("filter_logits", lambda: np.where(a == a.max(0), a, -np.inf).T, x.T, top_p=1e-4)
 

@@ -59,6 +59,14 @@ def one_hot_slot(count, size):
     return mx.where(ints(20, count) == 0, ids(size, count), 1)
 
 
+def winners(op, *args, reduce="max", **options):
+    return op(*args, reduce=reduce, return_indices=True, **options)
+
+
+def pulled_back(function, x):
+    return mx.vjp(function, [x], [floats(*function(x).shape)])[1][0]
+
+
 LOWEST = -(2**31)
 ROW_SETTINGS = {"top_k": mx.array([3, 0, 256, 300]), "top_p": mx.array([0.9, 0.5, 1.0, 0.7])}
 
@@ -122,6 +130,33 @@ CASES = {
     ),
     "segment_softmax": lambda: mi.segment_softmax(floats(43, 3), lazy([2, 5, *[9] * 12, 11, 40])),
     "segment_softmax, few offsets": lambda: mi.segment_softmax(floats(43), lazy([2, 5, 40])),
+    "segments, winners": lambda: winners(
+        mi.segment_reduce, floats(43, 3), lazy([2, 5, 5, 40]), mask=flags(43), initial=7
+    ),
+    "segments, winners, fault below": lambda: winners(mi.segment_reduce, floats(9), lazy([-9, 5])),
+    "segments, winners, fault above": lambda: winners(mi.segment_reduce, floats(9), lazy([0, 19])),
+    "embedding_bag, weights' gradient": lambda: pulled_back(
+        lambda w: mi.embedding_bag(
+            floats(7, 3, 11), ids(7, 99), lazy([2, 5, 90]), weights=w, mode="drop"
+        ),
+        floats(99, 3),
+    ),
+    "group_reduce, 64 bits": lambda: winners(
+        mi.group_reduce,
+        ints(3, 43, 3, dtype=mx.int64) * 2**32 + ints(4, 43, 3),
+        ids(9, 43),
+        9,
+        reduce="min",
+        mode="drop",
+    ),
+    "group_reduce, copies of sums": lambda: mi.group_reduce(
+        floats(601, 3), ids(3, 601), 3, "logsumexp", initial=2, mode="drop"
+    ),
+    "group_softmax": lambda: mi.group_softmax(floats(601, 3), ids(3, 601), 3, mode="drop"),
+    "group_softmax, fault": lambda: mi.group_softmax(floats(3), lazy([0, 2, 1]), 2),
+    "group_softmax, gradient": lambda: pulled_back(
+        lambda x: mi.group_softmax(x, ids(5, 43), 5, mode="drop"), floats(43, 3)
+    ),
     "repeat": lambda: mi.repeat(floats(30), ints(2, 30), size=301),
     "repeat, mostly empty": lambda: mi.repeat(floats(90), ints(9, 90) // 8, size=13),
     "repeat, vmapped": lambda: mx.vmap(lambda n: mi.repeat(floats(5), n, size=9))(ints(3, 2, 5)),

@@ -228,6 +228,18 @@ def segment_softmax(rng, n, width):
     )
 
 
+def group_softmax(rng, n, width):
+    data = normal(rng, n // width, width)
+    groups = len(data) // SEGMENT_LENGTH
+    ids = random_ids(rng, len(data), groups)
+    return Workload(
+        f"group softmax, rows of {width}",
+        [data, ids],
+        partial(mi.group_softmax, num_groups=groups),
+        equals(lambda: np.exp(data) / sums_by(ids, np.exp(data), groups)[ids], SUM_TOLERANCE),
+    )
+
+
 def segment_ids(rng, n):
     """`repeat` sums its counts, finds the segment of each output, and gathers."""
     counts = rng.integers(0, 20, n // 10 + 1)
@@ -350,6 +362,7 @@ def recipes(n):
         partial(segment_sum, n=n, width=64, skew=True),
         partial(embedding_bag, n=n, width=64),
         partial(segment_softmax, n=n // 4, width=4),
+        partial(group_softmax, n=n // 4, width=4),
         partial(segment_ids, n=n // 4),
         partial(masked_select, n=n),
         *(partial(top_k, rows=rows, length=vocabulary, k=50) for rows in batches),

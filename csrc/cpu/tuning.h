@@ -294,10 +294,8 @@ inline constexpr int kOtherColumnVectors = 2;
 inline constexpr int64_t kRowsPerFold = 256;
 inline constexpr int64_t kWideRowsPerFold = 16;
 
-// Float32 sums whose weights differ by head take all heads as one row, if each has no more columns
-// than this. Wider heads gain little by it. [rounding]
-inline constexpr int64_t kMaxJoinedHeadColumns = 32;
-// Such a row has at most this many heads, which bounds the weights that are staged. [rounding]
+// Float32 sums whose weights differ by head take all heads as one row, if that fits a block and has
+// at most this many, which bounds the weights that are staged. [rounding]
 inline constexpr int64_t kMaxJoinedHeads = 32;
 
 // An entry costs this beyond its data, and a segment costs as much as this many entries.
@@ -329,9 +327,12 @@ inline constexpr int64_t kMaxPeakColumns = 128;
 
 // Each share of a line's entries is folded into a table of its own, which must be cleared and
 // merged, and should take less memory than the share's data. So a share is at least this many times
-// as large as its table and has this many elements, and a job has no more shares than could run at
-// once. [rounding]
-inline constexpr int64_t kMinShareBytesPerTableByte = 3;
+// as large as its table. Single elements need less, since threads that divide the groups instead
+// spend longer on picking them than on folding them. [rounding]
+inline constexpr int64_t kMinShareToTableForRows = 5;
+inline constexpr int64_t kMinShareToTableForElements = 3;
+// A share has at least this many elements, and a job no more shares than could run at once.
+// [rounding]
 inline constexpr int64_t kMinShareElements = 32 << 10;
 inline constexpr int64_t kMaxPeakShares = 8;
 

@@ -190,21 +190,25 @@ class SegmentReduce : public NodeWith<SegmentParams> {
       per_segment =
           mx::divide(cotangent, select(count, count, array(1, count.dtype()), call_), call_);
     }
-    array per_entry = along_axis(per_segment, ids, kDrop);
     Maybe weights;
     if (in[kWeights]) {
       weights = mx::conjugate(mx::astype(*in[kWeights], per_segment.dtype(), call_), call_);
       gradients[kWeights] = weight_gradient(in, per_segment, ids);
-      per_entry =
-          mx::multiply(per_entry, if_taking_part(aligned(*weights, data), cotangent, ids), call_);
     }
+    // Even if it is never evaluated, this is refused where it would not fit in memory.
+    auto per_entry = [&] {
+      array rows = along_axis(per_segment, ids, kDrop);
+      if (!weights) return rows;
+      return mx::multiply(rows, if_taking_part(aligned(*weights, data), cotangent, ids), call_);
+    };
     if (!in[kRows]) {
-      gradients[kData] = per_entry;
+      gradients[kData] = per_entry();
     } else if (params_.batch_dims > 0 || is_tracing_shapeless()) {
       // A batch of weights or offsets may share both the table and the rows.
+      array updates = per_entry();
       gradients[kData] = scatter(
-          spread_like(array(0, per_entry.dtype()), data, call_),
-          {spread_like(aligned(*in[kRows], data), per_entry, call_)}, per_entry,
+          spread_like(array(0, updates.dtype()), data, call_),
+          {spread_like(aligned(*in[kRows], data), updates, call_)}, updates,
           {IndexMap::along(int(data.ndim()), params_.axis), params_.bounds, Fold::sum}, call_);
     } else {
       // Grouping the entries by row makes this another fused reduction, with no gathered temporary.

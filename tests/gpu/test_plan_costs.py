@@ -101,6 +101,23 @@ def test_segment_scratch_stops_growing():
     assert 0 < scratch(2**30) <= scratch(2**20) < 16 * 2**20
 
 
+@pytest.mark.parametrize("shape", [(2**22,), (2**19, 8)], ids=str)
+@pytest.mark.parametrize("groups", [1, 1000, 2**15])
+def test_groups_are_not_sorted_and_need_no_scratch_for_each_entry(shape, groups):
+    x, ids = mx.zeros(shape, mx.bfloat16), mx.zeros(shape[0], mx.int32)
+    calls = (
+        (4, lambda: mi.group_reduce(x, ids, groups, "max", return_indices=True)),
+        (4, lambda: mi.group_reduce(x, ids, groups, "logsumexp")),
+        (5, lambda: mi.group_softmax(x, ids, groups)),
+        (5, lambda: mx.vjp(lambda x: mi.group_softmax(x, ids, groups), [x], [x])),
+    )
+    for most_dispatches, call in calls:
+        with standing_in(PlanExecutor()) as gpu:
+            mx.eval(call())
+        assert max(len(plan["dispatches"]) for plan in gpu.plans) <= most_dispatches
+        assert most_scratch(gpu) < x.nbytes / 2
+
+
 def test_the_counts_command_has_a_row_for_each_workload(capsys):
     size = 2**12
     counts.main(size)

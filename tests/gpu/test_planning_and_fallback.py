@@ -81,6 +81,17 @@ LARGE_CALLS = {
     "segment_reduce": (STATES, lambda x: mi.segment_reduce(x, ids(EXPERTS + 1), "max")),
     "segment_softmax": (STATES, lambda x: mi.segment_softmax(x, ids(EXPERTS + 1))),
     "embedding_bag": (TABLE, lambda x: mi.embedding_bag(x, ids(TOKENS), ids(EXPERTS), "mean")),
+    "embedding_bag, by head": (
+        (2**20, KV_HEADS),
+        lambda w: mi.embedding_bag(
+            floats(2**16, KV_HEADS, HEAD), ids(2**20), ids(2**16), weights=w
+        ),
+    ),
+    "group_reduce": (
+        STATES,
+        lambda x: mi.group_reduce(x, ids(TOKENS), EXPERTS, "max", return_indices=True),
+    ),
+    "group_softmax": ((2**27, KV_HEADS), lambda x: mi.group_softmax(x, ids(2**27), 2**22)),
     "sample": (STEP, lambda x: mi.sample(x, top_k=500, top_p=0.9, min_p=0.1)),
     "filter_logits": (STEP, lambda x: mi.filter_logits(x, top_p=0.9)),
     "apply_penalties": (

@@ -1,12 +1,14 @@
 """Buffer reuse and temporaries on the CPU, as MLX's allocator counts them."""
 
 import gc
+import sys
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_indexing as mi
+from tests.support.process import output_of
 from tests.table.checks import leaves
 
 pytestmark = pytest.mark.resources
@@ -91,6 +93,11 @@ OTHERS = {
     "cumsum, transposed": lambda x, s: mi.cumsum(x.T, 1),
     "segment_reduce": lambda x, s: mi.segment_reduce(x, s.offsets),
     "segment_reduce, masked": lambda x, s: mi.segment_reduce(x, s.offsets, "mean", mask=s.mask),
+    "segment_reduce, winners": lambda x, s: mi.segment_reduce(
+        x, s.offsets, "min", return_indices=True
+    ),
+    "group_reduce": lambda x, s: mi.group_reduce(x, s.columns[:, 0], WIDTH),
+    "group_reduce, mean": lambda x, s: mi.group_reduce(x, s.columns[:, 0], WIDTH, "mean"),
 }
 both_widths = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 
@@ -120,6 +127,56 @@ def test_embedding_bag_gathers_nothing_in_its_backward_pass():
         lambda: mx.grad(lambda t: mi.embedding_bag(t, ids, inputs.offsets).sum())(table)
     )
     assert peak < inputs.values.nbytes / 2
+
+
+def test_weights_by_head_gather_nothing_in_either_pass():
+    inputs = Inputs()
+    table, ids = inputs.values[:WIDTH].reshape(WIDTH, 4, -1), inputs.columns[:, 0]
+    gradient = mx.value_and_grad(
+        lambda t, w: mi.embedding_bag(t, ids, inputs.offsets, weights=w).sum(), (0, 1)
+    )
+    peak, _ = peak_of(lambda: gradient(table, inputs.values[:, :4])[1])
+    assert peak < inputs.values.nbytes / 2
+
+
+def test_the_gradient_of_a_bag_is_not_refused_for_rows_that_it_never_stores():
+    table, ids = mx.zeros((4, 2, 2**15)), mx.zeros(2**27, mx.int32)
+    gradient = mx.grad(lambda t, w: mi.embedding_bag(t, ids, [0, 9], weights=w).sum(), (0, 1))
+    assert gradient(table, mx.zeros((len(ids), 2)))[0].shape == table.shape
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("shape", [(2**23,), (2**20, 8)], ids=str)
+def test_groups_need_no_memory_for_each_entry(shape):
+    """The kernels' tables are not MLX's memory, so this reads the peak of a whole process."""
+    script = f"""
+        def peak():
+            lines = open("/proc/self/status")
+            return 1024 * next(int(line.split()[1]) for line in lines if "VmHWM" in line)
+
+        mx.set_default_device(mx.cpu)
+        mx.set_cache_limit(0)
+        mi.set_num_threads(8)
+        rng, groups = np.random.default_rng(0), {shape[0] // 32}
+        held = rng.random({shape}, np.float32), rng.integers(groups, size={shape[0]}, dtype="i")
+        held[0][0] = 1000
+        x, ids = map(mx.array, held)
+        before = peak()
+        for reduce in ("sum", "mean", "max", "logsumexp"):
+            mx.eval(mi.group_reduce(x, ids, groups, reduce, return_indices=reduce == "max"))
+        print((peak() - before) / x.nbytes)
+        mx.eval(mi.group_softmax(x, ids, groups))
+        print((peak() - before) / x.nbytes)
+        mx.eval(mx.vjp(lambda x: mi.group_softmax(x, ids, groups), [x], [x]))
+        print((peak() - before) / x.nbytes)
+    """
+    # A fixed threshold makes malloc give freed tables back.
+    printed = output_of(script, MALLOC_MMAP_THRESHOLD_="65536")
+    reduced, softmax, both_passes = map(float, printed.split())
+    # Each figure includes the results: a little, one array like the data, and two.
+    assert reduced < 0.6
+    assert 0.9 < softmax < 1.6
+    assert both_passes < 2.6
 
 
 def test_the_backward_pass_of_linear_scan_needs_linear_memory():

@@ -355,9 +355,11 @@ bool for_lines(const PeakJob& job, void (Worker::*task)(const GroupedLine&)) {
 
   int64_t count = size_of(lines), entries = job.data.length();
   int64_t table_bytes = job.groups * GroupedLine::pitch_for(columns) * sizeof(double);
-  int64_t affordable = std::min(
-      {entries * columns * job.data.width() / (tuning::kMinShareBytesPerTableByte * table_bytes),
-       entries * columns / tuning::kMinShareElements, tuning::kMaxPeakShares / count});
+  int64_t ratio =
+      columns > 1 ? tuning::kMinShareToTableForRows : tuning::kMinShareToTableForElements;
+  int64_t affordable =
+      std::min({entries * columns * job.data.width() / (ratio * table_bytes),
+                entries * columns / tuning::kMinShareElements, tuning::kMaxPeakShares / count});
   int64_t shares = std::bit_floor(uint64_t(std::max<int64_t>(affordable, 1)));
   int64_t cost = tuning::kPeakCost * (job.data.size() + job.out.size());
   // A few lines take turns, and the threads share each.

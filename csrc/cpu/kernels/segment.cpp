@@ -41,19 +41,17 @@ struct Layout {
 
   // Whether the next dimension continues the row, in all but its weights.
   bool can_join_heads() const {
-    if (lines.empty() || row.size == 1 || row.size > tuning::kMaxJoinedHeadColumns || transposes)
-      return false;
+    if (lines.empty() || row.size == 1 || transposes) return false;
     const Dim& next = lines.back();
     Steps continuing = {};
     continuing[kOut] = continuing[kData] = row.size;
     continuing[kWeights] = next.step[kWeights];
     return job.fold == Fold::sum && accumulator_of(job.fold, job.data.type) == Type::f32 &&
            job.weights && !job.initial && next.step == continuing &&
-           next.size <= tuning::kMaxJoinedHeads;
+           next.size <= tuning::kMaxJoinedHeads && next.size * row.size <= kBlock;
   }
 
   void join_heads() {
-    static_assert(tuning::kMaxJoinedHeads * tuning::kMaxJoinedHeadColumns <= kBlock);
     heads = take_dim(lines, lines.size() - 1);
     head_of_column.assign(heads.size * row.size + kPadding, int32_t(heads.size - 1));
     for (int64_t head = 0; head < heads.size; ++head)
