@@ -209,12 +209,23 @@ void define_ops(nb::module_& m) {
   define_op(
       m, "sample",
       +[](const Call& call, In logits, Optional temperature, Optional top_k, Optional top_p,
-          Optional min_p, Optional key, int min_tokens, FilterOrder order, int known_top_k) {
-        return checked(sample({logits, temperature, top_k, top_p, min_p, key},
-                              {min_tokens, order, known_top_k}, call));
+          Optional min_p, Optional allowed, Optional draft_tokens, Optional draft_logits,
+          Optional key, int min_tokens, FilterOrder order, int known_top_k,
+          std::optional<uint32_t> fill) {
+        SampleOptions options{min_tokens, order, known_top_k, fill.value_or(0)};
+        return checked(sample({logits, temperature, top_k, top_p, min_p, constant(allowed, call),
+                               constant(draft_tokens, call), draft_logits, key},
+                              {.options = options, .raises = !fill}, call));
       },
       "logits"_a, keywords, optional("temperature"), optional("top_k"), optional("top_p"),
-      optional("min_p"), optional("key"), "min_tokens"_a, "order"_a, "known_top_k"_a);
+      optional("min_p"), optional("allowed"), optional("draft_tokens"), optional("draft_logits"),
+      optional("key"), "min_tokens"_a, "order"_a, "known_top_k"_a, optional("fill"));
+  define_op(
+      m, "top_logprobs",
+      +[](const Call& call, In logits, int64_t n, Optional tokens) {
+        return checked(top_logprobs(logits, constant(tokens, call), n, call));
+      },
+      "logits"_a, "n"_a, keywords, optional("tokens"));
   define_op(
       m, "synchronize",
       +[](const Call& call) { host().without_gil([&] { mx::synchronize(call.stream); }); },

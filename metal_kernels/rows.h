@@ -37,10 +37,35 @@ struct Row {
   const device char* data;
   long location;
   constant RowArgs* args;
+  const device char* allowed;  // read only if `args` has a mask
+  long allowed_location;
 };
 
 inline Row row_at(const device char* data, constant RowArgs& args, long row) {
-  return {data, location_of(args.walk, 0, row), &args};
+  return {data, location_of(args.walk, 0, row), &args, data, 0};
+}
+
+// A row of the sampler, whose entries read as -inf where its mask does not allow them.
+inline Row row_at(const device char* data, const device char* allowed, constant RowArgs& args,
+                  long row) {
+  long allowed_location = 0;
+  if (is_present(args.allowed))
+    allowed_location = location_of(args.walk, operand::sample::kAllowed, row);
+  return {data, location_of(args.walk, 0, row), &args, allowed, allowed_location};
+}
+
+// Bit j says whether entry first + j is allowed. `first` is a multiple of kCount, which divides a
+// word's bits.
+template <int kCount>
+inline uint allowed_from(Row row, uint first) {
+  constant Strand& mask = row.args->allowed;
+  uint covered = within<kCount>(row.args->masked - first);
+  if (mask.type == Type::bool_)
+    return load_flags<kCount>(row.allowed, mask, row.allowed_location + first * mask.step, covered);
+  if (covered == 0) return 0;
+  uint word =
+      load_as<uint>(row.allowed + row.allowed_location + first / kTokensPerWord * mask.step);
+  return word >> first % kTokensPerWord;
 }
 
 // The key of an element's bits. Those after the leading `key_bits` are cleared, so that a search or
@@ -54,6 +79,8 @@ inline Key key_in(Row row, ulong bits, Type type) {
 template <typename Key>
 inline Key key_at(Row row, uint position) {
   constant Strand& data = row.args->data;
+  if (is_present(row.args->allowed) && !has_bit(allowed_from<1>(row, position), 0))
+    return kMinusInfinityKey;
   return key_in<Key>(row, load_bits(row.data + row.location + position * data.step, data.width),
                      data.type);
 }
@@ -76,7 +103,7 @@ inline KeyRun<Key, kCount> keys_in(Row row, Run<Key, kCount> run, uint present, 
 }
 
 template <typename Key, int kCount>
-inline KeyRun<Key, kCount> keys_at(Row row, uint first) {
+inline KeyRun<Key, kCount> unmasked_keys_at(Row row, uint first) {
   constant Strand& data = row.args->data;
   uint present = within<kCount>(long(row.args->length) - first);
   Run<Key, kCount> run =
@@ -85,6 +112,17 @@ inline KeyRun<Key, kCount> keys_at(Row row, uint first) {
   if (sizeof(Key) == 4 && data.type == Type::f32) return keys_in(row, run, present, Type::f32);
   if (sizeof(Key) == 4 && data.type == Type::bf16) return keys_in(row, run, present, Type::bf16);
   return keys_in(row, run, present, data.type);
+}
+
+template <typename Key, int kCount>
+inline KeyRun<Key, kCount> keys_at(Row row, uint first) {
+  KeyRun<Key, kCount> keys = unmasked_keys_at<Key, kCount>(row, first);
+  if (!is_present(row.args->allowed)) return keys;
+  uint refused = keys.present & ~allowed_from<kCount>(row, first);
+  MI_UNROLL for (int j = 0; j < kCount; ++j) {
+    if (has_bit(refused, j)) keys.of[j] = kMinusInfinityKey;
+  }
+  return keys;
 }
 
 // The sum of one bin over `count` histograms of keys.

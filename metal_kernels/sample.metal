@@ -10,66 +10,24 @@
 //
 // Step 3 runs for top-k and top-p if the job has them, and for a min_tokens_to_keep above 1 if it
 // has min-p or top-p. Min-p needs no search. A job that only filters ends with flag_removed, in
-// place of steps 4 and 5.
+// place of steps 4 and 5. One with a draft goes on in verify.metal after step 4.
 //
 // Steps that read a whole row give a threadgroup to each of its spans, and the others one to the
 // row. If a row's top-k is small, its finish_cut makes a shortlist (see shortlist.h). Later steps
 // then read only the listed tokens, and weigh_tokens and weigh_kept have next to nothing to do.
-//
-// A token's mass is its probability relative to the likeliest token's, times `top_mass`. Masses are
-// integers, so that their sums do not depend on the order of addition.
 #include "candidates.h"
 #include "shortlist.h"
-#include "threshold.h"
+#include "token_masses.h"
 
 using namespace mi;
-
-MI_CONSTANT uint32_t kNoToken = 0xffffffffU;
 using namespace operand::sample;
-
-inline bool is_valid(thread const RowState& state) {
-  return are_valid(state.filters) && can_be_sampled(state.top);
-}
-
-// A Source that weighs each token that `cut` keeps by its mass.
-struct Masses {
-  Row row;
-  Cut<uint> cut;
-  float top;    // the largest logit
-  float scale;  // the factor on the logits
-  float top_mass;
-};
-
-inline ulong weight(thread const Masses& masses, uint key, uint position) {
-  if (!keeps(masses.cut, key, position)) return 0;
-  return ulong(math::exp(relative_logit(float_of(key), masses.top, masses.scale)) *
-               masses.top_mass);
-}
-
-inline Masses masses_of(Row row, thread const RowState& state, Cut<uint> cut, float scale,
-                        constant SampleArgs& sample) {
-  return {row, cut, float_of(state.top), scale, sample.top_mass};
-}
-
-// The tokens that pass all filters, as a draw weighs them.
-inline Masses kept_masses(Row row, thread const RowState& state, constant SampleArgs& sample) {
-  Cut<uint> cut = final_cut(state.filters, float_of(state.top), state.cuts[kTopKSearch],
-                            state.cuts[kTopPSearch], state.cuts[kMinTokensSearch]);
-  return masses_of(row, state, cut, draw_scale(state.filters), sample);
-}
 
 // The tokens among which top-p looks for its share.
 inline Masses nucleus_masses(Row row, thread const RowState& state, constant SampleArgs& sample) {
   Cut<uint> candidates = finite_cut();
-  if (sample.order == FilterOrder::transformers)
+  if (sample.options.order == FilterOrder::transformers)
     candidates = stricter(candidates, state.cuts[kTopKSearch]);
   return masses_of(row, state, candidates, filter_scale(state.filters), sample);
-}
-
-inline ulong weigh_own_span(thread const Masses& masses, constant RowArgs& args,
-                            threadgroup ulong* sums, uint span, uint tid) {
-  ulong mass = weigh_runs<uint>(masses, span * args.span + tid * kRun, span_end(args, span), kTile);
-  return group_sum(mass, sums, tid).total;
 }
 
 // A job runs a search if any of its rows may need it. This says whether one row does.
@@ -93,15 +51,17 @@ inline Target target_of(Filters filters, uint search, uint vocabulary) {
 kernel void find_span_tops(device Candidate<uint>* tops [[buffer(0)]],
                            const device char* logits [[buffer(1)]],
                            constant RowArgs& args [[buffer(2)]], device uint* maxima [[buffer(3)]],
+                           const device char* allowed [[buffer(4)]],
                            uint2 group [[threadgroup_position_in_grid]],
                            uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Candidate<uint> totals[kSimdgroups];
-  Row row = row_at(logits, args, group.y);
+  Row row = row_at(logits, allowed, args, group.y);
   Candidate<uint> top = Best<uint>::none();
   maxima += maxima_before(args, group.y);
   for (uint tile = group.x * args.span; tile < span_end(args, group.x); tile += kTile) {
     uint first = tile + tid * kRun;
-    Candidate<uint> mine = {store_maxima<uint>(row, maxima, first, tid), first};
+    Candidate<uint> mine = {store_maxima<uint>(keys_at<uint, kRun>(row, first), maxima, first, tid),
+                            first};
     top = Best<uint>::combine(top, mine);
   }
   top = group_scan<Best<uint>>(top, top, totals, tid).total;
@@ -114,7 +74,8 @@ kernel void init_row_states(
     const device char* temperature [[buffer(4)]], const device char* top_k [[buffer(5)]],
     const device char* top_p [[buffer(6)]], const device char* min_p [[buffer(7)]],
     device atomic_uint* flag [[buffer(8)]], const device char* logits [[buffer(9)]],
-    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    const device char* allowed [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Candidate<uint> totals[kSimdgroups];
   long row = group.y;
   Candidate<uint> top = Best<uint>::none();
@@ -123,7 +84,7 @@ kernel void init_row_states(
   if (tid != 0) return;
   Locations<kOperandCount> at = locate<kOperandCount>(args.walk, row);
   // The settings that are left out change nothing.
-  Filters filters = {1.0f, 0, 1.0f, 0.0f, sample.min_tokens, sample.order};
+  Filters filters = {1.0f, 0, 1.0f, 0.0f, sample.options.min_tokens, sample.options.order};
   if (sample.present[kTemperature] != 0)
     filters.temperature = load_as<float>(temperature + at.of[kTemperature]);
   if (sample.present[kTopK] != 0) filters.top_k = load_as<int>(top_k + at.of[kTopK]);
@@ -139,7 +100,8 @@ kernel void init_row_states(
   state.cuts[kTopPSearch] = finite_cut();
   if (filters.temperature == 0.0f) {
     // A greedy row keeps only its first likeliest token, and needs no search.
-    while (key_at<uint>(row_at(logits, args, row), top.position) != top.key) ++top.position;
+    while (key_at<uint>(row_at(logits, allowed, args, row), top.position) != top.key)
+      ++top.position;
     state.cuts[kTopKSearch].key = top.key;
     state.cuts[kTopKSearch].last = top.position;
   } else {
@@ -154,19 +116,20 @@ kernel void weigh_tokens(
     const device char* logits [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
     constant CutArgs& cut_args [[buffer(4)]], const device RowState* states [[buffer(5)]],
     constant SampleArgs& sample [[buffer(6)]], device ulong* span_masses [[buffer(7)]],
-    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    const device char* allowed [[buffer(8)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   threadgroup atomic_uint bins[2 * kBins];
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   RowState state = states[group.y];
   if (!needs_search(state, cut_args.search, args.length)) return;
-  Counting tokens = {row_at(logits, args, group.y)};
+  Counting tokens = {row_at(logits, allowed, args, group.y)};
   Masses masses = nucleus_masses(tokens.row, state, sample);
   if (state.listed != 0) {
     // A shortlist needs no histograms. But in mlx-lm's order, top-p takes its share of the whole
     // row's mass, which the first pass finds.
     if (cut_args.search == kTopPSearch && cut_args.pass == 0 &&
-        sample.order == FilterOrder::mlx_lm) {
+        sample.options.order == FilterOrder::mlx_lm) {
       ulong mass = weigh_own_span(masses, args, sums, group.x, tid);
       if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
     }
@@ -203,7 +166,8 @@ kernel void finish_cut(
     constant CutArgs& cut_args [[buffer(4)]], device RowState* states [[buffer(5)]],
     constant SampleArgs& sample [[buffer(6)]], const device ulong* span_masses [[buffer(7)]],
     const device uint* maxima [[buffer(8)]], device uint* lists [[buffer(9)]],
-    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    const device char* allowed [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   threadgroup uint list[kLongestShortlist];
@@ -211,7 +175,7 @@ kernel void finish_cut(
   threadgroup ListEntry<uint, ulong> entries[kThreads];
   RowState state = states[group.y];
   if (!needs_search(state, cut_args.search, args.length)) return;
-  Row row = row_at(logits, args, group.y);
+  Row row = row_at(logits, allowed, args, group.y);
   Target target = target_of(state.filters, cut_args.search, args.length);
   device Cut<uint>* result = &states[group.y].cuts[cut_args.search];
   if (state.listed == 0) {
@@ -234,7 +198,7 @@ kernel void finish_cut(
   if (target.is_share) {
     Masses masses = nucleus_masses(row, state, sample);
     mine = weight(masses, token.key, token.position);
-    ulong total = sample.order == FilterOrder::mlx_lm
+    ulong total = sample.options.order == FilterOrder::mlx_lm
                       ? sum_of(span_masses + long(group.y) * args.spans, args.spans, sums, tid)
                       : group_sum(mine, sums, tid).total;
     wanted = wanted_weight(target, total);
@@ -246,15 +210,13 @@ kernel void finish_cut(
   }
 }
 
-kernel void flag_removed(device char* removed [[buffer(0)]],
-                         const device char* logits [[buffer(1)]],
-                         constant RowArgs& args [[buffer(2)]],
-                         const device RowState* states [[buffer(3)]],
-                         constant SampleArgs& sample [[buffer(4)]],
-                         uint2 group [[threadgroup_position_in_grid]],
-                         uint tid [[thread_index_in_threadgroup]]) {
+kernel void flag_removed(
+    device char* removed [[buffer(0)]], const device char* logits [[buffer(1)]],
+    constant RowArgs& args [[buffer(2)]], const device RowState* states [[buffer(3)]],
+    constant SampleArgs& sample [[buffer(4)]], const device char* allowed [[buffer(5)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   RowState state = states[group.y];
-  Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);
+  Masses kept = kept_masses(row_at(logits, allowed, args, group.y), state, sample);
   for (uint first = group.x * args.span + tid * kRun; first < span_end(args, group.x);
        first += kTile) {
     KeyRun<uint, kRun> keys = keys_at<uint, kRun>(kept.row, first);
@@ -266,17 +228,16 @@ kernel void flag_removed(device char* removed [[buffer(0)]],
   }
 }
 
-kernel void weigh_kept(device ulong* span_masses [[buffer(0)]],
-                       const device char* logits [[buffer(1)]],
-                       constant RowArgs& args [[buffer(2)]],
-                       const device RowState* states [[buffer(3)]],
-                       constant SampleArgs& sample [[buffer(4)]],
-                       uint2 group [[threadgroup_position_in_grid]],
-                       uint tid [[thread_index_in_threadgroup]]) {
+kernel void weigh_kept(
+    device ulong* span_masses [[buffer(0)]], const device char* logits [[buffer(1)]],
+    constant RowArgs& args [[buffer(2)]], const device RowState* states [[buffer(3)]],
+    constant SampleArgs& sample [[buffer(4)]], const device char* allowed [[buffer(5)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   RowState state = states[group.y];
-  if (!is_valid(state) || state.listed != 0) return;
-  Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);
+  // A draw from a shortlist needs no spans.
+  if (!is_valid(state) || (state.listed != 0 && sample.present[kDraftTokens] == 0)) return;
+  Masses kept = kept_masses(row_at(logits, allowed, args, group.y), state, sample);
   ulong mass = weigh_own_span(kept, args, sums, group.x, tid);
   if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
 }
@@ -284,19 +245,19 @@ kernel void weigh_kept(device ulong* span_masses [[buffer(0)]],
 kernel void draw_tokens(
     device uint* tokens [[buffer(0)]], const device char* logits [[buffer(1)]],
     constant RowArgs& args [[buffer(2)]], const device RowState* states [[buffer(3)]],
-    constant SampleArgs& sample [[buffer(4)]], const device ulong* span_masses [[buffer(5)]],
-    const device char* random_keys [[buffer(6)]], device float* logprobs [[buffer(7)]],
-    const device uint* lists [[buffer(8)]], uint2 group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
+    constant SampleArgs& sample [[buffer(4)]], const device char* allowed [[buffer(5)]],
+    const device ulong* span_masses [[buffer(6)]], const device char* random_keys [[buffer(7)]],
+    device float* logprobs [[buffer(8)]], const device uint* lists [[buffer(9)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
   RowState state = states[group.y];
   if (!is_valid(state)) {
-    tokens[group.y] = 0;
+    tokens[group.y] = sample.options.fill;
     logprobs[group.y] = 0.0f;
     return;
   }
-  Masses kept = kept_masses(row_at(logits, args, group.y), state, sample);
+  Masses kept = kept_masses(row_at(logits, allowed, args, group.y), state, sample);
   // A thread brings the mass of one listed token, or without a shortlist that of one span.
   Token listed = listed_token(kept.row, lists + lists_before(args, group.y), state.listed, tid);
   ulong mine = weight(kept, listed.key, listed.position);
@@ -304,10 +265,7 @@ kernel void draw_tokens(
   Prefix<ulong> prefix = group_sum(mine, sums, tid);
   ulong total = prefix.total;
 
-  const device char* key = random_keys + location_of(args.walk, kKey, group.y);
-  ulong random = random_bits(load_as<uint>(key), load_as<uint>(key + sample.key_step));
-  // total * random / 2^64, counted from 1.
-  ulong wanted = share_of(total, uint(random >> 32)) + (share_of(total, uint(random)) >> 32) + 1;
+  ulong wanted = random_share(total, random_for_row(random_keys, args, sample, group.y));
   uint token = crosses(prefix.before, mine, wanted) ? listed.position : kNoToken;
   if (state.listed == 0) token = find_crossing<uint>(kept, args, mine, wanted, sums, &chosen, tid);
   if (token == kNoToken) return;  // another thread has it

@@ -15,11 +15,10 @@ inline long maxima_before(constant RowArgs& args, long row) {
   return row * maxima_per_row(args.length);
 }
 
-// A threadgroup stores the maxima of the buckets of one tile. Returns the largest key of the
-// thread's own run, which starts at `first`.
+// A threadgroup stores the maxima of the buckets of one tile. Each thread brings the run that
+// starts at `first`, and gets its largest key.
 template <typename Key>
-inline Key store_maxima(Row row, device Key* maxima, uint first, uint tid) {
-  KeyRun<Key, kRun> keys = keys_at<Key, kRun>(row, first);
+inline Key store_maxima(KeyRun<Key, kRun> keys, device Key* maxima, uint first, uint tid) {
   Key mine = 0;
   MI_UNROLL for (int j = 0; j < kRun; ++j) mine = max(mine, keys.of[j]);
   // Neighbouring threads share a bucket.

@@ -59,8 +59,9 @@ kernel void find_maxima(device Key* maxima [[buffer(0)]], const device char* dat
                         constant RowArgs& args [[buffer(2)]],
                         uint2 group [[threadgroup_position_in_grid]],
                         uint tid [[thread_index_in_threadgroup]]) {
-  store_maxima<Key>(row_at(data, args, group.y), maxima + maxima_before(args, group.y),
-                    group.x * kTile + tid * kRun, tid);
+  uint first = group.x * kTile + tid * kRun;
+  store_maxima<Key>(keys_at<Key, kRun>(row_at(data, args, group.y), first),
+                    maxima + maxima_before(args, group.y), first, tid);
 }
 
 kernel void list_winners(device uint* out [[buffer(0)]], const device char* data [[buffer(1)]],

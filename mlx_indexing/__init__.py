@@ -30,7 +30,13 @@ from mlx_indexing.ops.masks import (
 )
 from mlx_indexing.ops.ordering import argpartition, top_k, topk, unique
 from mlx_indexing.ops.ranges import arange, repeat
-from mlx_indexing.ops.sampling import apply_penalties, filter_logits, sample
+from mlx_indexing.ops.sampling import (
+    apply_penalties,
+    filter_logits,
+    sample,
+    top_logprobs,
+    verify_draft,
+)
 from mlx_indexing.ops.scan import cummax, cummin, cumprod, cumsum, linear_scan, logcumsumexp
 from mlx_indexing.ops.scatter import (
     bincount,
@@ -99,9 +105,11 @@ __all__ = [
     "take",
     "take_along_axis",
     "top_k",
+    "top_logprobs",
     "topk",
     "unique",
     "unpatch",
+    "verify_draft",
     "where",
 ]
 

@@ -152,20 +152,57 @@ struct SearchJob {
   OperandList operands() const { return {&out, &sequence, &values}; }
 };
 
-// Gives either `tokens` and `logprobs`, or `removed`, which flags the tokens that cannot be drawn.
-// Settings have one entry per row and are left out where they are off.
-struct SampleJob {
-  Tensor logits, temperature, top_k, top_p, min_p, key, tokens, logprobs, removed;
-  int32_t min_tokens;
-  FilterOrder order;
-  int32_t known_top_k;  // unless 0, the top_k of every row, whose temperature is known not to be 0
+// A token for each row that a draft model has proposed, and the logits from which it drew them with
+// the job's settings. Without logits it drew nothing by chance. Their vocabulary may be another.
+struct Draft {
+  Tensor tokens, logits;
+};
 
-  OperandList operands() const { return {&logits, &temperature, &top_k, &top_p, &min_p, &key}; }
+// Gives either `tokens` and `logprobs`, or `removed`, which flags the tokens that cannot be drawn.
+// With a draft it gives only `tokens`: the draft's where that is accepted, and otherwise one drawn
+// from the residual. Settings have one entry per row and are left out where they are off.
+struct SampleJob {
+  Tensor logits, temperature, top_k, top_p, min_p;
+  Tensor allowed;  // a bool for each token, or a bit in 32-bit words
+  Draft draft;
+  Tensor key, tokens, logprobs, removed;
+  SampleOptions options;
+
+  OperandList operands() const {
+    return {&logits,  &temperature,  &top_k,        &top_p, &min_p,
+            &allowed, &draft.tokens, &draft.logits, &key};
+  }
   Space rows() const { return lines_of(operands()); }
+  // How many tokens `allowed` has an entry for. It allows no others.
+  int64_t masked_tokens() const {
+    return allowed.length() * (allowed.type == Type::bool_ ? 1 : kTokensPerWord);
+  }
+  int64_t draft_vocabulary() const { return std::max(logits.length(), draft.logits.length()); }
+  // The same settings on the draft's logits.
+  SampleJob for_draft() const {
+    SampleJob job = *this;
+    job.logits = draft.logits;
+    return job;
+  }
+};
+
+// The first row of a SampleJob that has a fault, or -1.
+struct BadRow {
+  int64_t row;
+  bool has_bad_draft;  // or else it cannot be sampled
+};
+
+// Along the last dimension, the row's own token if `tokens` is given, and then its likeliest ones,
+// each with its log-softmax.
+struct TopLogprobsJob {
+  Tensor logits, tokens, ids, logprobs;
+
+  OperandList operands() const { return {&logits, &tokens}; }
+  int64_t likeliest() const { return ids.length() - bool(tokens); }
 };
 
 using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
                          SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
-                         SegmentSoftmaxJob, PairedScanJob>;
+                         SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob>;
 
 }  // namespace mi

@@ -14,7 +14,7 @@ struct Kernels {
   // These three find a fault. Each gives a row-major position, or -1 if all is well.
   int64_t (*first_bad_index)(const Tensor& indices, int64_t size, Bounds bounds);
   int64_t (*first_bad_offset)(const Tensor& offsets, int64_t limit);
-  int64_t (*first_bad_row)(const SampleJob& job);
+  BadRow (*first_bad_row)(const SampleJob& job);
   // The element at a row-major position of an integer tensor.
   int64_t (*integer_at)(const Tensor& tensor, int64_t position);
   // exp, for values that are at most 0 or are NaN.

@@ -60,8 +60,9 @@ std::string key_library(const char* file, Type type) {
 }
 
 std::vector<std::string> all_libraries() {
-  std::set<std::string> names = {"compact",     "elementwise",     "gather", "sample",
-                                 "segment_ids", "segment_softmax", "select"};
+  std::set<std::string> names = {"compact", "elementwise",  "gather",
+                                 "sample",  "segment_ids",  "segment_softmax",
+                                 "select",  "top_logprobs", "verify"};
   for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
     for (const char* file : {"sort", "top_k"}) names.insert(key_library(file, type));

@@ -1,4 +1,4 @@
-// Sample. See sample.metal.
+// Sample. See sample.metal and verify.metal.
 #include <bit>
 #include <cmath>
 
@@ -20,11 +20,18 @@ float top_mass(uint32_t vocabulary) {
 SampleArgs sample_args(const SampleJob& job) {
   SampleArgs args{.removed = strand_of(job.removed, 1),
                   .key_step = job.key.step() * job.key.width(),
-                  .min_tokens = job.min_tokens,
-                  .order = job.order,
-                  .top_mass = top_mass(uint32_t(job.logits.length()))};
+                  .options = job.options,
+                  .top_mass = top_mass(uint32_t(job.logits.length())),
+                  .draft_token_type = job.draft.tokens.type};
   OperandList operands = job.operands();
   for (int i = kLogits; i < kKey; ++i) args.present[i] = bool(*operands[i]);
+  return args;
+}
+
+RowArgs masked_row_args(const SampleJob& job) {
+  RowArgs args = row_args(job.operands());
+  args.allowed = strand_of(job.allowed, job.allowed.step());
+  args.masked = job.masked_tokens();
   return args;
 }
 
@@ -32,9 +39,9 @@ SampleArgs sample_args(const SampleJob& job) {
 // out.
 bool all_rows_listed(const SampleJob& job) {
   Filters known{.temperature = 1,  // any but 0
-                .top_k = job.known_top_k,
-                .min_tokens = job.min_tokens,
-                .order = job.order};
+                .top_k = job.options.known_top_k,
+                .min_tokens = job.options.min_tokens,
+                .order = job.options.order};
   return shortlist_size(known, uint32_t(job.logits.length())) != 0;
 }
 
@@ -44,7 +51,7 @@ class Sampler {
   Sampler(Planner& planner, const SampleJob& job)
       : planner_(planner),
         job_(job),
-        args_(row_args(job.operands())),
+        args_(masked_row_args(job)),
         sample_(sample_args(job)),
         all_listed_(all_rows_listed(job)) {
     static_assert(sizeof(Candidate<uint32_t>) == sizeof(uint64_t));
@@ -55,12 +62,14 @@ class Sampler {
     lists_ = planner.scratch_of<uint32_t>(args_.rows * longest_list);
   }
 
-  void add_row_states() {
+  // A row that cannot be sampled sets `flag`.
+  void add_row_states(Buffer flag) {
     per_span("find_span_tops")
         .output(0, span_tops_)
         .input(1, job_.logits)
         .constants(2, args_)
-        .output(3, maxima_);
+        .output(3, maxima_)
+        .input(4, job_.allowed);
     per_row("init_row_states")
         .output(0, states_)
         .input(1, span_tops_)
@@ -70,12 +79,13 @@ class Sampler {
         .input(5, job_.top_k)
         .input(6, job_.top_p)
         .input(7, job_.min_p)
-        .output(8, planner_.fault_flag())
-        .input(9, job_.logits);
+        .output(8, flag)
+        .input(9, job_.logits)
+        .input(10, job_.allowed);
   }
 
   void add_cuts() {
-    bool shields_tokens = job_.min_tokens > 1 && (job_.min_p || job_.top_p);
+    bool shields_tokens = job_.options.min_tokens > 1 && (job_.min_p || job_.top_p);
     if (!job_.top_k && !shields_tokens && !job_.top_p) return;
     ThresholdSearch search(planner_, job_.logits, args_);
     if (job_.top_k) add_cut(search, kTopKSearch);
@@ -85,38 +95,69 @@ class Sampler {
 
   void add_removed_flags() { bind_kept_tokens(per_span("flag_removed")).output(0, job_.removed); }
 
+  void add_span_masses() { bind_kept_tokens(per_span("weigh_kept")).output(0, span_masses_); }
+
   void add_draw() {
-    if (!all_listed_) bind_kept_tokens(per_span("weigh_kept")).output(0, span_masses_);
+    if (!all_listed_) add_span_masses();
     bind_kept_tokens(per_row("draw_tokens"))
         .output(0, job_.tokens)
-        .input(5, span_masses_)
-        .input(6, job_.key)
-        .output(7, job_.logprobs)
-        .input(8, lists_);
+        .input(6, span_masses_)
+        .input(7, job_.key)
+        .output(8, job_.logprobs)
+        .input(9, lists_);
+  }
+
+  // The steps of verify.metal, once both samplers have their span masses. Without draft logits,
+  // this sampler stands in for the draft's.
+  void add_verification(const Sampler& draft) {
+    Buffer residuals = planner_.scratch_of<uint64_t>(args_.rows * args_.spans);
+    auto bind = [&](Launch launch) {
+      return bind_kept_tokens(launch)
+          .input(6, span_masses_)
+          .input(7, job_.key)
+          .input(8, job_.draft.tokens)
+          .input(9, draft.job_.logits)
+          .constants(10, draft.args_)
+          .input(11, draft.states_)
+          .constants(12, draft.sample_)
+          .input(13, draft.span_masses_);
+    };
+    bind(planner_.per_span("verify", "weigh_residual", args_.spans, args_.rows))
+        .output(0, residuals);
+    bind(planner_.per_row("verify", "verify_tokens", args_.rows))
+        .output(0, job_.tokens)
+        .input(14, residuals)
+        .output(15, planner_.fault_flag());
   }
 
  private:
   void add_cut(const ThresholdSearch& search, CutSearch which) {
     // A shortlist needs no passes, except that top-p in mlx-lm's order must weigh the whole row.
-    bool weighs_whole_row = which == kTopPSearch && job_.order == FilterOrder::mlx_lm;
+    bool weighs_whole_row = which == kTopPSearch && job_.options.order == FilterOrder::mlx_lm;
     uint32_t passes = !all_listed_ ? search.passes() : weighs_whole_row ? 1 : 0;
     CutArgs cut{.search = which};
     for (; cut.pass < passes; ++cut.pass) {
       search.bind(per_span("weigh_tokens"), cut)
           .input(5, states_)
           .constants(6, sample_)
-          .output(7, span_masses_);
+          .output(7, span_masses_)
+          .input(8, job_.allowed);
     }
     search.bind(per_row("finish_cut"), cut)
         .output(5, states_)
         .constants(6, sample_)
         .input(7, span_masses_)
         .input(8, maxima_)
-        .output(9, lists_);
+        .output(9, lists_)
+        .input(10, job_.allowed);
   }
 
   Launch bind_kept_tokens(Launch launch) const {
-    return launch.input(1, job_.logits).constants(2, args_).input(3, states_).constants(4, sample_);
+    return launch.input(1, job_.logits)
+        .constants(2, args_)
+        .input(3, states_)
+        .constants(4, sample_)
+        .input(5, job_.allowed);
   }
 
   Launch per_span(const char* kernel) {
@@ -133,15 +174,29 @@ class Sampler {
   Buffer states_, maxima_, lists_;
 };
 
+void add_verification(Planner& planner, const SampleJob& job, Sampler& target) {
+  target.add_span_masses();
+  if (!job.draft.logits) return target.add_verification(target);
+  SampleJob draft_job = job.for_draft();
+  Sampler draft(planner, draft_job);
+  // A draft that cannot be sampled is no fault.
+  draft.add_row_states(planner.scratch_of<uint32_t>(1));
+  draft.add_cuts();
+  draft.add_span_masses();
+  target.add_verification(draft);
+}
+
 }  // namespace
 
 void add(Planner& planner, const SampleJob& job) {
   require_supported(job.logits);
   Sampler sampler(planner, job);
-  sampler.add_row_states();
+  sampler.add_row_states(planner.fault_flag());
   sampler.add_cuts();
   if (job.removed) {
     sampler.add_removed_flags();
+  } else if (job.draft.tokens) {
+    add_verification(planner, job, sampler);
   } else {
     sampler.add_draw();
   }

@@ -1,4 +1,4 @@
-// TopK. See top_k.metal.
+// TopK and TopLogprobs. See top_k.metal and top_logprobs.metal.
 #include "gpu/plan_cuts.h"
 #include "gpu/plan_sort.h"
 
@@ -31,11 +31,10 @@ void add_whole_sort(Planner& planner, const TopKJob& job) {
 }
 
 // A threadgroup lists a row's winners and ranks them.
-void add_shortlist(Planner& planner, const TopKJob& job) {
+void add_shortlist(Planner& planner, const TopKJob& job, Buffer maxima) {
   std::string library = key_library("top_k", job.x.type);
   RowArgs args = args_with_best_as_largest(job);
-  Buffer maxima;
-  if (args.length > kLongestThreadgroupRow) {
+  if (!maxima && args.length > kLongestThreadgroupRow) {
     maxima = maxima_scratch(planner, args);
     planner.per_span(library, "find_maxima", ceil_div(args.length, kTile), args.rows)
         .output(0, maxima)
@@ -85,10 +84,8 @@ void add_threshold_search(Planner& planner, const TopKJob& job) {
     add_sort_of_keys(planner, job.x.type, keys, winners, job.out, args.rows, job.k);
 }
 
-}  // namespace
-
-void add(Planner& planner, const TopKJob& job) {
-  require_supported(job.x);
+// `maxima` holds those of the rows' buckets, if an earlier dispatch has found them.
+void add_winners(Planner& planner, const TopKJob& job, Buffer maxima) {
   if (job.out.size() == 0) return;
   int64_t length = job.x.length();
   // Picks and shortlists give only the winners, and a partition needs the other entries too.
@@ -97,10 +94,54 @@ void add(Planner& planner, const TopKJob& job) {
   } else if (length <= kLongestRankedRow) {
     add_whole_sort(planner, job);
   } else if (!job.partition && fits_shortlist(uint32_t(job.k), uint32_t(length))) {
-    add_shortlist(planner, job);
+    add_shortlist(planner, job, maxima);
   } else {
     add_threshold_search(planner, job);
   }
+}
+
+}  // namespace
+
+void add(Planner& planner, const TopKJob& job) {
+  require_supported(job.x);
+  add_winners(planner, job, /*maxima=*/{});
+}
+
+void add(Planner& planner, const TopLogprobsJob& job) {
+  require_supported(job.logits);
+  if (job.ids.size() == 0) return;
+  RowArgs args = row_args(job.operands());
+  TopLogprobsArgs top{.likeliest = uint32_t(job.likeliest()),
+                      .has_tokens = bool(job.tokens),
+                      .token_type = job.tokens.type,
+                      .tiles = uint32_t(ceil_div(args.length, kTile))};
+  Buffer maxima = maxima_scratch(planner, args);
+  Buffer tile_masses = planner.scratch_of<TileMass>(args.rows * top.tiles);
+  planner.per_span("top_logprobs", "weigh_tiles", top.tiles, args.rows)
+      .output(0, tile_masses)
+      .input(1, job.logits)
+      .constants(2, args)
+      .constants(3, top)
+      .output(4, maxima);
+
+  Buffer winners = planner.scratch_of<uint32_t>(args.rows * top.likeliest);
+  Tensor layout{.shape = {args.rows, job.likeliest()}, .strides = {job.likeliest(), 1}};
+  TopKJob search{.x = job.logits,
+                 .out = view_of(winners, Type::u32, layout),
+                 .k = job.likeliest(),
+                 .largest = true};
+  add_winners(planner, search, maxima);
+
+  planner.per_row("top_logprobs", "write_logprobs", args.rows)
+      .output(0, job.logprobs)
+      .input(1, job.logits)
+      .constants(2, args)
+      .constants(3, top)
+      .input(4, tile_masses)
+      .input(5, winners)
+      .input(6, job.tokens)
+      .output(7, job.ids)
+      .output(8, planner.fault_flag());
 }
 
 }  // namespace mi::gpu

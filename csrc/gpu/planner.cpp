@@ -5,7 +5,7 @@ namespace mi::gpu {
 namespace {
 
 // No kernel has more arguments, so a dispatch allocates its bindings once.
-constexpr size_t kMostBindings = 12;
+constexpr size_t kMostBindings = 16;
 
 }  // namespace
 

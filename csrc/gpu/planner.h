@@ -104,5 +104,6 @@ void add(Planner& planner, const SortJob& job);            // plan_sort.cpp
 void add(Planner& planner, const SearchJob& job);          // plan_sort.cpp
 void add(Planner& planner, const TopKJob& job);            // plan_top_k.cpp
 void add(Planner& planner, const SampleJob& job);          // plan_sample.cpp
+void add(Planner& planner, const TopLogprobsJob& job);     // plan_top_k.cpp
 
 }  // namespace mi::gpu

@@ -14,11 +14,9 @@ Fault first_index_fault(const std::string& op, const Tensors& indices, const Dim
   }
   if (position < 0) return nullptr;
   int64_t index = cpu::kernels().integer_at(indices[which], position);
-  return fault<std::out_of_range>(
-      op, "index ",
-      indices[which].type == Type::u64 ? std::to_string(uint64_t(index)) : std::to_string(index),
-      " (at position ", position, ") is out of bounds for axis ", axes[which], " with size ",
-      sizes[which]);
+  return fault<std::out_of_range>(op, "index ", text_of_index(index, indices[which].type),
+                                  " (at position ", position, ") is out of bounds for axis ",
+                                  axes[which], " with size ", sizes[which]);
 }
 
 void reject_empty_axis(const std::string& op, const Tensor& indices, int64_t size, int axis,

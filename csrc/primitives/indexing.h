@@ -7,6 +7,10 @@
 
 namespace mi {
 
+inline std::string text_of_index(int64_t index, Type type) {
+  return type == Type::u64 ? std::to_string(uint64_t(index)) : std::to_string(index);
+}
+
 // The first index that is out of bounds, among index tensors of one shape.
 Fault first_index_fault(const std::string& op, const Tensors& indices, const Dims& sizes,
                         const std::vector<int>& axes, Bounds bounds);

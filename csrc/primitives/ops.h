@@ -1,6 +1,8 @@
 // The functions that put our primitives into a graph. core/jobs.h says what each computes.
 #pragma once
 
+#include <cstring>
+
 #include "primitives/node.h"
 
 namespace mi {
@@ -169,12 +171,16 @@ Arrays sort(const array& x, const SortParams& params, const Call& call);
 array search(const array& sequence, const array& values, bool right, const Call& call);
 
 struct SampleParams {
-  int32_t min_tokens;
-  FilterOrder order;
-  int32_t known_top_k;
-  bool operator==(const SampleParams&) const = default;
+  SampleOptions options;
+  bool raises;  // whether a row that cannot be sampled is a fault
+  bool operator==(const SampleParams& other) const {
+    return raises == other.raises && std::memcmp(&options, &other.options, sizeof options) == 0;
+  }
 };
 // The operands of SampleJob, in its order. Without a key the result flags the removed tokens.
 Arrays sample(const Operands& operands, const SampleParams& params, const Call& call);
+
+// The ids and the log-probabilities of TopLogprobsJob.
+Arrays top_logprobs(const array& logits, const Maybe& tokens, int64_t likeliest, const Call& call);
 
 }  // namespace mi

@@ -1,11 +1,16 @@
 #include "cpu/levels.h"
-#include "primitives/composition.h"
+#include "primitives/indexing.h"
 
 namespace mi {
 
 namespace {
 
 using namespace operand::sample;
+
+// Whether an operand has a line for each row, and not one value.
+bool has_lines(int operand) {
+  return operand == kLogits || operand == kAllowed || operand == kDraftLogits || operand == kKey;
+}
 
 class Sample : public NodeWith<SampleParams> {
  public:
@@ -15,44 +20,47 @@ class Sample : public NodeWith<SampleParams> {
  protected:
   Dims row_shape(const Tensors& in) const {
     Dims shape = without_last(in[kLogits].shape);
-    for (int i : {kTemperature, kTopK, kTopP, kMinP}) merge_shape(shape, in[i].shape, in);
-    if (in[kKey]) merge_shape(shape, without_last(in[kKey].shape), in);
+    for (int i = kTemperature; i < kOperandCount; ++i) {
+      if (in[i]) merge_shape(shape, has_lines(i) ? without_last(in[i].shape) : in[i].shape, in);
+    }
     return shape;
   }
 
   std::vector<Dims> shapes(const Tensors& in) const override {
-    if (in[kLogits].length() == 0)
+    if (in[kLogits].length() == 0 || (in[kDraftLogits] && in[kDraftLogits].length() == 0))
       throw error<std::invalid_argument>(call_.op, "the vocabulary is empty");
     Dims rows = row_shape(in);
+    if (in[kDraftTokens]) return {rows};
     if (in[kKey]) return {rows, rows};
     return {followed_by(rows, in[kLogits].length())};
   }
 
   SampleJob inputs_of(const Tensors& in) const {
     Dims rows = row_shape(in);
-    auto per_row = [&](int i) { return in[i].broadcast_to(rows); };
-    auto lines = [&](int i) { return in[i].broadcast_to(followed_by(rows, in[i].length())); };
-    return {.logits = lines(kLogits),
-            .temperature = per_row(kTemperature),
-            .top_k = per_row(kTopK),
-            .top_p = per_row(kTopP),
-            .min_p = per_row(kMinP),
-            .key = lines(kKey),
-            .min_tokens = params_.min_tokens,
-            .order = params_.order,
-            .known_top_k = params_.known_top_k};
+    auto spread = [&](int i) {
+      return in[i].broadcast_to(has_lines(i) ? followed_by(rows, in[i].length()) : rows);
+    };
+    return {.logits = spread(kLogits),
+            .temperature = spread(kTemperature),
+            .top_k = spread(kTopK),
+            .top_p = spread(kTopP),
+            .min_p = spread(kMinP),
+            .allowed = spread(kAllowed),
+            .draft = {.tokens = spread(kDraftTokens), .logits = spread(kDraftLogits)},
+            .key = spread(kKey),
+            .options = params_.options};
   }
 
   Job job(const Tensors& in, const Tensors& out) const override {
     SampleJob work = inputs_of(in);
     (in[kKey] ? work.tokens : work.removed) = out[0];
-    if (in[kKey]) work.logprobs = out[1];
+    if (out.size() > 1) work.logprobs = out[1];
     return work;
   }
 
   std::vector<int> suspects() const override {
     std::vector<int> operands;
-    for (int i = kLogits; i < kKey; ++i) {
+    for (int i = kLogits; params_.raises && i < kDraftLogits; ++i) {
       if (has(i)) operands.push_back(i);
     }
     return operands;
@@ -60,12 +68,18 @@ class Sample : public NodeWith<SampleParams> {
 
   Fault diagnose(const Tensors& in) const override {
     SampleJob work = inputs_of(in);
-    int64_t row = cpu::kernels().first_bad_row(work);
-    if (row < 0) return nullptr;
+    BadRow bad = cpu::kernels().first_bad_row(work);
+    if (bad.row < 0) return nullptr;
+    if (bad.has_bad_draft) {
+      int64_t token = cpu::kernels().integer_at(work.draft.tokens, bad.row);
+      return fault<std::out_of_range>(
+          call_.op, "draft token ", text_of_index(token, work.draft.tokens.type), " (at position ",
+          bad.row, ") is out of bounds for a vocabulary of ", work.draft_vocabulary());
+    }
     return fault<std::invalid_argument>(
-        call_.op, "row ", row,
-        " cannot be sampled: its logits hold NaN or nothing above -inf, or its settings are "
-        "outside 0 <= temperature < inf, 0 <= top_k, 0 <= top_p <= 1, 0 <= min_p <= 1");
+        call_.op, "row ", bad.row, " cannot be sampled: its ", work.allowed ? "allowed " : "",
+        "logits hold NaN or nothing above -inf, or its settings are outside 0 <= temperature < "
+        "inf, 0 <= top_k, 0 <= top_p <= 1, 0 <= min_p <= 1");
   }
 
   Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
@@ -80,7 +94,7 @@ class Sample : public NodeWith<SampleParams> {
   }
 
   int aligned_rank(int i, const Dims& ranks) const override {
-    return int(ranks[kLogits]) - (i != kLogits && i != kKey);
+    return int(ranks[kLogits]) - !has_lines(i);
   }
 
   Arrays vmap_rule(const Operands& in) const override { return sample(in, params_, call_); }
@@ -94,18 +108,24 @@ class Sample : public NodeWith<SampleParams> {
   array logprobs(const Operands& in) const {
     // Which tokens are kept and drawn has no derivative.
     Operands fixed = without_gradients(in, call_);
-    array tokens = mx::expand_dims(sample(fixed, params_, call_)[0], -1, call_);
+    SampleParams marking = params_;
+    marking.options.fill = kNoToken;
+    array tokens = mx::expand_dims(sample(fixed, marking, call_)[0], -1, call_);
+    // A row that has failed keeps all its tokens, as constants.
+    array failed = mx::equal(tokens, array(kNoToken), call_);
     fixed[kKey].reset();
     array removed = sample(fixed, params_, call_)[0];
+    // What is removed may be NaN or -inf, which would spoil the temperature's derivative.
+    array is_constant = mx::logical_or(removed, failed, call_);
+    array logits = select(is_constant, array(-INFINITY), widen(*in[kLogits], call_), call_);
     // Relative to the largest logit, nothing overflows at a low temperature.
-    array likeliest = top_k(*fixed[kLogits], {.k = 1, .largest = true}, call_);
-    array scaled =
-        mx::subtract(widen(*in[kLogits], call_), at_tokens(*fixed[kLogits], likeliest), call_);
-    if (const Maybe& temperature = in[kTemperature]) {
-      array divisor = select(*temperature, *temperature, array(1.0f), call_);
-      // A removed logit may be -inf, which would spoil the temperature's derivative.
-      scaled = select(removed, array(0.0f), scaled, call_);
-      scaled = mx::divide(scaled, mx::expand_dims(divisor, -1, call_), call_);
+    array frozen = mx::stop_gradient(logits, call_);
+    array largest = at_tokens(frozen, top_k(frozen, {.k = 1, .largest = true}, call_));
+    array scaled = select(is_constant, array(0.0f), mx::subtract(logits, largest, call_), call_);
+    if (in[kTemperature]) {
+      array temperature = mx::expand_dims(*in[kTemperature], -1, call_);
+      array divisor = select(temperature, temperature, array(1.0f), call_);
+      scaled = mx::divide(scaled, select(failed, array(1.0f), divisor, call_), call_);
     }
     scaled = select(removed, array(-INFINITY), scaled, call_);
     array chosen = at_tokens(scaled, tokens);
@@ -118,6 +138,7 @@ class Sample : public NodeWith<SampleParams> {
 
 Arrays sample(const Operands& operands, const SampleParams& params, const Call& call) {
   if (!operands[kKey]) return make<Sample>(params, operands, {mx::bool_}, call);
+  if (operands[kDraftTokens]) return make<Sample>(params, operands, {mx::uint32}, call);
   return make<Sample>(params, operands, {mx::uint32, mx::float32}, call);
 }
 

@@ -144,6 +144,8 @@ struct CompactArgs {
 struct RowArgs {
   Walk walk;  // from one row to the next. Its first operand is the data.
   Strand data;
+  Strand allowed;  // Sample's mask, which makes the entries that it does not allow -inf
+  int64_t masked;  // how many entries that mask covers
   int64_t rows;
   uint32_t length, span, spans;  // a row has `length` entries, in `spans` spans of `span`
   uint32_t key_bits;             // the keys' leading bits, which are all that differ
@@ -211,9 +213,22 @@ struct SampleArgs {
   Strand removed;
   int64_t key_step;                        // between the two words of a random key
   int32_t present[operand::sample::kKey];  // whether the job has each operand before the key
-  int32_t min_tokens;
-  FilterOrder order;
-  float top_mass;  // the likeliest token's. See sample.metal.
+  SampleOptions options;
+  float top_mass;  // the likeliest token's. See token_masses.h.
+  Type draft_token_type;
+};
+
+// A tile's largest logit, and its probabilities' sum relative to that one's.
+struct TileMass {
+  uint32_t top;  // as a key
+  float mass;
+};
+
+struct TopLogprobsArgs {
+  uint32_t likeliest;
+  uint32_t has_tokens;
+  Type token_type;
+  uint32_t tiles;  // of one row
 };
 
 }  // namespace mi

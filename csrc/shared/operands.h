@@ -42,7 +42,22 @@ enum Operand { kOut, kSequence, kValues, kOperandCount };
 }
 
 namespace sample {
-enum Operand { kLogits, kTemperature, kTopK, kTopP, kMinP, kKey, kOperandCount };
+enum Operand {
+  kLogits,
+  kTemperature,
+  kTopK,
+  kTopP,
+  kMinP,
+  kAllowed,
+  kDraftTokens,
+  kDraftLogits,
+  kKey,
+  kOperandCount
+};
+}
+
+namespace top_logprobs {
+enum Operand { kLogits, kTokens, kOperandCount };
 }
 
 }  // namespace operand

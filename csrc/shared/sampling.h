@@ -1,12 +1,27 @@
 // What the sampler's settings mean, for the CPU and the GPU alike.
 #pragma once
 
+#include "shared/bounds.h"
 #include "shared/keys.h"
 #include "shared/numbers.h"
 
 namespace mi {
 
 enum class FilterOrder : int32_t { mlx_lm, transformers };
+
+// In a packed mask, bit i % 32 of word i / 32 allows token i.
+MI_CONSTANT uint32_t kTokensPerWord = 32;
+
+// No vocabulary is this large.
+MI_CONSTANT uint32_t kNoToken = 0xffffffffU;
+
+// The settings that all rows of a job share.
+struct SampleOptions {
+  int32_t min_tokens;
+  FilterOrder order;
+  int32_t known_top_k;  // unless 0, the top_k of every row, whose temperature is known not to be 0
+  uint32_t fill;        // the token of a row that cannot be sampled
+};
 
 // One row's settings.
 struct Filters {
@@ -76,5 +91,17 @@ MI_FUNC uint64_t random_bits(uint32_t high, uint32_t low) {
   z = (z ^ (z >> 27)) * 0x94d049bb133111ebUL;
   return z ^ (z >> 31);
 }
+
+// A draft token is kept with probability min(1, p / q), where p and q are its probabilities under
+// the target and the draft. Otherwise a token is drawn from the residual max(p - q, 0). Together
+// these give exactly p. `random` is what that draw uses.
+MI_FUNC bool accepts_draft(float p, float q, uint64_t random) {
+  uint64_t other = random_bits(uint32_t(random >> 32), uint32_t(random));
+  float uniform = float(uint32_t(other >> 40)) / 16777216.0f;  // 24 bits, in [0, 1)
+  return uniform * q < p;
+}
+
+// A draft token of -1 is padding: it is never accepted, and the row draws as if it had no draft.
+MI_FUNC bool is_padding(int64_t token, Type type) { return token == -1 && type != Type::u64; }
 
 }  // namespace mi

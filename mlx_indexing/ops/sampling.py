@@ -1,151 +1,39 @@
 """Drawing tokens from logits, with no sort. All arithmetic is float32."""
 
 import math
-from typing import Literal, NamedTuple, TypeAlias, overload
+from typing import Literal, overload
 
 import mlx.core as mx
-import numpy as np
 
-from mlx_indexing._arguments import DROP, as_int, bounds_of, check_broadcasts
-from mlx_indexing._composition import with_rank
-from mlx_indexing._conversion import as_array, as_indices, cast
-from mlx_indexing._ext import FilterOrder, Fold
+from mlx_indexing._arguments import DROP, as_size, bounds_of, check_broadcasts
+from mlx_indexing._conversion import as_array, as_indices
+from mlx_indexing._ext import Fold
 from mlx_indexing._native import ext
-from mlx_indexing._tracing import may_change_shape
-from mlx_indexing._types import MAX_SIZE, ArrayLike, Stream
+from mlx_indexing._types import ArrayLike, Stream
 from mlx_indexing.ops._index_maps import elements_map
+from mlx_indexing.ops._sampler_arguments import (
+    FREQUENCY,
+    NO_TOKEN,
+    PRESENCE,
+    REPETITION,
+    FailureMode,
+    Order,
+    Setting,
+    as_fill_token,
+    as_filters,
+    as_keys,
+    as_logits,
+    as_mask,
+    as_setting,
+    for_each_row,
+    is_filling,
+    random_keys,
+    run_sampler,
+    with_last_axis,
+)
 
-Order: TypeAlias = Literal["mlx_lm", "transformers"]
-
-_ORDERS = {"mlx_lm": FilterOrder.MLX_LM, "transformers": FilterOrder.TRANSFORMERS}
-_KERNEL_DTYPES = (mx.float32, mx.bfloat16, mx.float16)
-_SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
-
-# Rows that share a key add multiples of these to its two words. They are large and odd, so that no
-# row's key is another's, or that of a nearby seed.
-_ROW_STRIDES = (0x9E3779B1, 0x85EBCA77)
-
-
-class _Setting(NamedTuple):
-    name: str
-    off: float  # an int if the setting is a count
-    lowest: float
-    highest: float
-
-
-_TEMPERATURE = _Setting("temperature", off=1.0, lowest=0, highest=_LARGEST_FLOAT)
-_TOP_K = _Setting("top_k", off=0, lowest=0, highest=math.inf)
-_TOP_P = _Setting("top_p", off=1.0, lowest=0, highest=1)
-_MIN_P = _Setting("min_p", off=0.0, lowest=0, highest=1)
-_REPETITION = _Setting("repetition", off=1.0, lowest=_SMALLEST_FLOAT, highest=_LARGEST_FLOAT)
-_PRESENCE = _Setting("presence", off=0.0, lowest=-_LARGEST_FLOAT, highest=_LARGEST_FLOAT)
-_FREQUENCY = _Setting("frequency", off=0.0, lowest=-_LARGEST_FLOAT, highest=_LARGEST_FLOAT)
-
-
-def _logits(op: str, logits: ArrayLike, stream: Stream) -> mx.array:
-    logits = as_array(op, logits)
-    if logits.ndim == 0 or logits.dtype == mx.complex64:
-        raise ValueError(
-            f"[{op}] logits must be real, with the vocabulary on their last axis, "
-            f"but have shape {logits.shape} and dtype {logits.dtype}"
-        )
-    return logits if logits.dtype in _KERNEL_DTYPES else logits.astype(mx.float32, stream=stream)
-
-
-def _setting(
-    op: str, setting: _Setting, value: ArrayLike, logits: mx.array, stream: Stream
-) -> mx.array | None:
-    """A setting as an array over the rows, or None where it changes nothing."""
-    name, off, lowest, highest = setting
-    is_count = type(off) is int
-    if isinstance(value, int | float):
-        if value == off:
-            return None
-        known = [value]
-    else:
-        value = as_indices(op, value, name) if is_count else cast(op, value, mx.float32, stream)
-        check_broadcasts(op, name, value.shape, logits.shape[:-1])
-        known = np.array(value).ravel().tolist() if ext.is_ready(value) else []
-    for item in known:
-        if not lowest <= item <= highest:
-            raise ValueError(f"[{op}] {name} must be between {lowest} and {highest}, but is {item}")
-    if not is_count:
-        return cast(op, value, mx.float32, stream)
-    if not isinstance(value, mx.array):
-        return mx.array(min(as_int(op, name, value), MAX_SIZE))  # type: ignore[arg-type]
-    if value.dtype != mx.int32:
-        value = mx.clip(value.astype(mx.float32, stream=stream), -1, 2**30, stream=stream)
-    return cast(op, value, mx.int32, stream)
-
-
-def _run(
-    op: str,
-    logits: mx.array,
-    temperature: ArrayLike,
-    top_k: ArrayLike,
-    top_p: ArrayLike,
-    min_p: ArrayLike,
-    min_tokens_to_keep: int,
-    order: Order,
-    key: mx.array | None,
-    stream: Stream,
-) -> list[mx.array]:
-    if order not in _ORDERS:
-        raise ValueError(f"[{op}] order must be one of {tuple(_ORDERS)}, but is {order!r}")
-    least = as_int(op, "min_tokens_to_keep", min_tokens_to_keep)
-    if least < 1:
-        raise ValueError(f"[{op}] min_tokens_to_keep must be at least 1, but is {least}")
-    # A GPU needs fewer dispatches if it is told that every row draws from a short list.
-    draws = isinstance(temperature, int | float) and temperature >= _SMALLEST_FLOAT
-    known_top_k = min(top_k, MAX_SIZE) if draws and isinstance(top_k, int) else 0
-    return ext.sample(
-        op,
-        logits,
-        temperature=_setting(op, _TEMPERATURE, temperature, logits, stream),
-        top_k=_setting(op, _TOP_K, top_k, logits, stream),
-        top_p=_setting(op, _TOP_P, top_p, logits, stream),
-        min_p=_setting(op, _MIN_P, min_p, logits, stream),
-        key=key,
-        min_tokens=min(least, MAX_SIZE),
-        order=_ORDERS[order],
-        known_top_k=known_top_k,
-        stream=stream,
-    )
-
-
-def _keys(op: str, key: ArrayLike | None, logits: mx.array, stream: Stream) -> mx.array:
-    rows = logits.shape[:-1]
-    if key is None:
-        # The kernel hashes a key's bits, so any random words will do.
-        return mx.random.uniform(shape=(*rows, 2), stream=stream)
-    key = as_array(op, key, mx.uint32)
-    if key.dtype != mx.uint32 or key.shape[-1:] != (2,):
-        raise ValueError(
-            f"[{op}] key must be uint32 with a last axis of size 2, as mx.random.key gives, "
-            f"but has shape {key.shape} and dtype {key.dtype}"
-        )
-    check_broadcasts(op, "key", key.shape, (*rows, 2))
-    return key
-
-
-def _for_each_row(op: str, key: mx.array, logits: mx.array, stream: Stream) -> mx.array:
-    """`key`, made different for each of the rows that share it. The first of them keeps it."""
-    may_change = may_change_shape(logits)
-    if key.size == 2 * math.prod(logits.shape[:-1]) and not may_change:
-        return key
-    with mx.stream(stream or mx.default_device()):
-        key = with_rank(key, logits.ndim, None)
-        for axis in range(logits.ndim - 1):
-            if key.shape[axis] == logits.shape[axis] and not may_change:
-                continue
-            places = ext.iota(op, logits, dims=1 << axis, stream=None)
-            if may_change:
-                # A later call may bring a key for each row, whose places then cancel.
-                places = places - ext.iota(op, key, dims=1 << axis, stream=None)
-            strides = [pow(stride, logits.ndim - 1 - axis, 2**32) for stride in _ROW_STRIDES]
-            key = key + places.astype(mx.uint32) * mx.array(strides, mx.uint32)
-    return key
+# Added to the key of `verify_draft`, so that a draft drawn with the same key is still independent.
+_VERIFYING_SALT = (0xC2B2AE3D, 0x27D4EB2F)
 
 
 @overload
@@ -158,7 +46,10 @@ def sample(
     min_p: ArrayLike = ...,
     min_tokens_to_keep: int = ...,
     order: Order = ...,
+    allowed: ArrayLike | None = ...,
     key: ArrayLike | None = ...,
+    mode: FailureMode = ...,
+    fill_value: int = ...,
     return_logprobs: Literal[False] = ...,
     stream: Stream = ...,
 ) -> mx.array: ...
@@ -172,7 +63,10 @@ def sample(
     min_p: ArrayLike = ...,
     min_tokens_to_keep: int = ...,
     order: Order = ...,
+    allowed: ArrayLike | None = ...,
     key: ArrayLike | None = ...,
+    mode: FailureMode = ...,
+    fill_value: int = ...,
     return_logprobs: Literal[True],
     stream: Stream = ...,
 ) -> tuple[mx.array, mx.array]: ...
@@ -185,7 +79,10 @@ def sample(
     min_p: ArrayLike = 0.0,
     min_tokens_to_keep: int = 1,
     order: Order = "mlx_lm",
+    allowed: ArrayLike | None = None,
     key: ArrayLike | None = None,
+    mode: FailureMode = "raise",
+    fill_value: int = 0,
     return_logprobs: bool = False,
     stream: Stream = None,
 ) -> mx.array | tuple[mx.array, mx.array]:
@@ -205,8 +102,14 @@ def sample(
         min_tokens_to_keep: How many tokens `min_p` must spare. In transformers' order, the other
             filters spare them too.
         order: "mlx_lm" filters before the temperature, and "transformers" after it.
+        allowed: The only tokens that count, before any other filter: a bool for each token, or
+            32-bit words in which bit `i % 32` of word `i // 32` allows token `i`, as llguidance
+            and xgrammar write them. Tokens past its end are not allowed.
         key: A key of `mx.random.key`, or one for each row, of shape `[..., 2]`. None follows
             `mx.random.seed`.
+        mode: What a row gives that holds NaN, or nothing above -inf. "raise" is a ValueError, and
+            "fill" is `fill_value`, with a log-probability of 0.
+        fill_value: A negative one wraps, as in `astype(mx.uint32)`.
         return_logprobs: Whether to add each token's float32 log-probability after filtering.
 
     Returns:
@@ -217,15 +120,25 @@ def sample(
     [1, 0]
     """
     op = "sample"
-    logits = _logits(op, logits, stream)
+    logits = as_logits(op, logits, stream)
+    rows = logits.shape[:-1]
     if key is None:
         logits = ext.fix_shape(op, logits, stream=stream)
-    filters = temperature, top_k, top_p, min_p, min_tokens_to_keep, order
-    keys = _keys(op, key, logits, stream)
-    is_greedy = isinstance(temperature, int | float) and temperature == 0
-    if key is not None and not is_greedy:
-        keys = _for_each_row(op, keys, logits, stream)
-    tokens, logprobs = _run(op, logits, *filters, keys, stream)
+        keys = random_keys(rows, stream)
+    else:
+        keys = as_keys(op, key, rows)
+        is_greedy = isinstance(temperature, int | float) and temperature == 0
+        if not is_greedy:
+            keys = for_each_row(op, keys, logits, stream)
+    tokens, logprobs = run_sampler(
+        op,
+        logits,
+        as_filters(op, rows, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, stream),
+        allowed=as_mask(op, allowed, logits),
+        key=keys,
+        fill=as_fill_token(op, fill_value) if is_filling(op, mode) else None,
+        stream=stream,
+    )
     return (tokens, logprobs) if return_logprobs else tokens
 
 
@@ -238,13 +151,16 @@ def filter_logits(
     min_p: ArrayLike = 0.0,
     min_tokens_to_keep: int = 1,
     order: Order = "mlx_lm",
+    allowed: ArrayLike | None = None,
+    mode: FailureMode = "raise",
     stream: Stream = None,
 ) -> mx.array:
     """`logits` with -inf at the tokens that `sample` cannot draw. The others are unchanged.
 
     Args:
         logits: Real scores of shape `[..., vocabulary]`.
-        temperature, top_k, top_p, min_p, min_tokens_to_keep, order: As in `sample`.
+        temperature, top_k, top_p, min_p, min_tokens_to_keep, order, allowed: As in `sample`.
+        mode: With "fill", a row that cannot be sampled stays as it is, and is no error.
 
     Returns:
         An array of the shape of `logits`. Integers give float32.
@@ -254,11 +170,139 @@ def filter_logits(
     """
     op = "filter_logits"
     given = as_array(op, logits)
-    logits = _logits(op, given, stream)
-    filters = temperature, top_k, top_p, min_p, min_tokens_to_keep, order
-    (removed,) = _run(op, logits, *filters, None, stream)
+    logits = as_logits(op, given, stream)
+    rows = logits.shape[:-1]
+    (removed,) = run_sampler(
+        op,
+        logits,
+        as_filters(op, rows, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, stream),
+        allowed=as_mask(op, allowed, logits),
+        key=None,
+        fill=NO_TOKEN if is_filling(op, mode) else None,
+        stream=stream,
+    )
     kept = given if given.dtype == mx.float64 else logits
     return ext.select(op, removed, mx.array(-math.inf, kept.dtype), kept, stream=stream)
+
+
+def top_logprobs(
+    logits: ArrayLike, n: int, *, tokens: ArrayLike | None = None, stream: Stream = None
+) -> tuple[mx.array, mx.array]:
+    """The log-softmax of each row's `n` likeliest tokens, without normalising the rest.
+
+    Args:
+        logits: Real scores of shape `[..., vocabulary]`.
+        n: How many tokens to give, best first. Ties go to the lower id.
+        tokens: A token for each row, such as the one drawn, which becomes an extra first column.
+
+    Returns:
+        `(logprobs, ids)`, float32 and int32, of shape `[..., n]`, or `[..., 1 + n]` with `tokens`.
+
+    >>> logprobs, ids = mi.top_logprobs(mx.log(mx.array([1.0, 5.0, 4.0])), 2, tokens=0)
+    >>> ids.tolist(), [round(p, 3) for p in mx.exp(logprobs).tolist()]
+    ([0, 1, 2], [0.1, 0.5, 0.4])
+    """
+    op = "top_logprobs"
+    logits = as_logits(op, logits, stream)
+    own = None if tokens is None else as_indices(op, tokens, "tokens")
+    if own is not None:
+        check_broadcasts(op, "tokens", own.shape, logits.shape[:-1])
+    ids, logprobs = ext.top_logprobs(op, logits, as_size(op, "n", n), tokens=own, stream=stream)
+    return logprobs, ids
+
+
+def verify_draft(
+    logits: ArrayLike,
+    draft_tokens: ArrayLike,
+    draft_logits: ArrayLike | None = None,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    min_tokens_to_keep: int = 1,
+    order: Order = "mlx_lm",
+    allowed: ArrayLike | None = None,
+    key: ArrayLike | None = None,
+    mode: FailureMode = "raise",
+    fill_value: int = 0,
+    stream: Stream = None,
+) -> tuple[mx.array, mx.array]:
+    """Speculative decoding by rejection sampling: accepts the start of a draft, and adds a token.
+
+    `tokens[..., :accepted + 1]` is distributed exactly as `sample`'s own draws from `logits`.
+
+    Args:
+        logits: The target model's, of shape `[..., k + 1, vocabulary]`. Row `i` scores the token
+            that follows the first `i` of the draft.
+        draft_tokens: Of shape `[..., k]`. A shorter draft is padded with -1.
+        draft_logits: Of shape `[..., k, vocabulary]`: the logits from which `sample` drew the
+            draft, with the same filters and `allowed`. None suits a draft that was chosen in any
+            other way, such as greedily or from the prompt.
+        temperature, top_k, top_p, min_p, min_tokens_to_keep, order, key, mode: As in `sample`,
+            with one value, or one for each sequence.
+        allowed: As in `sample`, for each row of `logits`.
+        fill_value: Also stands in the places after the last token.
+
+    Returns:
+        `(tokens, accepted)`: uint32 of shape `[..., k + 1]`, and int32 of shape `[...]`.
+
+    >>> logits = mx.array([[0.0, 9.0, 0.0], [0.0, 0.0, 9.0], [9.0, 0.0, 0.0]])
+    >>> tokens, accepted = mi.verify_draft(logits, [1, 1], top_k=1)
+    >>> tokens[: accepted.item() + 1].tolist()
+    [1, 2]
+    """
+    op = "verify_draft"
+    logits = ext.fix_shape(op, as_logits(op, logits, stream), stream=stream)
+    draft = as_indices(op, draft_tokens, "draft_tokens", any_empty=True)
+    if logits.ndim < 2 or draft.shape[-1:] != (logits.shape[-2] - 1,):
+        raise ValueError(
+            f"[{op}] a draft of shape [..., k] needs logits of shape [..., k + 1, vocabulary], "
+            f"but they have shapes {draft.shape} and {logits.shape}"
+        )
+    sequences, k = logits.shape[:-2], draft.shape[-1]
+    check_broadcasts(op, "draft_tokens", draft.shape, (*sequences, k))
+    proposed = None
+    if draft_logits is not None:
+        proposed = as_logits(op, draft_logits, stream, "draft_logits")
+        check_broadcasts(op, "draft_logits", proposed.shape, (*sequences, k, proposed.shape[-1]))
+    filters = as_filters(
+        op, sequences, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, stream
+    ).for_each_position(stream)
+    mask = as_mask(op, allowed, logits)
+    fill, filler = NO_TOKEN if is_filling(op, mode) else None, as_fill_token(op, fill_value)
+
+    with mx.stream(stream or mx.default_device()):
+        if key is None:
+            keys = random_keys(logits.shape[:-1], None)
+        else:
+            salted = as_keys(op, key, sequences) + mx.array(_VERIFYING_SALT, mx.uint32)
+            keys = for_each_row(op, mx.expand_dims(salted, -2), logits, None)
+
+        def draw(places: slice, tokens: mx.array | None, scores: mx.array | None) -> mx.array:
+            def part(rows: mx.array) -> mx.array:
+                return rows[..., places, :] if rows.shape[-2:-1] == (k + 1,) else rows
+
+            return run_sampler(
+                op,
+                part(logits),
+                filters,
+                allowed=None if mask is None else part(mask),
+                key=part(keys),
+                fill=fill,
+                draft_tokens=tokens,
+                draft_logits=scores,
+                stream=None,
+            )[0]
+
+        verified, following = draw(slice(k), draft, proposed), draw(slice(k, None), None, None)
+        no_token = mx.array(NO_TOKEN, mx.uint32)
+        stands = (verified == draft.astype(mx.uint32)) & (verified != no_token)
+        ends = mx.concatenate([~stands, mx.ones(following.shape, mx.bool_)], axis=-1)
+        accepted = mx.argmax(ends, axis=-1).astype(mx.int32)
+        tokens = mx.concatenate([verified, following], axis=-1)
+        is_unused = (mx.arange(k + 1) > mx.expand_dims(accepted, -1)) | (tokens == no_token)
+        return mx.where(is_unused, mx.array(filler, mx.uint32), tokens), accepted
 
 
 def apply_penalties(
@@ -289,16 +333,36 @@ def apply_penalties(
     [1.0, -10.0, 4.0]
     """
     op = "apply_penalties"
-    logits, tokens = _logits(op, logits, stream), as_indices(op, tokens, "tokens")
-    check_broadcasts(op, "tokens", tokens.shape, logits.shape[:-1] + (tokens.shape or (1,))[-1:])
+    logits, tokens = as_logits(op, logits, stream), as_indices(op, tokens, "tokens")
+    rows = logits.shape[:-1]
+    check_broadcasts(op, "tokens", tokens.shape, rows + (tokens.shape or (1,))[-1:])
+
+    def per_row(setting: Setting, value: ArrayLike) -> mx.array | None:
+        return with_last_axis(as_setting(op, setting, value, rows, stream), stream)
+
+    return penalize(
+        op,
+        logits,
+        tokens,
+        factor=per_row(REPETITION, repetition),
+        once=per_row(PRESENCE, presence),
+        each=per_row(FREQUENCY, frequency),
+        stream=stream,
+    )
+
+
+def penalize(
+    op: str,
+    logits: mx.array,
+    tokens: mx.array,
+    *,
+    factor: mx.array | None,
+    once: mx.array | None,
+    each: mx.array | None,
+    stream: Stream,
+) -> mx.array:
+    """The penalties broadcast to `tokens`. A token takes its last `factor` and `once`."""
     index_map = elements_map(op, logits, logits, -1)
-
-    def per_row(setting: _Setting, value: ArrayLike) -> mx.array | None:
-        rows = _setting(op, setting, value, logits, stream)
-        return rows if rows is None or rows.ndim == 0 else mx.expand_dims(rows, -1, stream=stream)
-
-    factor = per_row(_REPETITION, repetition)
-    once, each = per_row(_PRESENCE, presence), per_row(_FREQUENCY, frequency)
     # Padding reads from the end of the row here, and is dropped when written back.
     bounds = bounds_of(op, "raise", wrap_negative=True)
     seen = ext.gather(op, logits, [tokens], index_map, bounds, stream=stream)

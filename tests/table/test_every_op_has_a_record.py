@@ -9,7 +9,8 @@ NOT_OPS = {"check", "eval", "get_num_threads", "set_num_threads", "patch", "unpa
 # These have tests of their own, in ops/test_getitem_setitem.py and sampler/.
 TESTED_APART = {
     *("getitem", "setitem"),
-    *("sample", "filter_logits", "apply_penalties", "make_sampler", "make_logits_processors"),
+    *("sample", "filter_logits", "apply_penalties", "top_logprobs", "verify_draft"),
+    *("make_sampler", "make_logits_processors"),
 }
 
 

@@ -147,6 +147,33 @@ MI_FUNC bool any_non_finite(V values) {
   return any(values - values != V{});
 }
 
+// Lane i is from `x` if bit i is set, and otherwise from `y`. Lanes have 2 or 4 bytes.
+template <typename V>
+MI_FUNC V select_by_bits(uint32_t bits, V x, V y) {
+  using Lane = std::remove_cvref_t<decltype(x[0])>;
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Lane) == 2) return V(_mm512_mask_blend_epi16(bits, __m512i(y), __m512i(x)));
+  return V(_mm512_mask_blend_epi32(__mmask16(bits), __m512i(y), __m512i(x)));
+#else
+  V own;
+  for (size_t i = 0; i < sizeof(V) / sizeof(Lane); ++i) own[i] = Lane(1U << i);
+  return (own & Lane(bits)) == own ? x : y;
+#endif
+}
+
+// The larger in each lane, where neither is NaN.
+MI_FUNC Floats larger_number(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#elif defined(__x86_64__)
+  return _mm_max_ps(a, b);
+#else
+  return vmaxq_f32(a, b);
+#endif
+}
+
 // For each byte value, the places of its set bits.
 struct BitPlaces {
   int32_t of[256][8] = {};

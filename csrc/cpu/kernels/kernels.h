@@ -22,10 +22,11 @@ bool run(const TopKJob& job);
 bool run(const SortJob& job);
 bool run(const SearchJob& job);
 bool run(const SampleJob& job);
+bool run(const TopLogprobsJob& job);
 
 int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds);
 int64_t first_bad_offset(const Tensor& offsets, int64_t limit);
-int64_t first_bad_row(const SampleJob& job);
+BadRow first_bad_row(const SampleJob& job);
 void exponentiate(const float* values, float* out, int64_t count);
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -10,8 +10,10 @@
 #pragma once
 
 #include <bit>
+#include <optional>
 
 #include "cpu/kernels/keys.h"
+#include "cpu/kernels/token_mask.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -48,9 +50,12 @@ class ThresholdSearch {
   };
 
   // Starts on a row, whose keys are XORed with `flip`. With `from_end`, positions count from the
-  // row's last entry, which therefore wins its ties.
-  void reset(Line row, int64_t length, Key flip, bool from_end = false) {
+  // row's last entry, which therefore wins its ties. A `mask` needs a row of logits, counted from
+  // its start.
+  void reset(Line row, int64_t length, Key flip, bool from_end = false,
+             std::optional<TokenMask> mask = {}) {
     row_ = row;
+    mask_ = mask;
     size_ = length_ = length;
     flip_ = flip;
     from_end_ = from_end;
@@ -251,6 +256,13 @@ class ThresholdSearch {
     return {.keys = block_, .positions = nullptr, .first = first, .count = count};
   }
 
+  // The row's own entries at `count` positions from `first`, a multiple of kBlock. The next call
+  // may overwrite them.
+  MI_FUNC Line entries(int64_t first, int64_t count) {
+    Line line = row_.from(from_end_ ? length_ - first - count : first);
+    return mask_ ? only_allowed(line, *mask_, first, count, masked_) : line;
+  }
+
  private:
   int64_t list_limit() const { return std::max(kBlock, length_ / tuning::kEntriesPerListedKey); }
 
@@ -277,17 +289,14 @@ class ThresholdSearch {
     return found;
   }
 
-  // Where the entries at `count` positions from `first` lie in the row.
-  MI_FUNC Line entries(int64_t first, int64_t count) const {
-    return row_.from(from_end_ ? length_ - first - count : first);
-  }
-
   MI_FUNC void read_block(int64_t first, int64_t count) {
     read_keys<Key>(entries(first, count), count, flip_, block_);
     if (from_end_) std::reverse(block_.items, block_.items + count);
   }
 
   Line row_;
+  std::optional<TokenMask> mask_;
+  Buffer<uint32_t> masked_;
   int64_t length_;  // of the row
   int64_t size_;    // the candidates
   Key flip_;

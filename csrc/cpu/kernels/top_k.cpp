@@ -1,6 +1,10 @@
 // TopK. The best few of short rows are found side by side, a lane for each row. Other rows go one
 // at a time through the threshold search, and only the k entries that it keeps are sorted.
-#include "cpu/kernels/threshold_search.h"
+// TopLogprobs goes on to sum the row's probabilities while the row is still in cache.
+#include <atomic>
+#include <cmath>
+
+#include "cpu/kernels/token_weights.h"
 #include "cpu/kernels/transpose.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -48,12 +52,19 @@ class TopK {
         length_(job.x.length()),
         mirrored_(job.partition && 2 * job.k > length_ + 1),
         k_(mirrored_ ? length_ - job.k + 1 : job.k),
-        flip_(job.largest != mirrored_ ? Key(0) : ~Key(0)) {}
+        flip_(job.largest != mirrored_ ? Key(0) : ~Key(0)) {
+    best_.reserve(k_);
+  }
+
+  // The positions of one row's best entries, in order.
+  const uint32_t* best_of(Line row) {
+    find_best(row);
+    return best_.positions;
+  }
 
   // The results of rows [begin, end) lie one after another.
   void run(const Space& rows, int64_t begin, int64_t end) {
     uint32_t* out = reinterpret_cast<uint32_t*>(job_.out.data) + begin * job_.out.length();
-    best_.reserve(k_);
     if (fits_side_by_side()) return run_side_by_side(begin, end, out);
     for (Cursor row(rows, begin); begin < end; ++begin, row.next(), out += job_.out.length()) {
       find_best(line_at(job_.x, row[0]));
@@ -190,6 +201,44 @@ bool run(const TopKJob& job) {
                     [&](int64_t begin, int64_t end) { TopK<Key>(job).run(rows, begin, end); });
   });
   return false;
+}
+
+bool run(const TopLogprobsJob& job) {
+  using namespace operand::top_logprobs;
+  if (job.ids.size() == 0) return false;
+  Space rows = lines_of(job.operands());
+  int64_t vocabulary = job.logits.length(), columns = job.ids.length();
+  // The largest logit is needed even if no token is listed.
+  TopKJob search{.x = job.logits, .k = std::max<int64_t>(job.likeliest(), 1), .largest = true};
+  std::atomic<bool> faulted = false;
+  int64_t cost = tuning::kTopKCost * job.logits.size();
+  parallel_ranges(size_of(rows), cost, [&](int64_t begin, int64_t end) {
+    TopK<uint32_t> top_k(search);
+    int32_t* ids = reinterpret_cast<int32_t*>(job.ids.data) + begin * columns;
+    float* logprobs = reinterpret_cast<float*>(job.logprobs.data) + begin * columns;
+    for (Cursor row(rows, begin); begin < end; ++begin, row.next()) {
+      Line logits = line_at(job.logits, row[kLogits]);
+      const uint32_t* best = top_k.best_of(logits);
+      float top = read_one<float>(logits.from(best[0])), log_mass = NAN;
+      if (can_be_sampled(key_of(top))) {
+        double mass = 0;
+        for (int64_t first = 0; first < vocabulary; first += kBlock)
+          mass += Weigher(top, 1).mass_of(logits.from(first), std::min(kBlock, vocabulary - first));
+        log_mass = float(std::log(mass));
+      }
+      auto append = [&](int64_t token) {
+        *ids++ = int32_t(token);
+        *logprobs++ = relative_logit(read_one<float>(logits.from(token)), top, 1) - log_mass;
+      };
+      if (job.tokens) {
+        int64_t token = read_one<int64_t>(Line(job.tokens.at(row[kTokens]), job.tokens.type, 1));
+        if (!is_inside(token, vocabulary)) faulted = true, token = 0;
+        append(token);
+      }
+      std::for_each_n(best, job.likeliest(), append);
+    }
+  });
+  return faulted;
 }
 
 }  // namespace mi::cpu::MI_LEVEL

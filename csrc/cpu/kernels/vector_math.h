@@ -5,6 +5,10 @@
 
 namespace mi::cpu::MI_LEVEL {
 
+inline constexpr float kLog2E = 1.44269504f;
+// Adding this rounds to an integer, and leaves that integer in the low bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
 // Horner's rule, with the coefficients in rising order.
 template <typename... Rest>
 MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
@@ -18,9 +22,7 @@ MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
 // For x <= 0 or NaN. Results below the smallest normal float are 0.
 // exp(x) = 2^exponent * exp(rest), where the exponent is x / ln 2 rounded to an integer.
 MI_FUNC Floats exp_nonpositive(Floats x) {
-  constexpr float kLog2E = 1.44269504f, kUnderflowsBelow = -87.0f;
-  // Adding this rounds to an integer, and leaves that integer in the low bits.
-  constexpr float kRounder = 0x1.8p23f;
+  constexpr float kUnderflowsBelow = -87.0f;
   Floats shifted = multiply_add(x, splat(kLog2E), splat(kRounder));
   Floats exponent = shifted - kRounder;
   // ln 2 comes in two parts, of which the first multiplies exactly.
@@ -30,6 +32,18 @@ MI_FUNC Floats exp_nonpositive(Floats x) {
                              1.0f / 720, 1.0f / 5040);
   Floats power = Floats((Words(shifted) + 127) << 23);
   return x < kUnderflowsBelow ? Floats{} : series * power;
+}
+
+// 2^x for x <= 0, to within 3e-7 of its value, in two thirds of the steps. It is 1 at 0, and 0
+// below -126.5. The polynomial is a minimax fit on [-1/2, 1/2].
+MI_FUNC Floats exp2_nonpositive(Floats x) {
+  constexpr float kBias = 127;
+  x = larger_number(x, splat(-kBias));
+  Floats shifted = x + (kRounder + kBias);
+  Floats rest = x - (shifted - (kRounder + kBias));
+  Floats series = polynomial(rest, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
+                             0.00132647273f);
+  return series * Floats(Words(shifted) << 23);
 }
 
 // For finite x >= 1. With x = 2^exponent * mantissa and the mantissa in [sqrt(1/2), sqrt(2)),
