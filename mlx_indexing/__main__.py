@@ -1,9 +1,10 @@
-"""`python -m mlx_indexing info | selftest | bench [op ...]`."""
+"""`python -m mlx_indexing info | selftest | bench [op ...] | run [-m module | script] ...`."""
 
 import argparse
 import sys
 
 from mlx_indexing import selftest
+from mlx_indexing.patching import run
 
 
 def main(argv: list[str]) -> int:
@@ -12,6 +13,9 @@ def main(argv: list[str]) -> int:
     commands.add_parser("info", help="show versions, device, vector level and threads")
     commands.add_parser("selftest", help="check every kernel that this machine can run")
     commands.add_parser("bench", help="time the ops beside other libraries", add_help=False)
+    commands.add_parser("run", help="run an unchanged program under the patch", add_help=False)
+    if argv[:1] == ["run"]:
+        return run.main(argv[1:])
     if argv[:1] == ["bench"]:
         # It loads PyTorch, JAX and mlx-lm, which the other commands must do without.
         from mlx_indexing import bench

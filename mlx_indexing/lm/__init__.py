@@ -1,1 +1,1 @@
-"""What plugs into mlx-lm's generation loop. Nothing here imports mlx-lm."""
+"""What plugs into mlx-lm. `adapter.py` lists the parts, and is alone in importing it."""

@@ -1,33 +1,59 @@
 """A drop-in replacement for mlx-lm's `make_logits_processors`."""
 
-import functools
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_indexing._arguments import STRICT, as_int
 from mlx_indexing._conversion import as_array, as_indices
-from mlx_indexing._types import ArrayLike
+from mlx_indexing._types import MAX_SIZE, ArrayLike
 from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops._sampler_arguments import FREQUENCY, PRESENCE, REPETITION, Setting
 from mlx_indexing.ops.sampling import apply_penalties
 from mlx_indexing.ops.scatter import scatter
 
-
-def _add_bias(ids: mx.array, biases: mx.array, _: ArrayLike, logits: mx.array) -> mx.array:
-    op = "logit_bias"
-    logits = as_array(op, logits).astype(mx.float32)
-    return scatter(
-        op, logits, [ids], biases, slices_map(op, logits, ids, -1), STRICT, None, reduce="sum"
-    )
+Processor = Callable[[mx.array, mx.array], mx.array]
 
 
-def _penalize(
-    kind: str, penalty: float, context: int, tokens: ArrayLike, logits: mx.array
-) -> mx.array:
-    history = as_indices("apply_penalties", tokens, "tokens", any_empty=True)
-    if history.ndim and 0 < context < history.shape[-1]:
-        history = history[..., -context:]
-    return apply_penalties(logits, history, stream=None, **{kind: penalty})
+class LogitBias:
+    def __init__(self, op: str, biases: Mapping[int, float]) -> None:
+        # In NumPy, because a batch joins the biases of its rows on the host.
+        self.ids = np.array(as_indices(op, list(biases), "the keys of logit_bias"))
+        self.values = np.array(as_array(op, list(biases.values()), mx.float32))
+        if any(map(math.isnan, self.values)):
+            raise ValueError(f"[{op}] logit_bias holds NaN")
+
+    def error_for(self, vocabulary: int) -> IndexError | None:
+        outside = self.ids[(self.ids < 0) | (self.ids >= vocabulary)]
+        if not outside.size:
+            return None
+        return IndexError(
+            f"[logit_bias] token {outside[0]} is out of bounds for a vocabulary of {vocabulary}"
+        )
+
+    def __call__(self, _: ArrayLike, logits: mx.array) -> mx.array:
+        op = "logit_bias"
+        logits, ids = as_array(op, logits).astype(mx.float32), mx.array(self.ids)
+        if logits.ndim and (error := self.error_for(logits.shape[-1])):
+            raise error
+        index_map = slices_map(op, logits, ids, -1)
+        return scatter(op, logits, [ids], self.values, index_map, STRICT, None, reduce="sum")
+
+
+@dataclass(frozen=True)
+class Penalty:
+    kind: Setting
+    value: float
+    context: int  # how many of the latest tokens it sees
+
+    def __call__(self, tokens: ArrayLike, logits: mx.array) -> mx.array:
+        history = as_indices("apply_penalties", tokens, "tokens", any_empty=True)
+        if history.ndim and self.context < history.shape[-1]:
+            history = history[..., -self.context :]
+        return apply_penalties(logits, history, stream=None, **{self.kind.name: self.value})
 
 
 def make_logits_processors(
@@ -38,7 +64,7 @@ def make_logits_processors(
     presence_context_size: int | None = 20,
     frequency_penalty: float | None = None,
     frequency_context_size: int | None = 20,
-) -> list[Callable[[mx.array, mx.array], mx.array]]:
+) -> list[Processor]:
     """The `logits_processors=` for `mlx_lm.generate`.
 
     Args:
@@ -60,22 +86,19 @@ def make_logits_processors(
         raise ValueError(
             f"[{op}] repetition_penalty cannot be negative, but is {repetition_penalty}"
         )
-    processors: list[Callable[[mx.array, mx.array], mx.array]] = []
-    if logit_bias:
-        ids = as_indices(op, list(logit_bias), "the keys of logit_bias")
-        processors.append(
-            functools.partial(_add_bias, ids, as_array(op, list(logit_bias.values()), mx.float32))
-        )
+    processors: list[Processor] = [LogitBias(op, logit_bias)] if logit_bias else []
     for kind, penalty, context in (
-        ("repetition", repetition_penalty, repetition_context_size),
-        ("presence", presence_penalty, presence_context_size),
-        ("frequency", frequency_penalty, frequency_context_size),
+        (REPETITION, repetition_penalty, repetition_context_size),
+        (PRESENCE, presence_penalty, presence_context_size),
+        (FREQUENCY, frequency_penalty, frequency_context_size),
     ):
         if not penalty:
             continue
-        name = f"{kind}_context_size"
+        kind.check(op, penalty, f"{kind.name}_penalty")
+        name = f"{kind.name}_context_size"
         size = 0 if context is None else as_int(op, name, context)
         if size < -1:
             raise ValueError(f"[{op}] {name} must be -1 or more, but is {size}")
-        processors.append(functools.partial(_penalize, kind, penalty, size))
+        window = size if 0 < size < MAX_SIZE else MAX_SIZE
+        processors.append(Penalty(kind, float(penalty), window))
     return processors

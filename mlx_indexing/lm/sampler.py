@@ -1,33 +1,123 @@
 """A drop-in replacement for mlx-lm's `make_sampler`."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing._arguments import STRICT
+from mlx_indexing._arguments import STRICT, as_int
 from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._native import ext
+from mlx_indexing._types import MAX_SIZE, ArrayLike
 from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops._sampler_arguments import (
+    MIN_P,
+    NO_TOKEN,
+    TEMPERATURE,
+    FailureMode,
+    Setting,
+    as_min_tokens,
+)
 from mlx_indexing.ops.masks import masked_fill
 from mlx_indexing.ops.sampling import filter_logits, sample
 from mlx_indexing.ops.scatter import scatter
 
+_XTC_PROBABILITY = Setting("xtc_probability", off=0.0, lowest=0, highest=1)
+_XTC_THRESHOLD = Setting("xtc_threshold", off=0.5, lowest=0, highest=0.5)
+_UNUSED_KEY = np.zeros(2, np.uint32)
 
-def _exclude_top_choices(
-    logits: mx.array, applies: mx.array, threshold: float, spared: mx.array
-) -> mx.array:
-    """XTC: where it `applies`, a row keeps only its least likely token above `threshold`."""
+
+class Xtc(NamedTuple):
+    probability: ArrayLike
+    threshold: ArrayLike
+    spared: tuple[int, ...]
+
+
+class Settings(NamedTuple):
+    """A sampler's settings. Those that are array-like may hold a value for each row."""
+
+    temperature: ArrayLike = 0.0
+    top_k: ArrayLike = 0
+    top_p: ArrayLike = 1.0
+    min_p: ArrayLike = 0.0
+    min_tokens_to_keep: int = 1
+    xtc: Xtc | None = None
+
+    def filters(self) -> dict[str, Any]:
+        """As the keywords of `sample`."""
+        return {name: value for name, value in self._asdict().items() if name != "xtc"}
+
+
+class Randomness(NamedTuple):
+    """For each row, its key and the toss that decides XTC. None follows `mx.random.seed`."""
+
+    key: ArrayLike | None = None
+    toss: ArrayLike | None = None
+
+
+def _exclude_top_choices(logits: mx.array, xtc: Xtc, toss: ArrayLike | None) -> mx.array:
+    """Where XTC applies, a row keeps only its least likely token above the threshold."""
+    op = "xtc_special_tokens"
+    toss = mx.random.uniform(shape=logits.shape[:-1]) if toss is None else as_array(op, toss)
+    applies = mx.expand_dims(toss < as_array(op, xtc.probability), -1)
+    threshold = mx.expand_dims(as_array(op, xtc.threshold), -1)
     probabilities = mx.softmax(logits.astype(mx.float32), axis=-1)
     above = masked_fill(probabilities, probabilities <= threshold, math.inf)
-    excluded = (probabilities > above.min(axis=-1, keepdims=True)) & mx.expand_dims(applies, -1)
-    op = "xtc_special_tokens"
+    excluded = (probabilities > above.min(axis=-1, keepdims=True)) & applies
+    spared = as_indices(op, xtc.spared)
     excluded = scatter(
         op, excluded, [spared], False, slices_map(op, logits, spared, -1), STRICT, None
     )
     return masked_fill(logits, excluded, -math.inf)
+
+
+def draw(
+    logits: mx.array, settings: Settings, randomness: Randomness, mode: FailureMode
+) -> mx.array:
+    """In "fill" mode, a row that cannot be sampled gives NO_TOKEN."""
+    filters = settings.filters()
+    if settings.xtc is not None:
+        # mlx-lm puts XTC between these filters and top-k.
+        earlier = {name: filters.pop(name) for name in ("top_p", "min_p", "min_tokens_to_keep")}
+        logits = filter_logits(logits, mode=mode, **earlier)
+        logits = _exclude_top_choices(logits, settings.xtc, randomness.toss)
+    tokens: mx.array = sample(logits, key=randomness.key, mode=mode, fill_value=NO_TOKEN, **filters)
+    return tokens
+
+
+class Sampler:
+    """What `make_sampler` returns. A batch reads its settings, to draw for many in one call."""
+
+    def __init__(self, settings: Settings, seed: int | None = None) -> None:
+        self.settings = settings
+        self._generator = None if seed is None else np.random.default_rng(seed % 2**64)
+
+    def next_randomness(self, logits: mx.array, rows: tuple[int, ...]) -> Randomness:
+        """Advances a seeded sampler by one draw for each of `rows`."""
+        if self.settings.temperature == 0:
+            return Randomness(key=_UNUSED_KEY)
+        if self._generator is None:
+            return Randomness()
+        if ext.is_tracer(logits):
+            raise ValueError(
+                "[make_sampler] compiling a seeded sampler would freeze its randomness: "
+                "call sample(key=...) there instead"
+            )
+        key = self._generator.integers(2**32, size=(*rows, 2), dtype=np.uint32)
+        return Randomness(key, self._generator.random(rows) if self.settings.xtc else None)
+
+    def __call__(self, logits: mx.array, mode: FailureMode = "raise") -> mx.array:
+        logits = as_array("make_sampler", logits)
+        return draw(logits, self.settings, self.next_randomness(logits, logits.shape[:-1]), mode)
+
+
+def unsampleable_error() -> ValueError:
+    return ValueError(
+        "[sample] the next token cannot be sampled: after any bias, penalty or grammar, the logits "
+        "hold NaN or nothing above -inf"
+    )
 
 
 def make_sampler(
@@ -59,50 +149,23 @@ def make_sampler(
     [1]
     """
     op = "make_sampler"
-    for name, value, highest in (
-        ("temp", temp, math.inf),
-        ("min_p", min_p, 1),
-        ("xtc_probability", xtc_probability, 1),
-        ("xtc_threshold", xtc_threshold if xtc_probability else 0, 0.5),
-    ):
-        if not 0 <= value <= highest:
-            raise ValueError(f"[{op}] {name} must be between 0 and {highest}, but is {value}")
+    TEMPERATURE.check(op, temp, "temp")
+    MIN_P.check(op, min_p)
+    _XTC_PROBABILITY.check(op, xtc_probability)
+    xtc = None
+    if xtc_probability:
+        _XTC_THRESHOLD.check(op, xtc_threshold)
+        spared = as_indices(op, list(xtc_special_tokens or ()), "xtc_special_tokens")
+        xtc = Xtc(float(xtc_probability), float(xtc_threshold), tuple(np.array(spared).flat))
     if temp == 0:
-        return functools.partial(sample, temperature=0.0, key=mx.array([0, 0], mx.uint32))
-    # mlx-lm reads these values as "off".
-    top_p, top_k = top_p if 0 < top_p < 1 else 1.0, max(top_k, 0)
-    spared = as_indices(op, list(xtc_special_tokens or ()), "xtc_special_tokens")
-    generator = None if seed is None else np.random.default_rng(seed % 2**64)
-
-    def sampler(logits: mx.array) -> mx.array:
-        logits = as_array(op, logits)
-        rows, key = logits.shape[:-1], None
-        if generator is not None:
-            if ext.is_tracer(logits):
-                raise ValueError(
-                    f"[{op}] compiling a seeded sampler would freeze its randomness: "
-                    "call sample(key=...) there instead"
-                )
-            key = generator.integers(2**32, size=(*rows, 2), dtype=np.uint32)
-        if xtc_probability == 0:
-            return sample(
-                logits,
-                temperature=temp,
-                top_k=top_k,
-                top_p=top_p,
-                min_p=min_p,
-                min_tokens_to_keep=min_tokens_to_keep,
-                key=key,
-            )
-        logits = filter_logits(
-            logits, top_p=top_p, min_p=min_p, min_tokens_to_keep=min_tokens_to_keep
-        )
-        chance = (
-            mx.random.uniform(shape=rows)
-            if generator is None
-            else as_array(op, generator.random(rows))
-        )
-        logits = _exclude_top_choices(logits, chance < xtc_probability, xtc_threshold, spared)
-        return sample(logits, temperature=temp, top_k=top_k, key=key)
-
-    return sampler
+        return Sampler(Settings())
+    settings = Settings(
+        temperature=float(temp),
+        # mlx-lm reads what lies outside these ranges as "off".
+        top_k=min(as_int(op, "top_k", top_k), MAX_SIZE) if top_k > 0 else 0,
+        top_p=float(top_p) if 0 < top_p < 1 else 1.0,
+        min_p=float(min_p),
+        min_tokens_to_keep=as_min_tokens(op, min_tokens_to_keep),
+        xtc=xtc,
+    )
+    return Sampler(settings, seed)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_indexing._arguments import bounds_of
 from mlx_indexing._types import Mode
+from mlx_indexing.lm import adapter
 from mlx_indexing.patching import like_mlx
 from mlx_indexing.patching.like_mlx import Function, stock_getitem, stock_setitem
 
@@ -111,13 +112,15 @@ def _apply_innermost() -> None:
         setattr(owner, name, function)
     if not _patches:
         _replaced.clear()
+    if not any(each.mlx_lm for each in _patches):
+        adapter.remove()
 
 
 class Patch:
     """What `patch` returns. Leaving its `with` block restores what was there before it."""
 
-    def __init__(self, mode: Mode) -> None:
-        self.mode = mode
+    def __init__(self, mode: Mode, mlx_lm: bool) -> None:
+        self.mode, self.mlx_lm = mode, mlx_lm
 
     def __enter__(self) -> "Patch":
         return self
@@ -129,7 +132,7 @@ class Patch:
                 _apply_innermost()
 
 
-def patch(mode: Mode = "raise") -> Patch:
+def patch(mode: Mode = "raise", *, mlx_lm: bool = False) -> Patch:
     """Routes `mlx.core`'s ops of the same names, and `a[key]` with arrays, through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
@@ -137,6 +140,8 @@ def patch(mode: Mode = "raise") -> Patch:
 
     Args:
         mode: What an index out of bounds does, as in `take`.
+        mlx_lm: Whether also to put this package inside mlx-lm: its samplers, batched step,
+            speculative decoding, server and recurrent layers.
 
     Returns:
         A context manager. Leaving it restores what was there before.
@@ -151,7 +156,9 @@ def patch(mode: Mode = "raise") -> Patch:
     """
     bounds_of("patch", mode, wrap_negative=True)
     with _lock:
-        _patches.append(Patch(mode))
+        if mlx_lm:
+            adapter.install()
+        _patches.append(Patch(mode, mlx_lm))
         _apply_innermost()
         return _patches[-1]
 
