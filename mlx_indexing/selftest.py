@@ -103,6 +103,27 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         yield check("segment_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, [0, rows])
         yield check("sample", lambda: a.argmax(0), x.T, top_k=1)
         yield check("filter_logits", lambda: np.where(a == a.max(0), a, -np.inf).T, x.T, top_p=1e-4)
+        yield from _serving_checks(a.T, x.T)
+
+
+def _serving_checks(a: Any, x: mx.array) -> Iterator[Check]:
+    shape = f"{x.dtype} {a.shape}"
+    is_odd = np.arange(a.shape[1]) % 2 == 1
+    yield Check(
+        f"sample allowed {shape}",
+        lambda: mi.sample(x, allowed=is_odd, top_k=1),
+        lambda: np.where(is_odd, a, -1).argmax(1),
+    )
+    yield Check(
+        f"top_logprobs {shape}",
+        lambda: mi.top_logprobs(x, 5)[0],
+        lambda: -np.sort(-a)[:, :5] - np.logaddexp.reduce(a, 1, keepdims=True),
+    )
+    yield Check(
+        f"verify_draft {shape}",
+        lambda: mi.verify_draft(x, a.argmax(1)[:-1], x[:-1], top_k=1)[0],
+        lambda: a.argmax(1),
+    )
 
 
 def _outcome(compute: Callable[[], Any]) -> np.ndarray[Any, Any]:

@@ -46,6 +46,16 @@ def draw(x, **options):
     return mi.sample(x, key=keys, return_logprobs=True, **options)
 
 
+def verify(vocabulary, draft_vocabulary, tokens, **options):
+    draft = logits(len(tokens), 1, draft_vocabulary)[::-1] if draft_vocabulary else None
+    drafted, keys = mx.array(tokens)[:, None], ints(2**31, len(tokens), 2, dtype=mx.uint32)
+    return mi.verify_draft(logits(len(tokens), 2, vocabulary), drafted, draft, key=keys, **options)
+
+
+def best_logprobs(x, n, tokens):
+    return mi.top_logprobs(x, n, tokens=mx.contiguous(mx.array(tokens)))
+
+
 def partition_sides(a, kth):
     """The positions before, at and after `kth`. The order on each side is left open."""
     return tuple(map(np.sort, np.split(np.array(mi.argpartition(a, kth)), [kth, kth + 1], -1)))
@@ -154,6 +164,16 @@ CASES = {
     "sample, per row": lambda: draw(logits(4, 4101), order="transformers", **ROW_SETTINGS),
     "sample, greedy": lambda: draw(floats(2, 4101), temperature=mx.array([0.0, 1.0])),
     "sample, fault": lambda: draw(mx.full((2, 9), mx.nan), top_k=3, top_p=0.5),
+    "sample, short words": lambda: draw(logits(2, 4101), allowed=ints(2**31, 2, 70), top_p=0.9),
+    "sample, short flags": lambda: draw(logits(2, 4101), allowed=flags(2, 2203), top_k=9),
+    "top_logprobs": lambda: best_logprobs(logits(2, 9001), 5, [0, 9000]),
+    "top_logprobs, search": lambda: best_logprobs(logits(2, 4101), 300, [0, 4100]),
+    "top_logprobs, fault": lambda: best_logprobs(logits(2, 9), 0, [0, 9]),
+    "verify_draft": lambda: verify(4101, 4101, [5, -1, 4100]),
+    "verify_draft, shorter": lambda: verify(4101, 2000, [5, 4100]),
+    "verify_draft, longer": lambda: verify(9, 40, [39, 39], top_k=30),
+    "verify_draft, no logits": lambda: verify(9, 0, list(range(9)), top_p=0.99),
+    "verify_draft, fault": lambda: verify(9, 9, [0, 9]),
     "filter_logits": lambda: mi.filter_logits(logits(4, 4101), min_p=0.01, **ROW_SETTINGS),
 }
 

@@ -18,6 +18,7 @@ from . import (
     sampling_cases,
     scan_cases,
     scatter_cases,
+    serving,
 )
 from .case import ELEMENTS
 from .libraries import INSTALLED_PEERS, on_gpu
@@ -72,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="PATH", help="also write every figure to PATH")
     add("--chart", type=Path, metavar="PATH", help="also draw a chart, as .svg or .png")
     add("--guards", action="store_true", help="instead, time reads with and without fault guards")
+    add("--serving", action="store_true", help="instead, time mlx-lm's step, stock and patched")
     return parser
 
 
@@ -85,6 +87,8 @@ def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         parser.error(f"--chart needs a name that ends in .svg or .png, not {args.chart}")
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib: pip install matplotlib")
+    if args.serving and importlib.util.find_spec("mlx_lm") is None:
+        parser.error("--serving needs mlx-lm: pip install mlx-lm")
     for path in (args.json, args.chart):
         if path and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"cannot write {path}")
@@ -107,6 +111,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         mx.set_cache_limit(args.cache_limit * 2**20)
     if args.guards:
         guards.report(with_models=importlib.util.find_spec("mlx_lm") is not None)
+        return 0
+    if args.serving:
+        serving.report(args.seed)
         return 0
     peers = args.peers or [p for p in INSTALLED_PEERS if p in ("mlx", "torch") or not on_gpu()]
 

@@ -117,6 +117,60 @@ def filter_logits(d: Draw, vocab: int, batch: int, top_k: int) -> Job:
     )
 
 
+def top_logprobs(d: Draw, vocab: int, batch: int, n: int) -> Job:
+    """Ties leave the ids open, so only the values are compared."""
+
+    def in_mlx(x: mx.array) -> mx.array:
+        return mx.sort(mx.topk(x, n))[:, ::-1] - mx.logsumexp(x, -1, keepdims=True)
+
+    def in_numpy(x: Data) -> Any:
+        best = np.sort(np.partition(x, -n)[:, -n:])[:, ::-1]
+        return best - best[:, :1] - np.log(np.exp(x - best[:, :1]).sum(-1, keepdims=True))
+
+    return Job(
+        (_logprobs(d, batch, vocab, flat=False),),
+        ours=lambda x: mi.top_logprobs(x, n)[0],
+        mlx=in_mlx,
+        torch=lambda x: x.log_softmax(-1, dtype=torch.float32).topk(n).values,
+        numpy=in_numpy,
+        jax=lambda x: lax.top_k(jax.nn.log_softmax(x.astype("float32")), n)[0],
+    )
+
+
+def verify_draft(d: Draw, vocab: int, batch: int, length: int = 4) -> Job:
+    """The draft equals the target but for its last token, which the target forbids."""
+    target = _logprobs(d, batch * (length + 1), vocab, flat=False).reshape(batch, -1, vocab)
+    draft, tokens = target[:, :length].copy(), target[:, :length].argmax(-1)
+    target[np.arange(batch), length - 1, tokens[:, -1]] = -np.inf
+    uniform = d.rng.random((batch, length + 1), np.float32)
+
+    def by_hand(xp: Any, softmax: Any, along: Any, p: Any, t: Any, q: Any, u: Any) -> Any:
+        """Gives the token drawn at the first rejection, and how many came before it."""
+        p, q = softmax(p[:, :length] / TEMPERATURE), softmax(q / TEMPERATURE)
+        p_t, q_t = (along(x, t[..., None], -1)[..., 0] for x in (p, q))
+        accepted = ((u[:, :length] * q_t < p_t) * 1).cumprod(-1).sum(-1)
+        row = accepted[:, None, None]
+        residual = along(p, row, 1)[:, 0] - along(q, row, 1)[:, 0]
+        cdf = xp.where(residual > 0, residual, 0).cumsum(-1)
+        return (cdf < u[:, length:] * cdf[:, -1:]).sum(-1), accepted
+
+    def numpy_softmax(x: Data) -> Any:
+        weights = np.exp(x - x.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+    return Job(
+        (target, tokens, draft, uniform),
+        ours=lambda p, t, q, _: mi.verify_draft(p, t, q, temperature=TEMPERATURE),
+        mlx=partial(by_hand, mx, partial(mx.softmax, axis=-1), mx.take_along_axis),
+        torch=torch
+        and partial(by_hand, torch, partial(torch.softmax, dim=-1), torch.take_along_dim),
+        numpy=partial(by_hand, np, numpy_softmax, np.take_along_axis),
+        jax=jax and partial(by_hand, jnp, jax.nn.softmax, jnp.take_along_axis),
+        canonical=lambda _, accepted: accepted,
+        peer_inputs=1,
+    )
+
+
 def apply_penalties(d: Draw, vocab: int, batch: int, history: int = 256) -> Job:
     penalty = 1.25
 
@@ -159,6 +213,18 @@ CASES = [
         at("huge", vocab=262144, batch=64, top_p=0.9, flat=True),
     ),
     *cases("filter_logits", filter_logits, at("small", vocab=151936, batch=2, top_k=40)),
+    *cases(
+        "top_logprobs",
+        top_logprobs,
+        at("small", vocab=151936, batch=1, n=5),
+        at("large", vocab=151936, batch=32, n=20, dtype="bfloat16"),
+    ),
+    *cases(
+        "verify_draft",
+        verify_draft,
+        at("small", vocab=49152, batch=1),
+        at("large", vocab=151936, batch=8),
+    ),
     *cases(
         "apply_penalties",
         apply_penalties,

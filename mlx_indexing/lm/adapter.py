@@ -2,7 +2,7 @@
 
 mlx-lm has no interface for this. So each part names the functions whose workings it relies on, and
 goes in only if their source is one that it was tested with. To add a release, read how those
-functions have changed, add the fingerprints that the warning gives, and run `tests/mlx_lm`.
+functions have changed, add the fingerprints that the warning gives, and run `tests/adapter`.
 """
 
 import hashlib

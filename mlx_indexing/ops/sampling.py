@@ -279,9 +279,9 @@ def verify_draft(
             salted = as_keys(op, key, sequences) + mx.array(_VERIFYING_SALT, mx.uint32)
             keys = for_each_row(op, mx.expand_dims(salted, -2), logits, None)
 
-        def draw(places: slice, tokens: mx.array | None, scores: mx.array | None) -> mx.array:
+        def draw(window: slice, tokens: mx.array | None, scores: mx.array | None) -> mx.array:
             def part(rows: mx.array) -> mx.array:
-                return rows[..., places, :] if rows.shape[-2:-1] == (k + 1,) else rows
+                return rows[..., window, :] if rows.shape[-2:-1] == (k + 1,) else rows
 
             return run_sampler(
                 op,
@@ -298,10 +298,11 @@ def verify_draft(
         verified, following = draw(slice(k), draft, proposed), draw(slice(k, None), None, None)
         no_token = mx.array(NO_TOKEN, mx.uint32)
         stands = (verified == draft.astype(mx.uint32)) & (verified != no_token)
+        places = mx.arange(k + 1)
         ends = mx.concatenate([~stands, mx.ones(following.shape, mx.bool_)], axis=-1)
-        accepted = mx.argmax(ends, axis=-1).astype(mx.int32)
+        accepted = mx.where(ends, places, k).min(axis=-1)
         tokens = mx.concatenate([verified, following], axis=-1)
-        is_unused = (mx.arange(k + 1) > mx.expand_dims(accepted, -1)) | (tokens == no_token)
+        is_unused = (places > mx.expand_dims(accepted, -1)) | (tokens == no_token)
         return mx.where(is_unused, mx.array(filler, mx.uint32), tokens), accepted
 
 

@@ -92,6 +92,28 @@ def test_a_small_top_k_spares_the_later_reads(order, reads):
     assert cost.bytes_read < (reads + 0.1) * x.nbytes + state
 
 
+def test_a_mask_adds_no_dispatch_or_scratch():
+    x, words = logits(2, 20_000, mx.bfloat16), mx.full((2, 625), 0x1234567)
+    (_, plain, scratch), (_, masked, masked_scratch) = (
+        run_counted(mi.sample, x, top_p=0.9, allowed=allowed) for allowed in (None, words)
+    )
+    assert (masked.dispatches, masked_scratch) == (plain.dispatches, scratch)
+
+
+@pytest.mark.parametrize(("n", "dispatches"), [(0, 2), (20, 3)])
+def test_top_logprobs_reads_its_rows_once(n, dispatches):
+    x = logits(1, 151_936, mx.float32)
+    _, cost, scratch = run_counted(mi.top_logprobs, x, n, tokens=[7])
+    assert cost.dispatches == dispatches
+    assert cost.bytes_read < 1.1 * x.nbytes
+    assert scratch < x.nbytes / 10
+
+
+def test_verifying_a_draft_needs_no_copy_of_the_logits():
+    x = logits(2, 151_936, mx.bfloat16)
+    assert run_counted(mi.verify_draft, x, [7], x[1:], top_p=0.9)[2] < x[0].nbytes
+
+
 def test_segment_scratch_stops_growing():
     def scratch(rows):
         with standing_in(PlanExecutor()) as gpu:

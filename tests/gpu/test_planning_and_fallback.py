@@ -82,6 +82,12 @@ LARGE_CALLS = {
     "segment_softmax": (STATES, lambda x: mi.segment_softmax(x, ids(EXPERTS + 1))),
     "embedding_bag": (TABLE, lambda x: mi.embedding_bag(x, ids(TOKENS), ids(EXPERTS), "mean")),
     "sample": (STEP, lambda x: mi.sample(x, top_k=500, top_p=0.9, min_p=0.1)),
+    "sample, masked": (STEP, lambda x: mi.sample(x, allowed=ids(REQUESTS, VOCABULARY // 32))),
+    "top_logprobs": (LOGITS, lambda x: mi.top_logprobs(x, 20, tokens=ids(TOKENS))),
+    "verify_draft": (
+        (REQUESTS, 5, VOCABULARY),
+        lambda x: mi.verify_draft(x, ids(REQUESTS, 4), x[:, 1:], top_p=0.9),
+    ),
     "filter_logits": (STEP, lambda x: mi.filter_logits(x, top_p=0.9)),
     "apply_penalties": (
         STEP,

@@ -8,7 +8,7 @@ import pytest
 
 import mlx_indexing as mi
 from mlx_indexing import bench
-from mlx_indexing.bench import guards
+from mlx_indexing.bench import guards, serving
 from mlx_indexing.bench.case import Case, Job, Variant
 from mlx_indexing.bench.measure import Result, measure
 from mlx_indexing.bench.report import summarise
@@ -69,6 +69,22 @@ def test_table_and_json(tmp_path, capsys):
         ("small", ["ours", "mlx"]),
     ]
     assert "2/2 gather_2d" in capsys.readouterr().out
+
+
+def test_serving_is_timed_stock_and_patched(monkeypatch, capsys):
+    for name, value in (("REQUESTS", 3), ("VOCABULARY", 640), ("SECONDS", 0)):
+        monkeypatch.setattr(serving, name, value)
+    ours, make_requests = [], serving._requests
+
+    def requests(*arguments):
+        made = make_requests(*arguments)
+        ours.append(type(made["samplers"][0]).__module__.startswith("mlx_indexing"))
+        return made
+
+    monkeypatch.setattr(serving, "_requests", requests)
+    serving.report(seed=0, with_model=False)
+    assert ours == [False, True] * 2
+    assert len(capsys.readouterr().out.splitlines()) == 6
 
 
 def test_the_guards_are_timed_both_ways_and_put_back(monkeypatch, capsys):

@@ -137,3 +137,16 @@ def test_the_sampler_needs_less_than_a_copy_of_the_logits(dtype, batch, settings
     logits = mx.random.normal((batch, 152_064), key=mx.random.key(0)).astype(dtype)
     mx.eval(logits)
     assert peak_of(lambda: mi.sample(logits, **settings))[0] < logits.nbytes
+
+
+@both_widths
+def test_the_serving_ops_need_less_than_one_row_of_logits(dtype):
+    logits = mx.random.normal((2, 4, 152_064), key=mx.random.key(0)).astype(dtype)
+    allowed, draft = mx.full((2, 4, 152_064 // 32), 0x1234567), mx.zeros((2, 3), mx.int32)
+    mx.eval(logits, allowed, draft)
+    for call in (
+        lambda: mi.sample(logits, top_p=0.9, allowed=allowed),
+        lambda: mi.top_logprobs(logits, 20, tokens=0),
+        lambda: mi.verify_draft(logits, draft, logits[:, 1:], top_p=0.9, allowed=allowed),
+    ):
+        assert peak_of(call)[0] < logits[0, 0].nbytes

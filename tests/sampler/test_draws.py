@@ -6,37 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import numpy as np
 import pytest
-from scipy import special, stats
 
 import mlx_indexing as mi
 from tests.support.arrays import BFLOAT16, lazy, to_mx
 from tests.support.backends import is_slow
+from tests.support.draws import assert_follows, keys, log_probabilities
 from tests.support.nucleus import FILTERS, KINDS, kept_range, make_logits
 from tests.table.checks import fetch
-
-# The draws are seeded, so this is the chance that a correct sampler was unlucky once and for all.
-SIGNIFICANCE = 1e-4
-
-
-def keys(count, seed=0):
-    return mx.random.split(mx.random.key(seed), count)
 
 
 def draw(row, count, **settings):
     logits = mx.broadcast_to(to_mx(row), (count, row.size))
     return fetch(mi.sample(logits, key=keys(count), **settings))[0]
-
-
-def log_probabilities(row, survives, temperature=1.0, **_):
-    return special.log_softmax(np.where(survives, row.astype(np.float64) / temperature, -np.inf))
-
-
-def assert_follows(tokens, probabilities, bins):
-    assert (probabilities[tokens] > 0).all(), "drew a filtered token"
-    expected = np.bincount(bins, probabilities) * tokens.size
-    observed = np.bincount(bins[tokens], minlength=expected.size)
-    possible = expected > 0
-    assert stats.chisquare(observed[possible], expected[possible]).pvalue > SIGNIFICANCE
 
 
 @pytest.mark.parametrize(
@@ -232,3 +213,40 @@ def test_a_row_with_nan_or_nothing_to_draw(backend, settings):
         assert tokens[1].item() == 0
         wanted = mi.sample(lazy(healthy), key=keys(3), **settings)
         assert tokens.tolist()[::2] == wanted.tolist()[::2]
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 3, "top_p": 0.5}], ids=str)
+@pytest.mark.parametrize("make", [lazy, to_mx])
+def test_fill_mode_marks_the_rows_that_fail(backend, settings, make):
+    healthy = np.stack([make_logits("peaked", 1031, n) for n in range(4)])
+    logits = healthy.copy()
+    logits[1, 517], logits[2] = np.nan, -np.inf
+    wanted = mi.sample(mx.array(healthy), key=keys(4), **settings).tolist()
+    for fill, options in ((0, {}), (2**32 - 1, {"fill_value": -1}), (7, {"fill_value": 7})):
+        tokens, logprobs = mi.sample(
+            make(logits), key=keys(4), mode="fill", return_logprobs=True, **settings, **options
+        )
+        assert tokens.tolist() == [wanted[0], fill, fill, wanted[3]]
+        assert logprobs.tolist()[1:3] == [0, 0]
+    filtered = np.array(mi.filter_logits(make(logits), mode="fill", **settings))
+    np.testing.assert_array_equal(filtered[1:3], logits[1:3])
+
+
+def test_a_filled_row_has_no_gradient():
+    def logprobs(logits, temperature):
+        options = {"key": keys(2), "mode": "fill", "return_logprobs": True}
+        return mi.sample(logits, temperature=temperature, **options)[1].sum()
+
+    logits = mx.array([[0.0, 1.0], [mx.nan, 1.0]])
+    for gradient in fetch(mx.grad(logprobs, (0, 1))(logits, mx.array([0.5, 0.5]))):
+        assert np.all(np.isfinite(gradient[0]) & (gradient[0] != 0))
+        assert np.all(gradient[1] == 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"mode": "clip"}, "mode must be"), ({"mode": "fill", "fill_value": 2**32}, "32 bits")],
+)
+def test_a_bad_mode_or_fill_value(options, cause):
+    with pytest.raises(ValueError, match=rf"^\[sample\] .*{cause}"):
+        mi.sample([0.0], **options)

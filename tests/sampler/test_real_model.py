@@ -76,3 +76,12 @@ def test_batch_generation_gives_the_texts_of_mlx_lm(llm):
     )
     assert ours == theirs
     assert "Paris" in ours[0]
+
+
+def test_rejection_sampling_accepts_more_drafts_than_exact_matching(logits):
+    target = mx.broadcast_to(mx.array(logits), (2000, *logits.shape))
+    coarser = mx.broadcast_to(mx.array(np.round(logits[:1] / 2) * 2), (2000, 1, logits.shape[1]))
+    drafted = mi.sample(coarser, key=mx.random.key(0))
+    matched = mi.sample(target[:, :1], key=mx.random.key(1)) == drafted
+    _, accepted = mi.verify_draft(target, drafted, coarser, key=mx.random.key(2))
+    assert accepted.mean() > 0.6 > matched.mean()

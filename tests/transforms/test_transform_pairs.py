@@ -140,7 +140,14 @@ OTHERS = {
         lambda logits, setting, key: draw(logits, key, top_p=setting, order="transformers"),
         lambda logits, key: mi.take_along_axis(logits, mi.sample(logits, key=key)[:, None]),
     ],
+    "sample, masked": [lambda logits, key: draw(logits, key, allowed=logits > -0.5, mode="fill")],
     "filter_logits": [lambda logits, setting: mi.filter_logits(logits, top_p=setting)],
+    "top_logprobs": [lambda logits, tokens: mi.top_logprobs(logits, 2, tokens=tokens[:, 0].abs())],
+    "verify_draft": [
+        lambda logits, tokens, key: mi.take_along_axis(
+            logits, mi.verify_draft(logits, tokens[0, :2], logits[1:], key=key[0])[0][:, None]
+        )
+    ],
     "apply_penalties": [
         lambda logits, tokens, setting: mi.apply_penalties(
             logits, tokens, repetition=setting, presence=setting, frequency=setting

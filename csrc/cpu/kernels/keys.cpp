@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "cpu/kernels/counting_sort.h"
+#include "cpu/kernels/token_mask.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -44,11 +45,16 @@ struct Extremes {
   }
 };
 
-template <typename Bits>
-MI_FUNC Words maxima_of(const Bits* items, Type type) {
+template <typename Bits, bool kIsMasked>
+MI_FUNC Words maxima_of(Line block, const uint32_t* allowed) {
+  const Bits* items = reinterpret_cast<const Bits*>(block.data);
+  Type type = block.type;
+  Vector<Bits> forbidden = minus_infinity_bits<Bits>(type);
   constexpr int kChains = tuning::kMaximaChains;
   auto vector_at = [=](int64_t i, int chain) MI_INLINE {
-    return Extremes<Bits>::of(load<Bits>(items + i + chain * kLanes<Bits>));
+    i += chain * kLanes<Bits>;
+    Vector<Bits> bits = load<Bits>(items + i);
+    return Extremes<Bits>::of(kIsMasked ? where_allowed(allowed, i, bits, forbidden) : bits);
   };
   Extremes<Bits> chains[kChains];
   for (int c = 0; c < kChains; ++c) chains[c] = vector_at(0, c);
@@ -67,10 +73,23 @@ MI_FUNC Words maxima_of(const Bits* items, Type type) {
 
 }  // namespace
 
-Words block_maxima(Line block) {
-  return width_of(block.type) == 2
-             ? maxima_of(reinterpret_cast<const uint16_t*>(block.data), block.type)
-             : maxima_of(reinterpret_cast<const uint32_t*>(block.data), block.type);
+Words block_maxima(Line block, const uint32_t* allowed) {
+  bool is_narrow = width_of(block.type) == 2;
+  if (allowed) {
+    return is_narrow ? maxima_of<uint16_t, true>(block, allowed)
+                     : maxima_of<uint32_t, true>(block, allowed);
+  }
+  return is_narrow ? maxima_of<uint16_t, false>(block, allowed)
+                   : maxima_of<uint32_t, false>(block, allowed);
+}
+
+void read_allowed_keys(Line logits, int64_t count, const uint32_t* allowed, uint32_t* keys) {
+  with_logits(logits, count, [=](const auto* values) MI_INLINE {
+    for_vectors<float>(count, [=](int64_t i, int64_t n) MI_INLINE {
+      Floats x = where_allowed(allowed, i, load<float>(values + i, n), splat(-infinity()));
+      store<uint32_t>(keys + i, float_key(Words(x), kFloatInfinity), n);
+    });
+  });
 }
 
 template <typename Key>

@@ -17,8 +17,12 @@ template <typename Key>
 void read_keys(Line line, int64_t count, Key flip, Key* keys);
 
 // Divides kBlock contiguous elements, of 2 or 4 bytes each, into one group for each lane, and gives
-// the largest key of each group. Only a few of the elements are converted to keys.
-Words block_maxima(Line block);
+// the largest key of each group. Only a few of the elements are converted to keys. Unless `allowed`
+// is null, they are logits, and those whose bit in it is clear count as -inf.
+Words block_maxima(Line block, const uint32_t* allowed);
+
+// read_keys for up to kBlock logits, under the same rule.
+void read_allowed_keys(Line logits, int64_t count, const uint32_t* allowed, uint32_t* keys);
 
 // Keys, each with the position it came from.
 template <typename Key>

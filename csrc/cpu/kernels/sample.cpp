@@ -186,10 +186,11 @@ class RowSampler {
         tokens_.size() == vocabulary_ && cut.key <= finite_cut().key && cut.last == kAllTies;
     for (int64_t first = 0; first < tokens_.size(); first += kBlock) {
       int64_t count = std::min(kBlock, vocabulary_ - first);
-      block_masses_.push_back(!tokens_.may_reach(first, cut.key) ? 0
-                              : keeps_all
-                                  ? weigher.mass_of(tokens_.entries(first, count), count)
-                                  : weigher.weigh_kept(tokens_.block_at(first), cut, weights));
+      block_masses_.push_back(
+          !tokens_.may_reach(first, cut.key) ? 0
+          : keeps_all
+              ? weigher.mass_of(tokens_.entries(first, count), count, tokens_.allowed_at(first))
+              : weigher.weigh_kept(tokens_.block_at(first), cut, weights));
     }
     return std::accumulate(block_masses_.begin(), block_masses_.end(), 0.0);
   }

@@ -104,7 +104,7 @@ class ThresholdSearch {
       bool by_whole_blocks = !listed_ && size_ >= tuning::kMinBlocksPerGroup * vectors * kBlock &&
                              row_.step == 1 && flip_ == 0 && width_of(row_.type) > 1;
       for (; by_whole_blocks && first + kBlock <= size_; first += kBlock) {
-        V best = block_maxima(entries(first, kBlock));
+        V best = block_maxima(entries(first, kBlock), allowed_at(first));
         Key* group = maxima + (first / kBlock & (vectors - 1)) * kLanes<Key>;
         store<Key>(group, Max<V>::combine(load<Key>(group), best));
         top = std::max(top, *block_tops++ = fold_lanes<Max, Key>(best));
@@ -256,11 +256,14 @@ class ThresholdSearch {
     return {.keys = block_, .positions = nullptr, .first = first, .count = count};
   }
 
-  // The row's own entries at `count` positions from `first`, a multiple of kBlock. The next call
-  // may overwrite them.
-  MI_FUNC Line entries(int64_t first, int64_t count) {
-    Line line = row_.from(from_end_ ? length_ - first - count : first);
-    return mask_ ? only_allowed(line, *mask_, first, count, masked_) : line;
+  // The row's own entries at `count` positions from `first`.
+  MI_FUNC Line entries(int64_t first, int64_t count) const {
+    return row_.from(from_end_ ? length_ - first - count : first);
+  }
+
+  // See allowed_bits. The next call may overwrite them.
+  MI_FUNC const uint32_t* allowed_at(int64_t first) {
+    return mask_ ? allowed_bits(*mask_, first, mask_words_) : nullptr;
   }
 
  private:
@@ -290,13 +293,17 @@ class ThresholdSearch {
   }
 
   MI_FUNC void read_block(int64_t first, int64_t count) {
+    if constexpr (sizeof(Key) == 4) {
+      if (const uint32_t* allowed = allowed_at(first))
+        return read_allowed_keys(entries(first, count), count, allowed, block_);
+    }
     read_keys<Key>(entries(first, count), count, flip_, block_);
     if (from_end_) std::reverse(block_.items, block_.items + count);
   }
 
   Line row_;
   std::optional<TokenMask> mask_;
-  Buffer<uint32_t> masked_;
+  uint32_t mask_words_[kWordsPerBlock];
   int64_t length_;  // of the row
   int64_t size_;    // the candidates
   Key flip_;

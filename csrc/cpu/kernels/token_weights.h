@@ -26,13 +26,17 @@ class Weigher {
     });
   }
 
-  // Of up to kBlock logits.
-  float mass_of(Line logits, int64_t count) const {
-    if (logits.step == 1 && logits.type == Type::bf16 && top_ < infinity())
-      return sum_weights</*kIsTopFinite=*/true>(reinterpret_cast<BFloat*>(logits.data), count);
-    Buffer<float> staged;
-    const float* values = read<float>(logits, count, staged);
-    return top_ < infinity() ? sum_weights<true>(values, count) : sum_weights<false>(values, count);
+  // Of up to kBlock logits, or of those that have a bit in `allowed`.
+  float mass_of(Line logits, int64_t count, const uint32_t* allowed = nullptr) const {
+    return with_logits(logits, count, [&](const auto* values) MI_INLINE {
+      bool is_top_finite = top_ < infinity();
+      if (allowed) {
+        return is_top_finite ? sum_weights<true, true>(values, count, allowed)
+                             : sum_weights<false, true>(values, count, allowed);
+      }
+      return is_top_finite ? sum_weights<true, false>(values, count, allowed)
+                           : sum_weights<false, false>(values, count, allowed);
+    });
   }
 
   // Fills `weights`, with 0 where `cut` drops the token, and returns their sum.
@@ -52,12 +56,13 @@ class Weigher {
   }
 
  private:
-  template <bool kIsTopFinite, typename S>
-  MI_FUNC float sum_weights(const S* logits, int64_t count) const {
+  template <bool kIsTopFinite, bool kIsMasked, typename S>
+  MI_FUNC float sum_weights(const S* logits, int64_t count, const uint32_t* allowed) const {
     const float top = top_, scale = scale_;
     Floats sum = {};
     for_vectors<float>(count, [&](int64_t i, int64_t n) MI_INLINE {
       Floats x = load<float>(logits + i, n, splat(-infinity()));
+      if (kIsMasked) x = where_allowed(allowed, i, x, splat(-infinity()));
       sum += exp2_nonpositive(kIsTopFinite ? (x - top) * scale : relative_logit(x, top, scale));
     });
     return fold_lanes<Sum, float>(sum);
