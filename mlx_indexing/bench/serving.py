@@ -16,6 +16,13 @@ from .measure import median_seconds
 
 REQUESTS, VOCABULARY, PROMPT_TOKENS, TOP_LOGPROBS = 32, 151_936, 20, 5
 SECONDS = 0.5
+# The requests take these in turn.
+FILTERS = ({"top_p": 0.9}, {"top_k": 40, "top_p": 0.95}, {"min_p": 0.05}, {"top_p": 0.8})
+PENALTIES: tuple[dict[str, Any], ...] = (
+    {},
+    {"repetition_penalty": 1.1},
+    {"logit_bias": {7: 2.0}, "frequency_penalty": 0.2},
+)
 
 # A title, and the seconds of the usual way and of ours.
 Comparison = tuple[str, float, float]
@@ -39,14 +46,8 @@ def _requests(count: int, has_penalties: bool) -> dict[str, list[Any]]:
     stock = importlib.import_module("mlx_lm.sample_utils")
     samplers, processors = [], []
     for i in range(count):
-        filters = ({"top_p": 0.9}, {"top_k": 40, "top_p": 0.95}, {"min_p": 0.05}, {"top_p": 0.8})
-        penalties = (
-            {},
-            {"repetition_penalty": 1.1},
-            {"logit_bias": {i: 2.0}, "frequency_penalty": 0.2},
-        )
-        samplers.append(stock.make_sampler(0.6 + i / 64, **filters[i % len(filters)]))
-        chosen = penalties[i % len(penalties)] if has_penalties else {}
+        samplers.append(stock.make_sampler(0.6 + i / 64, **FILTERS[i % len(FILTERS)]))
+        chosen = PENALTIES[i % len(PENALTIES)] if has_penalties else {}
         processors.append(stock.make_logits_processors(**chosen))
     return {"samplers": samplers, "logits_processors": processors}
 

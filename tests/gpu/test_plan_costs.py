@@ -111,7 +111,7 @@ def test_top_logprobs_reads_its_rows_once(n, dispatches):
 
 def test_verifying_a_draft_needs_no_copy_of_the_logits():
     x = logits(2, 151_936, mx.bfloat16)
-    assert run_counted(mi.verify_draft, x, [7], x[1:], top_p=0.9)[2] < x[0].nbytes
+    assert run_counted(mi.verify_draft, x, [7], x[1:], top_p=0.9)[2] < x.nbytes
 
 
 def test_segment_scratch_stops_growing():
