@@ -18,20 +18,19 @@ find_package(
   COMPONENTS Interpreter Development.Module
   REQUIRED)
 
-function(ask_python variable)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" ${ARGN}
-    OUTPUT_VARIABLE answer
-    OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set(${variable} "${answer}" PARENT_SCOPE)
-endfunction()
-
-# Asked afresh each time: an isolated build finds these in a new temporary folder.
-ask_python(nanobind_DIR -m nanobind --cmake_dir)
-ask_python(mlx_root -m mlx --cmake-dir)
-set(MLX_DIR "${mlx_root}/share/cmake/MLX")
+# Asked afresh each time: an isolated build finds it in a new temporary folder.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_DIR
+  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
-find_package(MLX CONFIG REQUIRED)
+
+# setup.py names the folder. find_package(MLX) would demand the CUDA toolkit and cuDNN beside MLX's
+# CUDA build, though only the headers and the library are needed.
+include("${MI_MLX_FOLDER}/share/cmake/MLX/MLXTargets.cmake")
+if(EXISTS "${MI_MLX_FOLDER}/include/metal_cpp")
+  target_compile_definitions(mlx INTERFACE _METAL_)
+endif()
 
 include_directories(csrc)
 # MLX's classes have debug-only members, so NDEBUG must match its release build.
@@ -45,6 +44,9 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csr
 nanobind_add_module(_ext NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(_ext PRIVATE mlx Threads::Threads)
+set_target_properties(
+  _ext PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+                  INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../mlx/lib")
 
 # Levels are linked from the lowest up. Where several hold the same inline function of the standard
 # library, the linker keeps the first, which every CPU that calls it can run.

@@ -250,8 +250,9 @@ NB_MODULE(_ext, m) {
   using namespace mi;
   if (!nb::type<array>().is_valid()) {
     throw nb::import_error(
-        "mlx_indexing was built with another nanobind than MLX. Reinstall it with pip's build "
-        "isolation on.");
+        "mlx_indexing was built with another nanobind than this MLX. Install the nanobind that "
+        "MLX's CMakeLists.txt names, with setuptools, cmake and ninja, and then reinstall "
+        "mlx_indexing with `pip install --no-build-isolation --no-cache-dir`.");
   }
   define_types(m);
   define_ops(m);

@@ -17,14 +17,15 @@ _SAVING_FUNCTIONS = ("save", "savez", "savez_compressed", "save_safetensors", "s
 
 _GUARDS = [
     *((vars(mx.array)[name], ext.Guard.READ) for name in _READING_METHODS),
-    *((vars(mx.array)[name], ext.Guard.CONVERT) for name in _CONVERTING_METHODS),
+    *((vars(mx.array).get(name), ext.Guard.CONVERT) for name in _CONVERTING_METHODS),
     *((getattr(mx, name), ext.Guard.SAVE) for name in _SAVING_FUNCTIONS),
     (mx.eval, ext.Guard.READ),
     (mx.async_eval, ext.Guard.SCHEDULE),
 ]
 
 for _function, _guard in _GUARDS:
-    # Another library may have wrapped it. Its faults are then raised by the thread's next read.
+    # An older MLX may lack it. Or another library has wrapped it, and its faults are then raised by
+    # the thread's next read.
     if type(_function).__module__ == "nanobind":
         ext.add_guard(_function, _guard)
 

@@ -8,19 +8,13 @@ from itertools import takewhile
 
 import mlx.core as mx
 
+from mlx_indexing._cpu_quota import cpu_quota
 from mlx_indexing._metal_sources import library_source
+from mlx_indexing._mlx_check import check_mlx
 
-BUILT_FOR_MLX = "0.32.5"
-INSTALLED_MLX: str = mx.__version__  # type: ignore[attr-defined]
 SIMD_LEVELS = ("baseline", "neon", "avx2", "avx512")
 
-# MLX's ABI changes between patch releases. A mismatch loads, and then hangs or corrupts memory.
-if INSTALLED_MLX != BUILT_FOR_MLX:
-    raise ImportError(
-        f"mlx_indexing needs MLX {BUILT_FOR_MLX}, but MLX {INSTALLED_MLX} is installed. "
-        f"Run `pip install mlx=={BUILT_FOR_MLX}` (on Linux also mlx-cpu=={BUILT_FOR_MLX}), "
-        "or reinstall an mlx_indexing that was built for your MLX."
-    )
+INSTALLED_MLX = check_mlx(mx.__version__)  # type: ignore[attr-defined]
 
 import mlx_indexing._ext as ext  # noqa: E402
 
@@ -36,6 +30,7 @@ def _warn_the_caller(message: str) -> None:
 
 
 ext.set_host(library_source, _warn_the_caller)
+ext.set_thread_count(min(ext.thread_count(), cpu_quota() or ext.thread_count()))
 
 
 def _cap_simd_level(cap: str) -> None:

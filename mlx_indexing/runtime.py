@@ -58,7 +58,9 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads a CPU kernel may use: by default, one for each core.
+    """How many threads a CPU kernel may use.
+
+    By default it is one for each core, or fewer under a container's CPU quota.
 
     >>> mi.get_num_threads() >= 1
     True

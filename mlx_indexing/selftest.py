@@ -38,7 +38,7 @@ def info() -> str:
         f"{name:<14}{value}"
         for name, value in {
             "mlx_indexing": mi.__version__,
-            "mlx": INSTALLED_MLX,
+            "mlx": f"{INSTALLED_MLX.version} ({INSTALLED_MLX.backend or 'built from source'})",
             "numpy": np.__version__,
             "python": platform.python_version(),
             "system": platform.platform(),

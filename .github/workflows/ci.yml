@@ -4,12 +4,15 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 5 * * 1"
 
 permissions:
   contents: read
 
 jobs:
   test:
+    if: github.event_name != 'schedule'
     strategy:
       fail-fast: false
       matrix:
@@ -30,26 +33,56 @@ jobs:
           pip install mlx
           python -c "import mlx.core as mx; assert mx.metal.is_available(); mx.eval(mx.ones(2) + 1)"
 
-  wheel:
+  install:
+    if: github.event_name != 'schedule'
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-26]
-        python: ["3.11", "3.12", "3.13"]
+        os: [ubuntu-24.04, macos-15]
     runs-on: ${{ matrix.os }}
-    env:
-      MACOSX_DEPLOYMENT_TARGET: "14.0"
-      ARCHFLAGS: -arch arm64
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # pip clones this checkout
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install uv && python -m tools.check_installs
+
+  # The tests on the oldest MLX, and every week on whatever is newest.
+  other-mlx:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, macos-26]
+    runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
-      - run: pip install build && python -m build
-      - run: pip install dist/*.whl
+          python-version: "3.11"
+      - run: .ci/run ${{ github.event_name == 'schedule' && 'latest' || 'oldest' }}
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  wheels:
+    if: github.event_name != 'schedule'
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install cibuildwheel && cibuildwheel --output-dir dist
+      # On the runner, because MLX does not load in the manylinux image.
+      - run: pip install dist/*-cp311-*.whl
       - run: python -m mlx_indexing selftest
         working-directory: ${{ runner.temp }}
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ matrix.os }}-${{ matrix.python }}
+          name: wheels-${{ matrix.os }}
           path: dist

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import warnings
 from typing import Any
 
 import mlx.core as mx
@@ -90,7 +91,9 @@ def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
     def setitem(a: mx.array, key: Any, values: Any) -> None:
         (write if _has_arrays(key) and not _thread.exporting else stock_setitem)(a, key, values)
 
-    indexed, others = like_mlx.indexed_ops(mode), like_mlx.other_ops()
+    indexed = like_mlx.indexed_ops(mode)
+    # An older MLX lacks some of these.
+    others = {name: op for name, op in like_mlx.other_ops().items() if hasattr(mx, name)}
     return {
         **{(mx, name): _routed(mx, name, op, is_indexed=True) for name, op in indexed.items()},
         **{(mx, name): _routed(mx, name, op) for name, op in others.items()},
@@ -132,11 +135,21 @@ class Patch:
                 _apply_innermost()
 
 
+@functools.cache
+def _warn_once_about_cuda() -> None:
+    warnings.warn(
+        "[patch] MLX's own ops stay in place, and unchecked: mlx_indexing has no kernels for MLX's "
+        "CUDA build, and would move them to the CPU",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
 def patch(mode: Mode = "raise", *, mlx_lm: bool = False) -> Patch:
     """Routes `mlx.core`'s ops of the same names, and `a[key]` with arrays, through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
-    block.
+    block. Where MLX runs on CUDA, it only warns.
 
     Args:
         mode: What an index out of bounds does, as in `take`.
@@ -155,6 +168,9 @@ def patch(mode: Mode = "raise", *, mlx_lm: bool = False) -> Patch:
     [4]
     """
     bounds_of("patch", mode, wrap_negative=True)
+    if mx.cuda.is_available():
+        _warn_once_about_cuda()
+        return Patch(mode, mlx_lm)
     with _lock:
         if mlx_lm:
             adapter.install()

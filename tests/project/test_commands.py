@@ -11,7 +11,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_indexing as mi
-from mlx_indexing import _ext, _native, selftest
+from mlx_indexing import _ext, selftest
 from mlx_indexing.__main__ import main
 from tests.support.backends import use
 from tests.support.marks import METAL_TOOLING
@@ -69,15 +69,6 @@ def test_the_environment_caps_the_vector_level():
     )
 
 
-def test_another_mlx_is_refused_before_the_extension_loads():
-    done = python("-c", "import mlx.core as mx; mx.__version__ = '0.32.4'; import mlx_indexing")
-    assert "ImportError" in done.stderr
-    assert f"pip install mlx=={_native.BUILT_FOR_MLX}" in done.stderr
-
-
-def test_every_pin_of_mlx_agrees():
+def test_the_package_and_the_project_have_one_version():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
-    requirements = project["build-system"]["requires"] + project["project"]["dependencies"]
-    pins = [line.split(";")[0].split("==")[1] for line in requirements if line.startswith("mlx")]
-    assert pins == [_native.BUILT_FOR_MLX] * 4
     assert project["project"]["version"] == mi.__version__
