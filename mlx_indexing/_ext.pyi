@@ -46,11 +46,11 @@ class CompactOutput(enum.Enum):
 class PeakOutput(enum.Enum):
     SOFTMAX = 0
 
-    LOGSUMEXP = 1
+    LOGSUMEXP = 2
 
-    MIN = 2
+    MIN = 3
 
-    MAX = 3
+    MAX = 4
 
 class FilterOrder(enum.Enum):
     MLX_LM = 0
@@ -105,7 +105,9 @@ def sort_ids(op: str, ids: mlx.core.array, groups: int, bounds: Bounds, *, strea
 
 def search(op: str, sequence: mlx.core.array, values: mlx.core.array, *, right: bool, stream: object | None) -> mlx.core.array: ...
 
-def sample(op: str, logits: mlx.core.array, *, temperature: mlx.core.array | None = None, top_k: mlx.core.array | None = None, top_p: mlx.core.array | None = None, min_p: mlx.core.array | None = None, key: mlx.core.array | None = None, min_tokens: int, order: FilterOrder, known_top_k: int, stream: object | None) -> list[mlx.core.array]: ...
+def sample(op: str, logits: mlx.core.array, *, temperature: mlx.core.array | None = None, top_k: mlx.core.array | None = None, top_p: mlx.core.array | None = None, min_p: mlx.core.array | None = None, allowed: mlx.core.array | None = None, draft_tokens: mlx.core.array | None = None, draft_logits: mlx.core.array | None = None, key: mlx.core.array | None = None, min_tokens: int, order: FilterOrder, known_top_k: int, fill: int | None = None, stream: object | None) -> list[mlx.core.array]: ...
+
+def top_logprobs(op: str, logits: mlx.core.array, n: int, *, tokens: mlx.core.array | None = None, stream: object | None) -> list[mlx.core.array]: ...
 
 def synchronize(op: str, *, stream: object | None) -> None: ...
 

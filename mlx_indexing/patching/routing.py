@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import warnings
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ import numpy as np
 
 from mlx_indexing._arguments import bounds_of
 from mlx_indexing._types import Mode
+from mlx_indexing.lm import adapter
 from mlx_indexing.patching import like_mlx
 from mlx_indexing.patching.like_mlx import Function, stock_getitem, stock_setitem
 
@@ -89,7 +91,9 @@ def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
     def setitem(a: mx.array, key: Any, values: Any) -> None:
         (write if _has_arrays(key) and not _thread.exporting else stock_setitem)(a, key, values)
 
-    indexed, others = like_mlx.indexed_ops(mode), like_mlx.other_ops()
+    indexed = like_mlx.indexed_ops(mode)
+    # An older MLX lacks some of these.
+    others = {name: op for name, op in like_mlx.other_ops().items() if hasattr(mx, name)}
     return {
         **{(mx, name): _routed(mx, name, op, is_indexed=True) for name, op in indexed.items()},
         **{(mx, name): _routed(mx, name, op) for name, op in others.items()},
@@ -111,13 +115,15 @@ def _apply_innermost() -> None:
         setattr(owner, name, function)
     if not _patches:
         _replaced.clear()
+    if not any(each.mlx_lm for each in _patches):
+        adapter.remove()
 
 
 class Patch:
     """What `patch` returns. Leaving its `with` block restores what was there before it."""
 
-    def __init__(self, mode: Mode) -> None:
-        self.mode = mode
+    def __init__(self, mode: Mode, mlx_lm: bool) -> None:
+        self.mode, self.mlx_lm = mode, mlx_lm
 
     def __enter__(self) -> "Patch":
         return self
@@ -129,14 +135,26 @@ class Patch:
                 _apply_innermost()
 
 
-def patch(mode: Mode = "raise") -> Patch:
+@functools.cache
+def _warn_once_about_cuda() -> None:
+    warnings.warn(
+        "[patch] MLX's own ops stay in place, and unchecked: mlx_indexing has no kernels for MLX's "
+        "CUDA build, and would move them to the CPU",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def patch(mode: Mode = "raise", *, mlx_lm: bool = False) -> Patch:
     """Routes `mlx.core`'s ops of the same names, and `a[key]` with arrays, through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
-    block.
+    block. Where MLX runs on CUDA, it only warns.
 
     Args:
         mode: What an index out of bounds does, as in `take`.
+        mlx_lm: Whether also to put this package inside mlx-lm: its samplers, batched step,
+            speculative decoding, server and recurrent layers.
 
     Returns:
         A context manager. Leaving it restores what was there before.
@@ -150,8 +168,13 @@ def patch(mode: Mode = "raise") -> Patch:
     [4]
     """
     bounds_of("patch", mode, wrap_negative=True)
+    if mx.cuda.is_available():
+        _warn_once_about_cuda()
+        return Patch(mode, mlx_lm)
     with _lock:
-        _patches.append(Patch(mode))
+        if mlx_lm:
+            adapter.install()
+        _patches.append(Patch(mode, mlx_lm))
         _apply_innermost()
         return _patches[-1]
 
