@@ -8,6 +8,7 @@ kernel void find_dots(device char* out [[buffer(0)]], const device char* a [[buf
                       const device char* a_rows [[buffer(2)]], const device char* b [[buffer(3)]],
                       const device char* b_rows [[buffer(4)]],
                       constant RowDotArgs& args [[buffer(5)]],
+                      device atomic_uint* flag [[buffer(6)]],
                       uint2 group [[threadgroup_position_in_grid]],
                       uint tid [[thread_index_in_threadgroup]]) {
   LinePosition mine =
@@ -18,9 +19,11 @@ kernel void find_dots(device char* out [[buffer(0)]], const device char* a [[buf
   long a_row = load<long>(a_rows + at.of[kARows], strands[kARows], mine.index);
   long b_row = resolve(load<long>(b_rows + at.of[kBRows], strands[kBRows], mine.index),
                        strands[kBRows].type, args.b_rows, bounds_of(args.bounds));
+  bool has_row = is_inside(b_row, args.b_rows);
+  if (!has_row && raises(args.bounds.mode)) raise_flag(flag);
 
   float dot = 0.0f;
-  if (is_inside(a_row, args.a_rows) && is_inside(b_row, args.b_rows)) {
+  if (has_row && is_inside(a_row, args.a_rows)) {
     long a_location = at.of[kA] + a_row * strands[kA].step;
     long b_location = at.of[kB] + b_row * strands[kB].step;
     // A sum for each place in a run keeps the rounding of long rows small.

@@ -126,7 +126,7 @@ void add(Planner& planner, const SegmentSoftmaxJob& job) {
 
 void add(Planner& planner, const RowDotJob& job) {
   require_supported(job.out);
-  if (job.out.size() == 0) return;
+  if (job.out.size() == 0) return planner.suspect_fault();
   OperandList operands = job.operands();
   RowDotArgs args{.lines = line_args<operand::row_dot::kOperandCount>(operands, lines_of(operands)),
                   .a_row = strand_of(job.a, job.a_column_step),
@@ -144,7 +144,8 @@ void add(Planner& planner, const RowDotJob& job) {
       .input(2, job.a_rows)
       .input(3, rows(job.b))
       .input(4, job.b_rows)
-      .constants(5, args);
+      .constants(5, args)
+      .output(6, planner.fault_flag());
 }
 
 }  // namespace mi::gpu

@@ -47,6 +47,13 @@ class RowDot : public NodeWith<RowDotParams> {
                      .bounds = params_.bounds};
   }
 
+  std::vector<int> suspects() const override { return index_suspects(params_.bounds, kBRows, 1); }
+
+  Fault diagnose(const Tensors& in) const override {
+    return first_index_fault(call_.op, {in[kBRows]}, {in[kB].shape[params_.axis]}, {0},
+                             params_.bounds);
+  }
+
   Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
     return vjp_through([this](const Operands& x) { return unfused(x); }, in, cotangents[0]);
   }

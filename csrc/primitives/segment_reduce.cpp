@@ -102,12 +102,18 @@ class SegmentReduce : public NodeWith<SegmentParams> {
                   {IndexMap::along(int(source.ndim()), params_.axis), bounds, fill}, call_);
   }
 
-  // Each entry's segment. It is out of bounds where the entry takes no part.
-  array entry_segments(const Operands& in) const {
+  // Each entry's segment. It is out of bounds where the entry is in none, or is masked.
+  array unmasked_segments(const Operands& in) const {
     const array& data = *in[kData];
     SegmentIdsParams count{.axis = in[kRows] ? params_.batch_dims : params_.axis};
     array ids = aligned(segment_ids(*in[kOffsets], in[kRows].value_or(data), count, call_), data);
-    if (in[kMask]) ids = select(aligned(*in[kMask], data), ids, array(-1), call_);
+    return in[kMask] ? select(aligned(*in[kMask], data), ids, array(-1), call_) : ids;
+  }
+
+  // The same, and also out of bounds where the entry's row does not exist.
+  array entry_segments(const Operands& in) const {
+    const array& data = *in[kData];
+    array ids = unmasked_segments(in);
     if (!in[kRows]) return ids;
     array exists = along_axis(iota(data, DimSet(1) << params_.axis, 1, call_),
                               aligned(*in[kRows], data), params_.bounds);
@@ -165,7 +171,8 @@ class SegmentReduce : public NodeWith<SegmentParams> {
       if (sums_columns && data.dtype() != mx::complex64) {
         array rows =
             in[kRows] ? aligned(*in[kRows], data) : iota(data, DimSet(1) << params_.axis, 0, call_);
-        return row_dots(per_segment, ids, data, rows, {params_.axis, params_.bounds}, call_);
+        return row_dots(per_segment, unmasked_segments(in), data, rows,
+                        {params_.axis, params_.bounds}, call_);
       }
       array values = mx::conjugate(widen(entry_values(in), call_), call_);
       array all = mx::multiply(along_axis(per_segment, ids, kDrop), values, call_);

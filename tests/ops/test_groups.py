@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
-from tests.support.arrays import BFLOAT16, FLOAT32, FLOAT64, INT32, to_mx, to_np, widen
+from tests.support.arrays import BFLOAT16, FLOAT32, FLOAT64, INT32, lazy, to_mx, to_np, widen
 from tests.support.backends import BACKENDS, use
 from tests.support.tuning import around, tuning
 from tests.table import BY_NAME
@@ -174,3 +174,18 @@ def test_the_gradient_of_weights_by_head(backend, rng, dims):
     bags = np.searchsorted(offsets, np.arange(len(ids)), "right") - 1
     expected = (table[ids] * cotangent[bags]).sum(-1) * ((ids >= 0) & (bags >= 0))[:, None]
     np.testing.assert_array_equal(gradient, expected)
+
+
+def test_the_gradient_of_weights_alone_finds_a_bad_id(backend):
+    def total(weights):
+        return mi.embedding_bag(mx.ones((3, 2, 4)), lazy([0, 3]), [0, 2], weights=weights).sum()
+
+    with pytest.raises(IndexError, match=r"\[embedding_bag\] index 3 \(at position 1\)"):
+        mx.eval(mx.grad(total)(mx.ones((2, 2))))
+
+
+def test_the_gradient_of_a_softmax_finds_a_bad_id(backend):
+    gradient = mx.grad(lambda x: mi.group_softmax(x, lazy([0, 2]), 2)[0])
+    with pytest.raises(IndexError, match=r"\[group_softmax\] index 2 \(at position 1\)"):
+        mx.eval(gradient(mx.ones(2)))
+    mi.check()

@@ -23,14 +23,16 @@ MI_FUNC T dot(Line a, Line b, int64_t columns) {
   return fold_lanes<Sum, T>(sum);
 }
 
+// Returns whether a row of `b` was out of bounds.
 template <typename T>
-void find_dots(const RowDotJob& job) {
+bool find_dots(const RowDotJob& job) {
   Space lines = lines_of(job.operands());
   const Steps& last = lines.back().step;
   Dim heads = last[kARows] || last[kBRows] ? Dim{} : take_dim(lines, lines.size() - 1);
   lines.emplace_back();
   int64_t a_width = job.a.width(), b_width = job.b.width(), entries = job.out.length();
   int64_t columns = job.columns, out_step = job.out.step();
+  std::atomic<bool> faulted = false;
 
   auto find = [&](const Cursor& line, int64_t first, int64_t end) {
     Buffer<int64_t, tuning::kRowDotEntries> a_rows, b_rows;
@@ -39,8 +41,9 @@ void find_dots(const RowDotJob& job) {
       int64_t count = std::min(tuning::kRowDotEntries, end - first);
       resolve_line(line_at(job.a_rows, line[kARows]).from(first), count, job.a.length(),
                    job.a.step() * a_width, {.mode = Mode::fill}, a_rows);
-      resolve_line(line_at(job.b_rows, line[kBRows]).from(first), count, job.b.length(),
-                   job.b.step() * b_width, job.bounds, b_rows);
+      if (!resolve_line(line_at(job.b_rows, line[kBRows]).from(first), count, job.b.length(),
+                        job.b.step() * b_width, job.bounds, b_rows))
+        faulted = true;
       for (int64_t i = 0; i < count; ++i)
         prefetch_row(b, b_rows.items[i], heads.size * columns * b_width);
       T* out = reinterpret_cast<T*>(job.out.at(line[kOut] + first * out_step));
@@ -63,14 +66,14 @@ void find_dots(const RowDotJob& job) {
   parallel_ranges(size_of(lines) * entries, cost, [&](int64_t first, int64_t end) {
     for_line_parts(lines, entries, first, end, find);
   });
+  return faulted;
 }
 
 }  // namespace
 
 bool run(const RowDotJob& job) {
-  if (job.out.size() == 0) return false;
-  job.out.type == Type::f64 ? find_dots<double>(job) : find_dots<float>(job);
-  return false;
+  if (job.out.size() == 0) return true;
+  return job.out.type == Type::f64 ? find_dots<double>(job) : find_dots<float>(job);
 }
 
 }  // namespace mi::cpu::MI_LEVEL
