@@ -39,7 +39,8 @@ def make_graph(nodes: int, degree: int) -> Graph:
 
 def scores_of(graph: Graph, sent: mx.array, received: mx.array) -> mx.array:
     scores = mi.take(sent, graph.source, 0) + mi.take(received, graph.target, 0)
-    return nn.leaky_relu(scores, 0.2)
+    activated: mx.array = nn.leaky_relu(scores, 0.2)
+    return activated
 
 
 def attend(graph: Graph, values: mx.array, sent: mx.array, received: mx.array) -> mx.array:
