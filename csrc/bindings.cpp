@@ -144,6 +144,14 @@ void define_ops(nb::module_& m) {
       "x"_a, "fold"_a, keywords, "axis"_a, optional("coefficients"), optional("initial"),
       optional("resets"), "reverse"_a = false, "inclusive"_a = true);
   define_op(
+      m, "selective_scan",
+      +[](const Call& call, In x, In delta, In A, In B, In C, Optional D, Optional initial,
+          Optional resets) {
+        return selective_scan({x, delta, A, B, C, D, initial, constant(resets, call)}, call);
+      },
+      "x"_a, "delta"_a, "A"_a, "B"_a, "C"_a, keywords, optional("D"), optional("initial"),
+      optional("resets"));
+  define_op(
       m, "arange",
       +[](const Call& call, uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype) {
         return arange(start, step, size, dtype, call);

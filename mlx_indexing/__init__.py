@@ -30,6 +30,7 @@ from mlx_indexing.ops.masks import (
 )
 from mlx_indexing.ops.ordering import argpartition, top_k, topk, unique
 from mlx_indexing.ops.ranges import arange, repeat
+from mlx_indexing.ops.recurrences import associative_scan, selective_scan
 from mlx_indexing.ops.sampling import apply_penalties, filter_logits, sample
 from mlx_indexing.ops.scan import cummax, cummin, cumprod, cumsum, linear_scan, logcumsumexp
 from mlx_indexing.ops.scatter import (
@@ -54,6 +55,7 @@ __all__ = [
     "arange",
     "argpartition",
     "argwhere",
+    "associative_scan",
     "bincount",
     "check",
     "cummax",
@@ -93,6 +95,7 @@ __all__ = [
     "searchsorted",
     "segment_reduce",
     "segment_softmax",
+    "selective_scan",
     "set_num_threads",
     "setitem",
     "slice_assign",
@@ -109,7 +112,7 @@ __all__ = [
 _OUR_NAMES = {
     "gather": "take_along_axis(a, i, dim) for torch.gather(a, dim, i), or take or gather_nd",
     "scatter": "put_along_axis(a, i, v, dim) for a.scatter(dim, i, v), or index_put or scatter_nd",
-    "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp or linear_scan",
+    "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp, linear_scan or associative_scan",
 }
 
 # A type checker would accept every name.

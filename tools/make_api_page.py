@@ -50,7 +50,7 @@ out      [ A  D ]""",
     ),
     (
         "Scan",
-        ("ops.scan",),
+        ("ops.scan", "ops.recurrences"),
         """\
 a        [ 1  2  3  4  5 ]
 resets   [ 0  0  0  1  0 ]      out[t] = out[t - 1] + a[t]

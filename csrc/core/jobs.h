@@ -76,6 +76,35 @@ struct PairedScanJob {
   bool scales_terms;
 };
 
+// Each is viewed as [sequences..., steps, channels, states], with size 1 in those of the last three
+// that it does not have. B and C have groups of neighbouring channels in place of channels.
+struct SelectiveScanInputs {
+  Tensor x, delta, A, B, C, D, initial, resets, dy, dlast;
+
+  OperandList operands() const {
+    return {&x, &delta, &A, &B, &C, &D, &initial, &resets, &dy, &dlast};
+  }
+  Space sequences() const { return collapse(space_of(operands(), 0, x.rank() - 3)); }
+  int64_t steps() const { return x.shape.end()[-3]; }
+  int64_t channels() const { return x.shape.end()[-2]; }
+  int64_t groups() const { return B.shape.end()[-2]; }
+  int64_t states() const { return B.length(); }
+};
+
+// h[t] = exp(delta[t] * A) * h[t - 1] + delta[t] * B[t] * x[t], y[t] = C[t] . h[t] + D * x[t].
+// The outputs are row-major.
+struct SelectiveScanJob {
+  SelectiveScanInputs in;
+  Tensor y, last;
+};
+
+// The gradients are row-major, and each sequence has its own. Those after `ddelta` have the type of
+// the state.
+struct SelectiveScanGradientJob {
+  SelectiveScanInputs in;
+  Tensor dx, ddelta, dA, dB, dC, dD, dinitial;
+};
+
 // `start` and `step` hold a double's bits for inexact types, and an integer otherwise.
 struct ArangeJob {
   Tensor out;
@@ -164,8 +193,9 @@ struct SampleJob {
   Space rows() const { return lines_of(operands()); }
 };
 
-using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
-                         SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
-                         SegmentSoftmaxJob, PairedScanJob>;
+using Job =
+    std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob, SegmentIdsJob,
+                 CompactJob, TopKJob, SortJob, SearchJob, SampleJob, SegmentSoftmaxJob,
+                 PairedScanJob, SelectiveScanJob, SelectiveScanGradientJob>;
 
 }  // namespace mi

@@ -195,6 +195,21 @@ inline constexpr int64_t kScanPrefetchColumns = 256;
 // Per byte of output, for logcumsumexp's exponentials and logarithms.
 inline constexpr int64_t kLogAddExpCost = 16;
 
+// ---- SelectiveScan (selective_scan.cpp, selective_scan_strip.h) ----
+
+// The channels of a task. Wider strips read longer stretches of each row, and narrower ones keep
+// their chunk in L1 cache and give more tasks. [rounding]
+inline constexpr int64_t kStripChannels = 128;
+// The steps that are staged at a time, a multiple of every vector's lanes. [rounding]
+inline constexpr int64_t kChunkSteps = 16;
+// The backward pass saves a state for each chunk. Its chunks grow with the state, so that this
+// takes at most so many values for each step and channel. [rounding]
+inline constexpr int64_t kMaxSavedValuesPerStep = 2;
+// The entries of a state that advance together, to hide the latency of each.
+inline constexpr int kStatesAtOnce = 4;
+// For one entry of a state and one step.
+inline constexpr int64_t kStateStepCost = 4;
+
 // ---- The threshold search, TopK and Sample (threshold_search.h, top_k.cpp, sample.cpp) ----
 //
 // The sampler sums its weights block by block of the candidates, so all that decides which keys

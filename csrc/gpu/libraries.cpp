@@ -61,7 +61,7 @@ std::string key_library(const char* file, Type type) {
 
 std::vector<std::string> all_libraries() {
   std::set<std::string> names = {"compact",     "elementwise",     "gather", "sample",
-                                 "segment_ids", "segment_softmax", "select"};
+                                 "segment_ids", "segment_softmax", "select", "selective_scan"};
   for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
     for (const char* file : {"sort", "top_k"}) names.insert(key_library(file, type));

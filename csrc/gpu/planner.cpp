@@ -4,7 +4,7 @@ namespace mi::gpu {
 
 namespace {
 
-// No kernel has more arguments, so a dispatch allocates its bindings once.
+// Few kernels have more arguments, so most dispatches allocate their bindings once.
 constexpr size_t kMostBindings = 12;
 
 }  // namespace

@@ -105,4 +105,8 @@ void add(Planner& planner, const SearchJob& job);          // plan_sort.cpp
 void add(Planner& planner, const TopKJob& job);            // plan_top_k.cpp
 void add(Planner& planner, const SampleJob& job);          // plan_sample.cpp
 
+// plan_selective_scan.cpp
+void add(Planner& planner, const SelectiveScanJob& job);
+void add(Planner& planner, const SelectiveScanGradientJob& job);
+
 }  // namespace mi::gpu

@@ -52,6 +52,13 @@ inline constexpr int64_t kManyLines = kFullGrid / 4;
 // Far beyond a full grid, each threadgroup takes more lines, to keep to about this many.
 inline constexpr int64_t kWholeLineSpans = 8 * kFullGrid;
 
+// SelectiveScan.
+
+// Cutting time into spans computes every decay twice, so it is left whole from this many threads.
+inline constexpr int64_t kManySelectiveScanThreads = kFullGridThreads / 4;
+// A span costs a state in scratch, and a step of the one dispatch that takes spans in order.
+inline constexpr int64_t kShortestSelectiveSpan = 32;
+
 // SegmentReduce, and Scatter's folds.
 
 // A pyramid's tiles grow with the job so that there are no more than this, which keeps it to a few

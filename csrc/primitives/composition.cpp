@@ -66,8 +66,12 @@ Operands in_places_of(Operands model, const Arrays& arrays) {
   return model;
 }
 
-auto on_arrays(const Unfused& function, const Operands& model) {
-  return [&](const Arrays& arrays) { return Arrays{function(in_places_of(model, arrays))}; };
+auto on_arrays(const UnfusedOutputs& function, const Operands& model) {
+  return [&](const Arrays& arrays) { return function(in_places_of(model, arrays)); };
+}
+
+UnfusedOutputs as_outputs(const Unfused& function) {
+  return [&](const Operands& in) { return Arrays{function(in)}; };
 }
 
 }  // namespace
@@ -149,11 +153,19 @@ array sum_to(const array& gradient, const array& primal, const Call& call) {
 }
 
 Operands vjp_through(const Unfused& function, const Operands& in, const array& cotangent) {
-  return in_places_of(in, mx::vjp(on_arrays(function, in), present(in), Arrays{cotangent}).second);
+  return vjp_through(as_outputs(function), in, Arrays{cotangent});
 }
 
 array jvp_through(const Unfused& function, const Operands& in, const Operands& tangents) {
-  return mx::jvp(on_arrays(function, in), present(in), present(tangents)).second[0];
+  return jvp_through(as_outputs(function), in, tangents)[0];
+}
+
+Operands vjp_through(const UnfusedOutputs& function, const Operands& in, const Arrays& cotangents) {
+  return in_places_of(in, mx::vjp(on_arrays(function, in), present(in), cotangents).second);
+}
+
+Arrays jvp_through(const UnfusedOutputs& function, const Operands& in, const Operands& tangents) {
+  return mx::jvp(on_arrays(function, in), present(in), present(tangents)).second;
 }
 
 }  // namespace mi

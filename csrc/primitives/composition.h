@@ -43,5 +43,9 @@ array sum_to(const array& gradient, const array& primal, const Call& call);
 using Unfused = std::function<array(const Operands&)>;
 Operands vjp_through(const Unfused& function, const Operands& in, const array& cotangent);
 array jvp_through(const Unfused& function, const Operands& in, const Operands& tangents);
+// The same for a primitive with several outputs.
+using UnfusedOutputs = std::function<Arrays(const Operands&)>;
+Operands vjp_through(const UnfusedOutputs& function, const Operands& in, const Arrays& cotangents);
+Arrays jvp_through(const UnfusedOutputs& function, const Operands& in, const Operands& tangents);
 
 }  // namespace mi

@@ -105,6 +105,10 @@ struct PairedScanParams {
 array paired_scan(const ScanOperands& inner, const ScanOperands& outer,
                   const PairedScanParams& params, const Call& call);
 
+// The operands are those of SelectiveScanInputs before the cotangents. Each has its own dimensions,
+// after leading ones that broadcast. Gives y and the last state.
+Arrays selective_scan(const Operands& operands, const Call& call);
+
 array arange(uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype, const Call& call);
 // Counts from `start` through the dimensions `dims` of `like`. The others have size 1.
 array iota(const array& like, DimSet dims, int64_t start, const Call& call);

@@ -20,6 +20,11 @@ namespace scan {
 enum Operand { kOut, kX, kCoefficients, kInitial, kResets, kPaired, kOperandCount };
 }
 
+// kDY and kDLast are the cotangents, which only the gradient has.
+namespace selective_scan {
+enum Operand { kX, kDelta, kA, kB, kC, kD, kInitial, kResets, kDY, kDLast, kOperandCount };
+}
+
 namespace segment {
 enum Operand { kOut, kData, kInitial, kOffsets, kRows, kWeights, kMask, kOperandCount };
 }

@@ -15,6 +15,7 @@ from . import (
     mask_cases,
     model_cases,
     ordering_cases,
+    recurrence_cases,
     sampling_cases,
     scan_cases,
     scatter_cases,
@@ -30,6 +31,7 @@ FAMILIES = (
     mask_cases,
     ordering_cases,
     scan_cases,
+    recurrence_cases,
     sampling_cases,
     model_cases,
 )

@@ -7,9 +7,17 @@ import pytest
 
 from tests.support.arrays import FLOAT64
 from tests.support.backends import has_float64
-from tests.table import gather, masks, ordering, scan, scatter, segment
+from tests.table import gather, masks, ordering, recurrences, scan, scatter, segment
 
-OPS = (*gather.OPS, *scatter.OPS, *masks.OPS, *ordering.OPS, *scan.OPS, *segment.OPS)
+OPS = (
+    *gather.OPS,
+    *scatter.OPS,
+    *masks.OPS,
+    *ordering.OPS,
+    *scan.OPS,
+    *recurrences.OPS,
+    *segment.OPS,
+)
 BY_NAME = {op.name: op for op in OPS}
 
 

@@ -143,6 +143,14 @@ def each(name, *values):
     return tuple({name: value} for value in values)
 
 
+def subsets(items):
+    """Those that are not empty. Of more than five items: each alone, every other one, and all."""
+    items = tuple(items)
+    if len(items) > 5:
+        return [*((item,) for item in items), items[::2], items[1::2], items]
+    return [c for size in range(len(items)) for c in itertools.combinations(items, size + 1)]
+
+
 def needs(argument):
     return lambda call: None if argument in call.kwargs else argument
 

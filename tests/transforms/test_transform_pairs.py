@@ -16,7 +16,7 @@ import mlx_indexing as mi
 from tests.support.arrays import to_mx
 from tests.table import OPS, takes_arrays
 from tests.table.checks import leaves
-from tests.table.record import ORDINARY
+from tests.table.record import ORDINARY, subsets
 
 BATCH = 2
 
@@ -30,10 +30,6 @@ class Function(NamedTuple):
 
 def is_float(x):
     return mx.issubdtype(x.dtype, mx.floating)
-
-
-def subsets(items):
-    return [c for size in range(len(items)) for c in itertools.combinations(items, size + 1)]
 
 
 def replaced(arrays, places, values):

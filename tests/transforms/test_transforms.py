@@ -1,6 +1,5 @@
 """Every op under vmap, compile and checkpoint."""
 
-import itertools
 from functools import partial
 
 import mlx.core as mx
@@ -12,7 +11,7 @@ from tests.support.arrays import is_inexact, to_mx
 from tests.table import for_ops, takes_arrays
 from tests.table.calculus import Differentiable
 from tests.table.checks import assert_matches, fault_of, fetch, leaves, naming, reports
-from tests.table.record import ORDINARY, SMALL
+from tests.table.record import ORDINARY, SMALL, subsets
 
 
 def lazy_recipes(op, geometries=ORDINARY, rounds=2, **options):
@@ -25,8 +24,8 @@ def as_function(op, call):
     return lambda *operands: leaves(op.run(call, operands))
 
 
-def subsets(count):
-    return [mapped for mapped in itertools.product((False, True), repeat=count) if any(mapped)]
+def mappings(count):
+    return sorted(tuple(i in chosen for i in range(count)) for chosen in subsets(range(count)))
 
 
 def check_vmap(op, recipe, levels):
@@ -66,7 +65,7 @@ def in_axes(mapped, call, turn=0):
 def test_vmap_over_every_subset_of_arguments(backend, op):
     for turn, recipe in enumerate(lazy_recipes(op, rounds=1)):
         call = recipe()
-        for mapped in subsets(len(call.arrays)):
+        for mapped in mappings(len(call.arrays)):
             check_vmap(op, recipe, [(3, in_axes(mapped, call, turn))])
 
 
@@ -75,7 +74,7 @@ def test_vmap_of_degenerate_shapes_and_of_itself(backend, op):
     rng = np.random.default_rng(0)
     for turn, recipe in enumerate(lazy_recipes(op, SMALL, rounds=1)):
         call = recipe()
-        outer, inner = rng.choice(subsets(len(call.arrays)), 2)
+        outer, inner = rng.choice(mappings(len(call.arrays)), 2)
         levels = [(2, [0 if m else None for m in outer]), (3, in_axes(inner, call, turn))]
         check_vmap(op, recipe, levels if turn % 3 else [(1, levels[0][1])])
 

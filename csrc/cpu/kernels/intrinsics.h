@@ -192,6 +192,20 @@ MI_FUNC Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+MI_FUNC Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
+
+MI_FUNC Floats clamp_keeping_nan(Floats x, Floats low, Floats high) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(high, _mm512_max_ps(low, x));
+#elif defined(__AVX2__)
+  return _mm256_min_ps(high, _mm256_max_ps(low, x));
+#elif defined(__x86_64__)
+  return _mm_min_ps(high, _mm_max_ps(low, x));
+#else
+  return vminq_f32(high, vmaxq_f32(low, x));
+#endif
+}
+
 #if defined(__x86_64__)
 // Max::combine or Min::combine. In a fold `a` is the running value, and here only one instruction
 // depends on it, against three in the portable form.

@@ -13,6 +13,8 @@ bool run(const ScatterJob& job);
 bool run(const SelectJob& job);
 bool run(const ScanJob& job);
 bool run(const PairedScanJob& job);
+bool run(const SelectiveScanJob& job);
+bool run(const SelectiveScanGradientJob& job);
 bool run(const ArangeJob& job);
 bool run(const SegmentJob& job);
 bool run(const SegmentIdsJob& job);

@@ -32,6 +32,32 @@ MI_FUNC Floats exp_nonpositive(Floats x) {
   return x < kUnderflowsBelow ? Floats{} : series * power;
 }
 
+// 2^x = 2^exponent * 2^rest, where the exponent is x rounded to an integer. Within half a power of
+// two of the ends of the normal floats, the result may already be 0 or infinite.
+MI_FUNC Floats exp2(Floats x) {
+  // It is exactly 1 at 0, and within 1.1e-7 of 2^rest, relatively, from -1/2 to 1/2.
+  auto series = [](Floats rest) MI_INLINE {
+    return polynomial(rest, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
+                      0.00132647273f);
+  };
+#if defined(__AVX512F__)
+  Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  return _mm512_scalef_ps(series(rest), x - rest);
+#else
+  // These two exponents give the bits of 0 and of infinity.
+  x = clamp_keeping_nan(x, splat(-127.0f), splat(128.0f));
+  // Adding this rounds to an integer, and leaves that integer with its bias in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  Floats shifted = x + kRounder;
+  return series(x - (shifted - kRounder)) * Floats(Words(shifted) << 23);
+#endif
+}
+
+MI_FUNC Doubles exp2(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp2(x[i]);
+  return x;
+}
+
 // For finite x >= 1. With x = 2^exponent * mantissa and the mantissa in [sqrt(1/2), sqrt(2)),
 // log(mantissa) = 2 * atanh(s), whose series converges quickly.
 MI_FUNC Floats log_from_one(Floats x) {
