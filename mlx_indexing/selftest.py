@@ -62,6 +62,22 @@ def _assigned(a: Any, key: Any, values: Any) -> Any:
     return result
 
 
+def _selective_scan_checks(a: Any, dtype: mx.Dtype) -> Iterator[Check]:
+    """Without decay, and with B and C all ones, it is a running sum for each entry of the state."""
+    x, ones = mx.array(a[None]).astype(dtype), mx.ones((1, len(a), 2))
+
+    def scan(x: mx.array) -> mx.array:
+        return mi.selective_scan(x, 1.0, 0.0, ones, ones / 2)[0]
+
+    name = f"selective_scan {dtype} {a.shape}"
+    yield Check(name, partial(scan, x), lambda: a.cumsum(0)[None])
+    yield Check(
+        f"gradient of {name}",
+        lambda: mx.vjp(scan, [x], [x])[1][0],
+        lambda: a[::-1].cumsum(0)[None, ::-1],
+    )
+
+
 def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
     """The values are small whole numbers, so most results are exact in any dtype."""
     rng = np.random.default_rng(rows)
@@ -100,6 +116,7 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         yield check("cumprod", lambda: np.cumprod(a % 2, 0), x % 2, 0)
         yield check("logcumsumexp", lambda: np.logaddexp.accumulate(a, 0), x, 0)
         yield check("linear_scan", lambda: np.cumsum(a, 1), 1.0, x)
+        yield from _selective_scan_checks(a, dtype)
         yield check("segment_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, [0, rows])
         yield check("sample", lambda: a.argmax(0), x.T, top_k=1)
         yield check("filter_logits", lambda: np.where(a == a.max(0), a, -np.inf).T, x.T, top_p=1e-4)

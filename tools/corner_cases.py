@@ -59,6 +59,20 @@ def one_hot_slot(count, size):
     return mx.where(ints(20, count) == 0, ids(size, count), 1)
 
 
+def selective(batch, time, channels, state, groups=1):
+    """The results and all gradients. The values are small, so that rounding errors are too."""
+    signal, projection = (batch, time, channels), (batch, time, groups, state)
+    x, B, initial = floats(*signal) / 8, floats(*projection) / 16, floats(batch, channels, state) / 8
+    primals = [x, ints(5, *signal) / 16, ints(0, channels, state, low=-9) / 4, B, B[..., ::-1] / 2]
+
+    def scan(*arrays):
+        resets = ints(50, batch, time) == 0
+        return mi.selective_scan(*arrays[:-1], initial=arrays[-1], resets=resets)
+
+    results, gradients = mx.vjp(scan, [*primals, floats(channels), initial], [x[::-1] / 8, initial / 8])
+    return (*results, *gradients)
+
+
 LOWEST = -(2**31)
 ROW_SETTINGS = {"top_k": mx.array([3, 0, 256, 300]), "top_p": mx.array([0.9, 0.5, 1.0, 0.7])}
 
@@ -97,6 +111,9 @@ CASES = {
     "cumsum, long joined lines": lambda: mi.cumsum(floats(3, 4099), 1, resets=flags(3, 4099)),
     "cumsum, whole lines": lambda: mi.cumsum(floats(3, 4104), 1, reverse=True),
     "cumsum, columns": lambda: mi.cumsum(floats(75, 9), 0),
+    "selective_scan, one token": lambda: selective(2, 1, 3, 19),
+    "selective_scan, spans": lambda: selective(2, 67, 6, 11, groups=2),
+    "selective_scan, parts": lambda: selective(1, 5, 83, 35),
     "masked_select": lambda: mi.masked_select(floats(9001), flags(9001), size=3500),
     "masked_select, cut short": lambda: mi.masked_select(floats(9001), flags(9001), size=50),
     "masked_select, transposed": lambda: mi.masked_select(floats(7, 9).T, flags(9, 7), size=30),

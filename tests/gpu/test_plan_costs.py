@@ -1,5 +1,7 @@
 """What the launch plans cost."""
 
+import math
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -99,6 +101,42 @@ def test_segment_scratch_stops_growing():
         return most_scratch(gpu)
 
     assert 0 < scratch(2**30) <= scratch(2**20) < 16 * 2**20
+
+
+def selective_scan_plans(batch, time, channels, state):
+    """The forward and the backward plan, and the bytes of the forward pass's inputs and outputs."""
+    signal, projection = (batch, time, channels), (batch, time, state)
+    shapes = signal, signal, (channels, state), projection, projection, (channels,)
+    arrays = [mx.broadcast_to(mx.array(0, mx.bfloat16), shape) for shape in shapes]
+    with standing_in(PlanExecutor()) as gpu:
+        outputs = mi.selective_scan(*arrays)
+        mx.eval(outputs)
+        mx.eval(mx.vjp(mi.selective_scan, arrays, outputs)[1])
+    return *gpu.plans, sum(array.nbytes for array in (*arrays, *outputs))
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_one_token_of_a_selective_scan_is_one_dispatch(batch):
+    forward, _, _ = selective_scan_plans(batch, 1, 1536, 16)
+    assert (len(forward["dispatches"]), forward["scratch"]) == (1, [])
+
+
+def test_one_sequence_of_a_selective_scan_fills_the_gpu():
+    *plans, _ = selective_scan_plans(1, 1024, 1536, 16)
+    assert [len(plan["dispatches"]) for plan in plans] == [3, 9]
+    for plan in plans:
+        for dispatch in plan["dispatches"]:
+            if dispatch["kernel"] in ("fold_spans", "scan_spans", "unwind_spans"):
+                assert math.prod(dispatch["grid"]) >= 372
+
+
+@pytest.mark.parametrize("state", [4, 16, 128, 256])
+@pytest.mark.parametrize(("batch", "time", "channels"), [(1, 1024, 1536), (32, 300, 512), (1, 50_000, 8)])
+def test_the_scratch_of_a_selective_scan_stays_near_its_operands(batch, time, channels, state):
+    forward, backward, size = selective_scan_plans(batch, time, channels, state)
+    assert sum(forward["scratch"]) < size
+    # The backward pass has the gradients besides, which makes twice the operands.
+    assert sum(backward["scratch"]) < 2 * (2 * size)
 
 
 def test_the_counts_command_has_a_row_for_each_workload(capsys):

@@ -78,6 +78,10 @@ LARGE_CALLS = {
         for scan in ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
     },
     "linear_scan": ((*STATES, 16), lambda x: mi.linear_scan(x, x, 0)),
+    "selective_scan": (
+        (1, TOKENS, 2 * HIDDEN),
+        lambda x: mi.selective_scan(x, x, floats(2 * HIDDEN, 16), x[..., :16], x[..., :16]),
+    ),
     "segment_reduce": (STATES, lambda x: mi.segment_reduce(x, ids(EXPERTS + 1), "max")),
     "segment_softmax": (STATES, lambda x: mi.segment_softmax(x, ids(EXPERTS + 1))),
     "embedding_bag": (TABLE, lambda x: mi.embedding_bag(x, ids(TOKENS), ids(EXPERTS), "mean")),
@@ -136,6 +140,7 @@ def falling_back():
     [
         (lambda: mi.cumsum(floats(*[2] * 13), 3), "at most 12 dimensions"),
         (lambda: mi.index_add(flags(9), ids(2**16, 2**16), True), "fewer than 2^31 rows"),
+        (lambda: mi.selective_scan(floats(1, 1, 1), 1, 1, *floats(2, 1, 1, 257)), "at most 256"),
     ],
 )
 def test_a_job_past_a_limit_warns_once_with_the_reason(call, reason):

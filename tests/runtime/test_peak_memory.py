@@ -1,12 +1,14 @@
 """Buffer reuse and temporaries on the CPU, as MLX's allocator counts them."""
 
 import gc
+import sys
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_indexing as mi
+from tests.support.process import output_of
 from tests.table.checks import leaves
 
 pytestmark = pytest.mark.resources
@@ -128,6 +130,33 @@ def test_the_backward_pass_of_linear_scan_needs_linear_memory():
         a, b = mx.array(np.full((2, 4, length), 0.5, np.float32))
         mx.eval(a, b)
         assert peak_of(lambda: gradient(a, b))[0] < 8 * a.nbytes  # noqa: B023
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("dtype", "state"), [("float32", 16), ("bfloat16", 128)])
+def test_a_selective_scan_never_holds_all_its_states(dtype, state):
+    """By the process's own peak, since MLX does not count a kernel's working memory."""
+    script = f"""
+        import re
+        from pathlib import Path
+
+        def peak():
+            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+        signal, projection, rates = (1, 2048, 1536), (1, 2048, {state}), (1536, {state})
+        start = peak()
+        shapes = signal, signal, rates, projection, projection
+        inputs = [mx.contiguous(mx.full(shape, -0.01, mx.{dtype})) for shape in shapes]
+        held = [*inputs, *mi.selective_scan(*inputs)]
+        mx.eval(held)
+        print((peak() - start) / sum(a.nbytes for a in held))
+        held += mx.vjp(mi.selective_scan, inputs, held[-2:])[1]
+        mx.eval(held)
+        print((peak() - start) / sum(a.nbytes for a in held))
+    """
+    forward, backward = map(float, output_of(script).split())
+    assert 0.9 < forward < 1.5
+    assert 0.9 < backward < 2.5
 
 
 @both_widths
