@@ -8,6 +8,7 @@
 namespace mi {
 
 using namespace operand::selective_scan;
+using metal::exp2;
 using metal::fma;
 using metal::simd_shuffle_xor;
 
@@ -124,7 +125,7 @@ inline Step step_at(thread const Share& mine, constant SelectiveScanArgs& args, 
 // A reset chooses 0, where a product would keep an infinity as NaN.
 inline State decayed(State h, thread const Share& mine, Step step) {
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    h.of[j] = step.resets ? 0.0f : h.of[j] * math::exp2(step.delta * mine.rates.of[j]);
+    h.of[j] = step.resets ? 0.0f : h.of[j] * exp2(step.delta * mine.rates.of[j]);
   }
   return h;
 }

@@ -62,14 +62,20 @@ def one_hot_slot(count, size):
 def selective(batch, time, channels, state, groups=1):
     """The results and all gradients. The values are small, so that rounding errors are too."""
     signal, projection = (batch, time, channels), (batch, time, groups, state)
-    x, B, initial = floats(*signal) / 8, floats(*projection) / 16, floats(batch, channels, state) / 8
+    x, B, initial = (
+        floats(*signal) / 8,
+        floats(*projection) / 16,
+        floats(batch, channels, state) / 8,
+    )
     primals = [x, ints(5, *signal) / 16, ints(0, channels, state, low=-9) / 4, B, B[..., ::-1] / 2]
 
     def scan(*arrays):
         resets = ints(50, batch, time) == 0
         return mi.selective_scan(*arrays[:-1], initial=arrays[-1], resets=resets)
 
-    results, gradients = mx.vjp(scan, [*primals, floats(channels), initial], [x[::-1] / 8, initial / 8])
+    results, gradients = mx.vjp(
+        scan, [*primals, floats(channels), initial], [x[::-1] / 8, initial / 8]
+    )
     return (*results, *gradients)
 
 

@@ -127,11 +127,13 @@ def test_one_sequence_of_a_selective_scan_fills_the_gpu():
     for plan in plans:
         for dispatch in plan["dispatches"]:
             if dispatch["kernel"] in ("fold_spans", "scan_spans", "unwind_spans"):
-                assert math.prod(dispatch["grid"]) >= 372
+                assert math.prod(dispatch["groups"]) >= 372
 
 
 @pytest.mark.parametrize("state", [4, 16, 128, 256])
-@pytest.mark.parametrize(("batch", "time", "channels"), [(1, 1024, 1536), (32, 300, 512), (1, 50_000, 8)])
+@pytest.mark.parametrize(
+    ("batch", "time", "channels"), [(1, 1024, 1536), (32, 300, 512), (1, 50_000, 8)]
+)
 def test_the_scratch_of_a_selective_scan_stays_near_its_operands(batch, time, channels, state):
     forward, backward, size = selective_scan_plans(batch, time, channels, state)
     assert sum(forward["scratch"]) < size

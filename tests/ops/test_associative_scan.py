@@ -74,6 +74,6 @@ def test_it_agrees_with_jax():
         return earlier[0] * later[0], later[0] * earlier[1] + later[1]
 
     elems = tuple(np.random.default_rng(0).random((2, 3, 11), np.float32))
-    options = {"axis": -1, "reverse": True}
+    options = {"axis": 1, "reverse": True}
     ours, expected = (m.associative_scan(compose, elems, **options) for m in (mi, lax))
     np.testing.assert_allclose(np.array(ours), np.array(expected), rtol=1e-6)

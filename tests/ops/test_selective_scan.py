@@ -42,7 +42,9 @@ def with_gradients_in_pytorch(given, cotangents, resets):
     x, delta, A, B, C, D, h = leaves
     (batch, _, channels), groups = x.shape, B.shape[2]
     ys = []
-    for t, (x_t, step, B_t, C_t) in enumerate(zip(*(a.unbind(1) for a in (x, delta, B, C)), strict=True)):
+    for t, (x_t, step, B_t, C_t) in enumerate(
+        zip(*(a.unbind(1) for a in (x, delta, B, C)), strict=True)
+    ):
         h = torch.exp(step[..., None] * A) * h * torch.tensor(~resets[:, t, None, None])
         h = h.unflatten(1, (groups, -1)) + (step * x_t).view(batch, groups, -1, 1) * B_t[:, :, None]
         ys.append((h @ C_t[..., None]).view(batch, channels) + D * x_t)

@@ -137,11 +137,10 @@ def test_the_backward_pass_of_linear_scan_needs_linear_memory():
 def test_a_selective_scan_never_holds_all_its_states(dtype, state):
     """By the process's own peak, since MLX does not count a kernel's working memory."""
     script = f"""
-        import re
         from pathlib import Path
 
         def peak():
-            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+            return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
         signal, projection, rates = (1, 2048, 1536), (1, 2048, {state}), (1536, {state})
         start = peak()

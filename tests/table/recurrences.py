@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.support.arrays import COMPLEX64, FLOAT32, FLOAT64, INEXACT, INT32, widen
+from tests.support.arrays import FLOAT32, FLOAT64, INEXACT, INT32, widen
 from tests.table.record import Call, Op, bools, each, floats, with_axis
 from tests.table.scan import _fold, _peak
 
@@ -28,7 +28,7 @@ def selective_scan(x, delta, A, B, C, D=None, *, initial=None, resets=None):
     for t in range(time):
         h = states[:, t] = np.where(resets[:, t, None, None], 0, decays[:, t] * h) + terms[:, t]
     y = (states * by_channel(C)).sum(-1) + (0 if D is None else widen(np.asarray(D)) * widen(x))
-    return y.astype(x.dtype), h.astype(x.dtype if x.dtype in (FLOAT64, COMPLEX64) else FLOAT32)
+    return y.astype(x.dtype), h.astype(x.dtype if x.itemsize > FLOAT32.itemsize else FLOAT32)
 
 
 def build_selective_scan(g, shape, axis, whole):

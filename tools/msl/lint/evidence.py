@@ -52,6 +52,8 @@ EVIDENCE = {
         "struct copied to threadgroup",
         "struct copied from threadgroup",
     ],
+    "MLX's rope.metal": ["library name exp2"],
+    "MLX's steel/attn/mma.h, which its attention kernels use": ["library name simd_shuffle_xor"],
     # wgpu's CI gives the files in that folder to Apple's compiler.
     "wgpu's naga/tests/out/msl/wgsl-control-flow.msl": [
         *("keyword switch", "keyword case", "keyword default", "keyword continue"),
