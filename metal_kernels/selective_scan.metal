@@ -157,11 +157,8 @@ kernel void scan_spans(const device char* x [[buffer(0)]], const device char* de
 // and after a barrier simdgroup j adds up that row.
 static_assert(kRun == kSimdgroups, "each entry of a run has a simdgroup");
 
-inline void offer(threadgroup float* slots, float factor, State terms, thread const Share& mine,
-                  uint tid) {
-  MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    slots[j * kThreads + tid] = has_bit(mine.wanted, j) ? factor * terms.of[j] : 0.0f;
-  }
+inline void offer(threadgroup float* slots, float factor, State terms, uint tid) {
+  MI_UNROLL for (int j = 0; j < kRun; ++j) slots[j * kThreads + tid] = factor * terms.of[j];
 }
 
 // `sums` has an entry for each of the state's. The same thread takes it in every call.
@@ -195,11 +192,10 @@ kernel void unwind_spans(
   threadgroup float dB_slots[kRun * kThreads];
   threadgroup float dC_slots[kRun * kThreads];
   Inputs in = {x, delta, A, B, C, D, initial, resets, dy, dlast};
-  Split by_part = split(thread_number(group, 0) / kThreads, args.parts);
+  Split by_part = split(long(group.y), args.parts);
   Split by_group = split(by_part.quotient, args.groups);
   Split by_sequence = split(by_group.quotient, args.sequences);
   long part = by_part.remainder, sequence = by_sequence.remainder, span = by_sequence.quotient;
-  if (span >= args.spans) return;
   long begin = span * args.span;
   int count = int(steps_in(args, span));
   int strides = (count + kStride - 1) / kStride;
@@ -236,8 +232,8 @@ kernel void unwind_spans(
         Step step = step_at(mine, args, t);
         float cotangent = load_scalar(dy, kDY, mine, args, t);
         adjoint = plus_multiple(adjoint, cotangent, load_state(C, kC, mine, args, t));
-        offer(dB_slots, step.delta * step.x, adjoint, mine, tid);
-        offer(dC_slots, cotangent, history[k + 1], mine, tid);
+        offer(dB_slots, step.delta * step.x, adjoint, tid);
+        offer(dC_slots, cotangent, history[k + 1], tid);
         threadgroup_barrier(mem_flags::mem_threadgroup);
         long row = ((part * args.sequences + sequence) * args.steps + t) * args.groups +
                    by_group.remainder;

@@ -119,6 +119,9 @@ CASES = {
     "cumsum, columns": lambda: mi.cumsum(floats(75, 9), 0),
     "selective_scan, one token": lambda: selective(2, 1, 3, 19),
     "selective_scan, spans": lambda: selective(2, 67, 6, 11, groups=2),
+    "selective_scan, infinite": lambda: mi.selective_scan(
+        mx.full((1, 2, 3), mx.inf), 1.0, -1.0, *mx.ones((2, 1, 2, 3))
+    ),
     "selective_scan, parts": lambda: selective(1, 5, 83, 35),
     "masked_select": lambda: mi.masked_select(floats(9001), flags(9001), size=3500),
     "masked_select, cut short": lambda: mi.masked_select(floats(9001), flags(9001), size=50),

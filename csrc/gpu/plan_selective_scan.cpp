@@ -144,7 +144,7 @@ void add(Planner& planner, const SelectiveScanGradientJob& job) {
   Buffer dx = writable(planner, job.dx), ddelta = writable(planner, job.ddelta);
   Buffer dinitial = writable(planner, job.dinitial);
   int64_t threadgroups = args.spans * args.sequences * args.groups * args.parts;
-  bind_inputs(planner.per_thread(kLibrary, "unwind_spans", threadgroups * kThreads), job.in, args)
+  bind_inputs(planner.per_row(kLibrary, "unwind_spans", threadgroups), job.in, args)
       .input(11, states)
       .output(12, dx)
       .output(13, ddelta)

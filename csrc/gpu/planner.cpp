@@ -5,7 +5,7 @@ namespace mi::gpu {
 namespace {
 
 // Few kernels have more arguments, so most dispatches allocate their bindings once.
-constexpr size_t kMostBindings = 12;
+constexpr size_t kMostBindings = 16;
 
 }  // namespace
 

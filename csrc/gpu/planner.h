@@ -104,6 +104,7 @@ void add(Planner& planner, const SortJob& job);            // plan_sort.cpp
 void add(Planner& planner, const SearchJob& job);          // plan_sort.cpp
 void add(Planner& planner, const TopKJob& job);            // plan_top_k.cpp
 void add(Planner& planner, const SampleJob& job);          // plan_sample.cpp
+void add(Planner& planner, const TopLogprobsJob& job);     // plan_top_k.cpp
 
 // plan_selective_scan.cpp
 void add(Planner& planner, const SelectiveScanJob& job);

@@ -5,6 +5,10 @@
 
 namespace mi::cpu::MI_LEVEL {
 
+inline constexpr float kLog2E = 1.44269504f;
+// Adding this rounds to an integer, and leaves that integer in the low bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
 // Horner's rule, with the coefficients in rising order.
 template <typename... Rest>
 MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
@@ -18,9 +22,7 @@ MI_FUNC Floats polynomial(Floats x, float constant, Rest... higher) {
 // For x <= 0 or NaN. Results below the smallest normal float are 0.
 // exp(x) = 2^exponent * exp(rest), where the exponent is x / ln 2 rounded to an integer.
 MI_FUNC Floats exp_nonpositive(Floats x) {
-  constexpr float kLog2E = 1.44269504f, kUnderflowsBelow = -87.0f;
-  // Adding this rounds to an integer, and leaves that integer in the low bits.
-  constexpr float kRounder = 0x1.8p23f;
+  constexpr float kUnderflowsBelow = -87.0f;
   Floats shifted = multiply_add(x, splat(kLog2E), splat(kRounder));
   Floats exponent = shifted - kRounder;
   // ln 2 comes in two parts, of which the first multiplies exactly.
@@ -32,24 +34,35 @@ MI_FUNC Floats exp_nonpositive(Floats x) {
   return x < kUnderflowsBelow ? Floats{} : series * power;
 }
 
-// 2^x = 2^exponent * 2^rest, where the exponent is x rounded to an integer. Within half a power of
-// two of the ends of the normal floats, the result may already be 0 or infinite.
+// 2^x from -1/2 to 1/2, by a minimax fit that is exactly 1 at 0.
+MI_FUNC Floats exp2_near_zero(Floats x) {
+  return polynomial(x, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
+                    0.00132647273f);
+}
+
+// An exponent of minus this gives the bits of 0, and one of this plus 1 those of infinity.
+inline constexpr float kExponentBias = 127;
+
+// 2^x = 2^exponent * 2^rest, for x from -kExponentBias to kExponentBias + 1.
+MI_FUNC Floats exp2_in_range(Floats x) {
+  Floats shifted = x + (kRounder + kExponentBias);
+  return exp2_near_zero(x - (shifted - (kRounder + kExponentBias))) * Floats(Words(shifted) << 23);
+}
+
+// 2^x for x <= 0, to within 3e-7 of its value, in two thirds of the steps of exp_nonpositive. It is
+// 1 at 0, and 0 below -126.5.
+MI_FUNC Floats exp2_nonpositive(Floats x) {
+  return exp2_in_range(larger_number(x, splat(-kExponentBias)));
+}
+
+// For any x. Within half a power of two of the ends of the normal floats, the result may already be
+// 0 or infinite.
 MI_FUNC Floats exp2(Floats x) {
-  // It is exactly 1 at 0, and within 1.1e-7 of 2^rest, relatively, from -1/2 to 1/2.
-  auto series = [](Floats rest) MI_INLINE {
-    return polynomial(rest, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
-                      0.00132647273f);
-  };
 #if defined(__AVX512F__)
   Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  return _mm512_scalef_ps(series(rest), x - rest);
+  return _mm512_scalef_ps(exp2_near_zero(rest), x - rest);
 #else
-  // These two exponents give the bits of 0 and of infinity.
-  x = clamp_keeping_nan(x, splat(-127.0f), splat(128.0f));
-  // Adding this rounds to an integer, and leaves that integer with its bias in the low bits.
-  constexpr float kRounder = 0x1.8p23f + 127;
-  Floats shifted = x + kRounder;
-  return series(x - (shifted - kRounder)) * Floats(Words(shifted) << 23);
+  return exp2_in_range(clamp_keeping_nan(x, splat(-kExponentBias), splat(kExponentBias + 1)));
 #endif
 }
 
