@@ -16,6 +16,7 @@ from . import (
     model_cases,
     ordering_cases,
     recurrence_cases,
+    recurrent_layers,
     sampling_cases,
     scan_cases,
     scatter_cases,
@@ -74,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="PATH", help="also write every figure to PATH")
     add("--chart", type=Path, metavar="PATH", help="also draw a chart, as .svg or .png")
     add("--guards", action="store_true", help="instead, time reads with and without fault guards")
+    add("--recurrent", action="store_true", help="instead, time mlx-lm's recurrent layers")
     return parser
 
 
@@ -87,6 +89,8 @@ def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         parser.error(f"--chart needs a name that ends in .svg or .png, not {args.chart}")
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib: pip install matplotlib")
+    if args.recurrent and importlib.util.find_spec("mlx_lm") is None:
+        parser.error("--recurrent needs mlx-lm: pip install mlx-lm")
     for path in (args.json, args.chart):
         if path and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"cannot write {path}")
@@ -109,6 +113,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         mx.set_cache_limit(args.cache_limit * 2**20)
     if args.guards:
         guards.report(with_models=importlib.util.find_spec("mlx_lm") is not None)
+        return 0
+    if args.recurrent:
+        recurrent_layers.report()
         return 0
     peers = args.peers or [p for p in INSTALLED_PEERS if p in ("mlx", "torch") or not on_gpu()]
 

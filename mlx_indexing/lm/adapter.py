@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from mlx_indexing.lm import batch, server, speculative
+from mlx_indexing.lm import batch, recurrent, server, speculative
 from mlx_indexing.lm.processors import make_logits_processors
 from mlx_indexing.lm.replacements import Replacements
 from mlx_indexing.lm.sampler import make_sampler
@@ -85,6 +85,27 @@ PARTS = (
         ),
         fingerprints=("8ccb13b1acd2",),
         replacements=server.replacements,
+    ),
+    Part(
+        title="Mamba",
+        module="mlx_lm.models.mamba",
+        relies_on=("MambaBlock.ssm_step", "MambaBlock._process_sequence", "MambaBlock.__call__"),
+        fingerprints=("0be57874b506",),
+        replacements=recurrent.mamba_replacements,
+    ),
+    Part(
+        title="Jamba",
+        module="mlx_lm.models.jamba",
+        relies_on=("JambaMambaMixer.ssm_step", "JambaMambaMixer._process_sequence"),
+        fingerprints=("c724f075245a",),
+        replacements=recurrent.jamba_replacements,
+    ),
+    Part(
+        title="RecurrentGemma",
+        module="mlx_lm.models.recurrent_gemma",
+        relies_on=("rnn_scan", "RGLRU.__call__"),
+        fingerprints=("22e2230ac9d0",),
+        replacements=recurrent.recurrent_gemma_replacements,
     ),
 )
 

@@ -8,10 +8,11 @@ import pytest
 
 import mlx_indexing as mi
 from mlx_indexing import bench
-from mlx_indexing.bench import guards
+from mlx_indexing.bench import guards, recurrent_layers
 from mlx_indexing.bench.case import Case, Job, Variant
 from mlx_indexing.bench.measure import Result, measure
 from mlx_indexing.bench.report import summarise
+from tests.support.peers import uncompiled
 from tests.table import BY_NAME
 
 
@@ -88,6 +89,17 @@ def test_the_guards_are_timed_both_ways_and_put_back(monkeypatch, capsys):
     with pytest.raises(IndexError):
         mx.eval()
     assert raises()
+
+
+def test_the_recurrent_layers_are_measured_stock_and_patched(monkeypatch, capsys):
+    for name, value in {"HIDDEN": 32, "TOKENS": 40, "SECONDS_PER_CASE": 0}.items():
+        monkeypatch.setattr(recurrent_layers, name, value)
+    with uncompiled():
+        assert bench.main(["--recurrent"]) == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert len(rows) == 9
+    *_, stock_memory, patched_memory = rows[1]
+    assert float(patched_memory.rstrip(" |")) < float(stock_memory)
 
 
 def test_chart(tmp_path):
