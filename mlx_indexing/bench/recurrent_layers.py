@@ -14,8 +14,8 @@ import mlx_indexing as mi
 
 # The sizes of a layer of Mamba-130M.
 HIDDEN, STATE, KERNEL, RANK = 768, 16, 4, 48
-# Stock Jamba copies all its states at every step, so its time grows with the square of this.
-TOKENS = 256
+# Stock Jamba copies all its states at every step, so its memory grows with the square of this.
+TOKENS = {"Mamba": 1024, "Jamba": 128, "RecurrentGemma": 1024}
 HEADS = 8
 SECONDS_PER_CASE = 0.5
 
@@ -51,13 +51,13 @@ def _layers() -> dict[str, Any]:
     }
 
 
-def _passes(layer: Any) -> dict[str, Callable[[], Any]]:
+def _passes(layer: Any, tokens: int) -> dict[str, Callable[[], Any]]:
     from mlx_lm.models.cache import ArraysCache
 
-    x, token, cache = mx.random.normal((1, TOKENS, HIDDEN)), mx.ones((1, 1, HIDDEN)), ArraysCache(2)
+    x, token, cache = mx.random.normal((1, tokens, HIDDEN)), mx.ones((1, 1, HIDDEN)), ArraysCache(2)
     mx.eval(x, token, layer.parameters(), layer(token, cache))
     return {
-        f"prefill of {TOKENS} tokens": partial(layer, x, None),
+        f"prefill of {tokens:,} tokens": partial(layer, x, None),
         "the same, with gradients": nn.value_and_grad(layer, lambda: layer(x, None).sum()),
         "one cached token": partial(layer, token, cache),
     }
@@ -82,7 +82,7 @@ def report() -> None:
     print("| layer | pass | stock ms | patched ms | stock MB | patched MB |")
     print("|---|---|--:|--:|--:|--:|")
     for name, layer in _layers().items():
-        for title, run in _passes(layer).items():
+        for title, run in _passes(layer, TOKENS[name]).items():
             stock_seconds, stock_bytes = _measure(run)
             with mi.patch(mlx_lm=True):
                 seconds, peak = _measure(run)

@@ -163,8 +163,6 @@ def associative_scan(
     op = "associative_scan"
     if not callable(fn):
         raise TypeError(f"[{op}] fn must be callable, but is {fn!r}")
-    if not isinstance(stream, mx.Stream | mx.Device | mx.DeviceType | None):
-        raise TypeError(f"[{op}] stream must be an mx.Stream or an mx.Device")
     tree = tree_map(
         lambda leaf: leaf if leaf is None else as_array(op, leaf), elems, is_leaf=_is_numbers
     )
@@ -191,9 +189,9 @@ def associative_scan(
     def directed(arrays: list[mx.array]) -> list[mx.array]:
         return _sliced(arrays, axis, np.s_[::-1]) if reverse else arrays
 
+    # The graph depends on the length, so a shapeless compilation must not replay it on another.
+    leaves = [ext.fix_shape(op, leaf, stream=stream) for leaf in leaves]
     with mx.stream(stream or mx.default_device()):
-        # The graph depends on the length, so a shapeless compilation must not replay it on another.
-        leaves = [ext.fix_shape(op, leaf, stream=None) for leaf in leaves]
         return as_tree(directed(_scanned(combine, directed(leaves), axis)))
 
 

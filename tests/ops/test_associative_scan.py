@@ -67,6 +67,19 @@ def test_any_dtype(dtype):
     assert result.tolist() == mx.array([0, 1, 1, 3, 4]).astype(dtype).tolist()
 
 
+def test_its_function_runs_on_the_given_stream():
+    stream, seen = mx.new_stream(mx.cpu), set()
+
+    def add(earlier, later):
+        seen.add(mx.default_stream(mx.default_device()) == stream)
+        return earlier + later
+
+    assert mi.associative_scan(add, [1, 2, 3], stream=stream).tolist() == [1, 3, 6]
+    assert seen == {True}
+    local = mx.new_thread_local_stream(mx.cpu)
+    assert mi.associative_scan(mx.add, [1, 2], stream=local).tolist() == [1, 3]
+
+
 def test_it_agrees_with_jax():
     lax = pytest.importorskip("jax.lax")
 

@@ -92,7 +92,8 @@ def test_the_guards_are_timed_both_ways_and_put_back(monkeypatch, capsys):
 
 
 def test_the_recurrent_layers_are_measured_stock_and_patched(monkeypatch, capsys):
-    for name, value in {"HIDDEN": 32, "TOKENS": 40, "SECONDS_PER_CASE": 0}.items():
+    tokens = dict.fromkeys(recurrent_layers.TOKENS, 40)
+    for name, value in {"HIDDEN": 32, "TOKENS": tokens, "SECONDS_PER_CASE": 0}.items():
         monkeypatch.setattr(recurrent_layers, name, value)
     with uncompiled():
         assert bench.main(["--recurrent"]) == 0
