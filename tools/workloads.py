@@ -186,6 +186,26 @@ def linear_scan(rng, n, length):
     )
 
 
+def selective_scan(rng, n, channels, state=16):
+    x = normal(rng, 1, n // channels + 1, channels)
+    delta, A = rng.random(x.shape, np.float32) / 5, -np.exp(normal(rng, channels, state))
+    B, C = normal(rng, 2, *x.shape[:2], state)
+
+    def reference():
+        h, y = 0.0, np.empty_like(x)
+        for t, step in enumerate(delta[0, :, :, None]):
+            h = np.exp(step * A) * h + step * x[0, t, :, None] * B[0, t]
+            y[0, t] = h @ C[0, t]
+        return y, h[None]
+
+    return Workload(
+        f"selective_scan, {x.shape}, state of {state}",
+        [x, delta, A, B, C],
+        mi.selective_scan,
+        equals(reference, SUM_TOLERANCE),
+    )
+
+
 def segment_sum(rng, n, width, skew=False):
     data, ids, offsets = segmented(rng, n, width, skew)
     return Workload(
@@ -346,6 +366,7 @@ def recipes(n):
         partial(scan, n=n, name="cumprod", length=1000),
         partial(scan, n=n // 4, name="logcumsumexp", length=1000),
         partial(linear_scan, n=n, length=1001),
+        partial(selective_scan, n=n // 4, channels=512),
         *(partial(segment_sum, n=n, width=width) for width in (1, 64)),
         partial(segment_sum, n=n, width=64, skew=True),
         partial(embedding_bag, n=n, width=64),
