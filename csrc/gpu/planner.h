@@ -106,4 +106,8 @@ void add(Planner& planner, const TopKJob& job);            // plan_top_k.cpp
 void add(Planner& planner, const SampleJob& job);          // plan_sample.cpp
 void add(Planner& planner, const TopLogprobsJob& job);     // plan_top_k.cpp
 
+// plan_selective_scan.cpp
+void add(Planner& planner, const SelectiveScanJob& job);
+void add(Planner& planner, const SelectiveScanGradientJob& job);
+
 }  // namespace mi::gpu
