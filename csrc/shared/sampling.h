@@ -102,6 +102,9 @@ MI_FUNC bool accepts_draft(float p, float q, uint64_t random) {
 }
 
 // A draft token of -1 is padding: it is never accepted, and the row draws as if it had no draft.
-MI_FUNC bool is_padding(int64_t token, Type type) { return token == -1 && type != Type::u64; }
+// In uint32 that is what a failed `sample` gives for a fill value of -1.
+MI_FUNC bool is_padding(int64_t token, Type type) {
+  return type == Type::u32 ? token == int64_t(kNoToken) : token == -1 && type != Type::u64;
+}
 
 }  // namespace mi

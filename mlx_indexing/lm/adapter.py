@@ -75,6 +75,8 @@ PARTS = (
             "_make_sampler",
             "_make_logits_processors",
             "_format_top_logprobs",
+            "_image_parts",
+            "LRUPromptCache.fetch_nearest_cache",
             "ResponseGenerator._is_batchable",
             "ResponseGenerator._tokenize",
             "ResponseGenerator._generate",
@@ -83,7 +85,7 @@ PARTS = (
             "APIHandler.validate_model_parameters",
             "APIHandler.handle_completion",
         ),
-        fingerprints=("8ccb13b1acd2",),
+        fingerprints=("eef11ef15c04",),
         replacements=server.replacements,
     ),
     Part(

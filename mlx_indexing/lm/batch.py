@@ -10,7 +10,7 @@ from mlx_indexing.lm.batch_processors import BatchProcessors
 from mlx_indexing.lm.batch_samplers import AnySampler, BatchSamplers
 from mlx_indexing.lm.logprobs import RowLogprobs, ScoredDraws
 from mlx_indexing.lm.replacements import Replacements
-from mlx_indexing.lm.sampler import make_sampler
+from mlx_indexing.lm.sampler import Sampler, make_sampler
 
 
 def _settings_of(batch: Any) -> tuple[Any, ...]:
@@ -28,9 +28,17 @@ class _Tail:
     def __init__(self, batch: Any, vocabulary: int, stock_greedy: AnySampler) -> None:
         self.settings = _settings_of(batch)
         _, samplers, processors = self.settings
-        greedy = make_sampler(temp=0)
-        self._draw = BatchSamplers([greedy if s is stock_greedy else s for s in samplers])
         self._process = BatchProcessors(processors, batch.tokens, vocabulary)
+        self._errors = [
+            row.error or (sampler.error_for(vocabulary) if isinstance(sampler, Sampler) else None)
+            for row, sampler in zip(self._process.rows, samplers, strict=True)
+        ]
+        self._draw = BatchSamplers(
+            [
+                make_sampler(temp=0) if error or sampler is stock_greedy else sampler
+                for sampler, error in zip(samplers, self._errors, strict=True)
+            ]
+        )
 
     def start(self, batch: Any, logits: mx.array, inputs: mx.array) -> None:
         """Sets the batch's next tokens and log-probabilities, and starts to compute them."""
@@ -49,7 +57,7 @@ class _Tail:
         mx.async_eval(draws.tokens, draws.failed, draws.logprobs, contexts)
         batch._next_tokens = draws.tokens
         batch._next_logprobs = [
-            RowLogprobs(logits[i], draws, i, row.error) for i, row in enumerate(rows)
+            RowLogprobs(logits[i], draws, i, error) for i, error in enumerate(self._errors)
         ]
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_indexing.lm.logprobs import log_softmax
+from mlx_indexing.lm.logprobs import Draws, log_softmax
 from mlx_indexing.lm.sampler import Randomness, Sampler, Settings, Xtc, draw
-from mlx_indexing.ops._sampler_arguments import random_keys
+from mlx_indexing.ops._sampler_arguments import NO_TOKEN, random_keys
 from mlx_indexing.ops.gather import take
+from mlx_indexing.ops.masks import masked_fill
 
 AnySampler = Callable[[mx.array], mx.array]
 
@@ -61,7 +62,14 @@ def _fused(samplers: Sequence[Sampler]) -> AnySampler:
 
 
 def _foreign(sampler: AnySampler) -> AnySampler:
-    return lambda logits: sampler(log_softmax(logits)).astype(mx.uint32)
+    """It never sees a row that cannot be sampled: an error would spoil the whole batch's tokens."""
+
+    def guarded(logits: mx.array) -> mx.array:
+        likeliest = Draws(Sampler(Settings())(logits, "fill"))
+        logprobs = masked_fill(log_softmax(logits), likeliest.failed[:, None], 0)
+        return masked_fill(sampler(logprobs).astype(mx.uint32), likeliest.failed, NO_TOKEN)
+
+    return guarded
 
 
 def _group_of(sampler: AnySampler) -> Hashable:
@@ -72,7 +80,7 @@ def _group_of(sampler: AnySampler) -> Hashable:
 
 
 class BatchSamplers:
-    """Gives uint32 tokens, with NO_TOKEN where one of our samplers cannot sample its row."""
+    """Gives uint32 tokens, with NO_TOKEN where a row cannot be sampled."""
 
     def __init__(self, samplers: Sequence[AnySampler]) -> None:
         groups: dict[Hashable, list[int]] = {}

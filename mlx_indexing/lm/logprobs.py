@@ -42,6 +42,8 @@ class ScoredDraws(Draws):
 class RowLogprobs(mx.array):
     """A row's whole log-softmax, still lazy. Reading just the drawn token's does not compute it."""
 
+    is_changed = False  # in place
+
     def __init__(
         self, logits: mx.array, draws: ScoredDraws, row: int, refusal: Exception | None
     ) -> None:
@@ -54,8 +56,33 @@ class RowLogprobs(mx.array):
         return self._refusal or (unsampleable_error() if self._draws.failures[self._row] else None)
 
     def __getitem__(self, key: Any) -> mx.array:
-        if type(key) is int:
+        if type(key) is int and not self.is_changed:
             token, logprob = self._draws.scores[self._row]
             if key == token:
                 return mx.array(logprob)
         return super().__getitem__(key)
+
+    def __reduce__(self) -> Any:
+        return mx.array, (mx.array(self),)
+
+
+def _noting_the_change(name: str) -> Any:
+    def update(self: RowLogprobs, *arguments: Any) -> Any:
+        self.is_changed = True
+        return getattr(mx.array, name)(self, *arguments)
+
+    return update
+
+
+for _name in (
+    "setitem",
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "imatmul",
+):
+    setattr(RowLogprobs, f"__{_name}__", _noting_the_change(f"__{_name}__"))

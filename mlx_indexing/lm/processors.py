@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -18,21 +19,28 @@ from mlx_indexing.ops.scatter import scatter
 Processor = Callable[[mx.array, mx.array], mx.array]
 
 
+def error_for_ids(name: str, ids: Any, vocabulary: int) -> IndexError | None:
+    ids = np.asarray(ids)
+    outside = ids[(ids < 0) | (ids >= vocabulary)]
+    if not outside.size:
+        return None
+    return IndexError(
+        f"[{name}] token {outside[0]} is out of bounds for a vocabulary of {vocabulary}"
+    )
+
+
 class LogitBias:
     def __init__(self, op: str, biases: Mapping[int, float]) -> None:
         # In NumPy, because a batch joins the biases of its rows on the host.
         self.ids = np.array(as_indices(op, list(biases), "the keys of logit_bias"))
-        self.values = np.array(as_array(op, list(biases.values()), mx.float32))
+        values = np.array(as_array(op, list(biases.values()), mx.float32))
+        # mlx-lm normalises the logits, which would turn +inf into NaN.
+        self.values = np.minimum(values, np.finfo(np.float32).max)
         if any(map(math.isnan, self.values)):
             raise ValueError(f"[{op}] logit_bias holds NaN")
 
     def error_for(self, vocabulary: int) -> IndexError | None:
-        outside = self.ids[(self.ids < 0) | (self.ids >= vocabulary)]
-        if not outside.size:
-            return None
-        return IndexError(
-            f"[logit_bias] token {outside[0]} is out of bounds for a vocabulary of {vocabulary}"
-        )
+        return error_for_ids("logit_bias", self.ids, vocabulary)
 
     def __call__(self, _: ArrayLike, logits: mx.array) -> mx.array:
         op = "logit_bias"

@@ -11,6 +11,7 @@ from mlx_indexing._arguments import STRICT, as_int
 from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._native import ext
 from mlx_indexing._types import MAX_SIZE, ArrayLike
+from mlx_indexing.lm.processors import error_for_ids
 from mlx_indexing.ops._index_maps import slices_map
 from mlx_indexing.ops._sampler_arguments import (
     MIN_P,
@@ -108,6 +109,10 @@ class Sampler:
         key = self._generator.integers(2**32, size=(*rows, 2), dtype=np.uint32)
         return Randomness(key, self._generator.random(rows) if self.settings.xtc else None)
 
+    def error_for(self, vocabulary: int) -> IndexError | None:
+        xtc = self.settings.xtc
+        return error_for_ids("xtc_special_tokens", xtc.spared, vocabulary) if xtc else None
+
     def __call__(self, logits: mx.array, mode: FailureMode = "raise") -> mx.array:
         logits = as_array("make_sampler", logits)
         return draw(logits, self.settings, self.next_randomness(logits, logits.shape[:-1]), mode)
@@ -149,6 +154,9 @@ def make_sampler(
     [1]
     """
     op = "make_sampler"
+    # mlx-lm looks only at the settings that take effect.
+    if temp == 0:
+        return Sampler(Settings())
     TEMPERATURE.check(op, temp, "temp")
     MIN_P.check(op, min_p)
     _XTC_PROBABILITY.check(op, xtc_probability)
@@ -157,15 +165,13 @@ def make_sampler(
         _XTC_THRESHOLD.check(op, xtc_threshold)
         spared = as_indices(op, list(xtc_special_tokens or ()), "xtc_special_tokens")
         xtc = Xtc(float(xtc_probability), float(xtc_threshold), tuple(np.array(spared).flat))
-    if temp == 0:
-        return Sampler(Settings())
     settings = Settings(
         temperature=float(temp),
         # mlx-lm reads what lies outside these ranges as "off".
         top_k=min(as_int(op, "top_k", top_k), MAX_SIZE) if top_k > 0 else 0,
         top_p=float(top_p) if 0 < top_p < 1 else 1.0,
         min_p=float(min_p),
-        min_tokens_to_keep=as_min_tokens(op, min_tokens_to_keep),
+        min_tokens_to_keep=as_min_tokens(op, min_tokens_to_keep) if min_p else 1,
         xtc=xtc,
     )
     return Sampler(settings, seed)

@@ -61,6 +61,7 @@ def _check_settings(handler: Any, server: ModuleType) -> None:
     stop = handler.body.get("stop") or []
     if not isinstance(stop, str | list) or not all(isinstance(word, str) for word in stop):
         raise ValueError("stop must be a string or a list of strings")
+    "".join(stop).encode()  # refuses half of a surrogate pair
 
 
 def _until_failure(responses: Iterator[Any]) -> Iterator[Any]:
@@ -69,7 +70,9 @@ def _until_failure(responses: Iterator[Any]) -> Iterator[Any]:
             if has_failed(response):
                 raise response.finish_reason
             yield response
-    except (IndexError, ValueError) as error:
+    except OSError:
+        raise  # the client has gone
+    except Exception as error:
         raise _RequestError from error
 
 
@@ -92,25 +95,40 @@ def replacements(server: ModuleType) -> Replacements:
     generator, handler = server.ResponseGenerator, server.APIHandler
     stock_is_batchable, stock_tokenize = generator._is_batchable, generator._tokenize
     stock_generate, stock_complete = generator.generate, handler.handle_completion
-    stock_validate, stock_batch_generator = handler.validate_model_parameters, server.BatchGenerator
+    stock_validate = handler.validate_model_parameters
 
     def is_batchable(self: Any, args: Any) -> Any:
         return stock_is_batchable(self, dataclasses.replace(args, seed=None))
 
-    def batch_generator(*args: Any, **kwargs: Any) -> Any:
-        made = stock_batch_generator(*args, **kwargs)
-        made.passes_failures_on = True
-        return made
+    class BatchGenerator(server.BatchGenerator):  # type: ignore[name-defined,misc]
+        passes_failures_on = True
 
-    def tokenize(*args: Any) -> Any:
-        prompt, *rest = stock_tokenize(*args)
+    class LRUPromptCache(server.LRUPromptCache):  # type: ignore[name-defined,misc]
+        def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> Any:
+            """Leaves at least one token to process, or else there would be no logits."""
+            cache, rest = super().fetch_nearest_cache(model, tokens)
+            if rest:
+                return cache, rest
+            cache, rest = super().fetch_nearest_cache(model, tokens[:-1])
+            return cache, rest + tokens[-1:]
+
+    def tokenize(self: Any, tokenizer: Any, request: Any, args: Any) -> Any:
+        """Only an error in here is the request's own. Any later one ends the thread for all."""
+        prompt, *rest = stock_tokenize(self, tokenizer, request, args)
         if not prompt:
             raise ValueError("the prompt is empty")
+        if not isinstance(prompt[0], int):
+            raise ValueError("the prompt must be one string")
+        self._make_state_machine(self.model_provider.model_key, tokenizer, args.stop_words)
         return prompt, *rest
 
     @functools.wraps(stock_generate)
-    def generate(*args: Any, **kwargs: Any) -> Any:
-        context, responses = stock_generate(*args, **kwargs)
+    def generate(self: Any, request: Any, args: Any, *more: Any, **options: Any) -> Any:
+        # Malformed messages must raise in this thread, and not in the one that generates.
+        list(server._image_parts(request.messages))
+        if args.seed is not None:
+            args = dataclasses.replace(args, seed=args.seed % 2**64)
+        context, responses = stock_generate(self, request, args, *more, **options)
         return context, _until_failure(responses)
 
     @functools.wraps(stock_validate)
@@ -132,7 +150,8 @@ def replacements(server: ModuleType) -> Replacements:
     return {
         (server, "_make_sampler"): _seeded_sampler,
         (server, "_format_top_logprobs"): _likeliest_tokens,
-        (server, "BatchGenerator"): batch_generator,
+        (server, "BatchGenerator"): BatchGenerator,
+        (server, "LRUPromptCache"): LRUPromptCache,
         (generator, "_is_batchable"): is_batchable,
         (generator, "_tokenize"): tokenize,
         (generator, "generate"): generate,

@@ -65,7 +65,12 @@ def as_logits(op: str, logits: ArrayLike, stream: Stream, name: str = "logits") 
 
 
 def as_setting(
-    op: str, setting: Setting, value: ArrayLike, rows: tuple[int, ...], stream: Stream
+    op: str,
+    setting: Setting,
+    value: ArrayLike,
+    rows: tuple[int, ...],
+    stream: Stream,
+    mode: FailureMode = "raise",
 ) -> mx.array | None:
     """A setting as an array over the rows, or None where it changes nothing."""
     is_count = type(setting.off) is int
@@ -77,8 +82,10 @@ def as_setting(
         name = setting.name
         value = as_indices(op, value, name) if is_count else cast(op, value, mx.float32, stream)
         check_broadcasts(op, name, value.shape, rows)
-        for item in np.array(value).ravel().tolist() if ext.is_ready(value) else ():
-            setting.check(op, item)
+        # In "fill" mode a bad value fails only its own row.
+        if mode == "raise" and ext.is_ready(value):
+            for item in np.array(value).ravel().tolist():
+                setting.check(op, item)
     if not is_count:
         return cast(op, value, mx.float32, stream)
     if not isinstance(value, mx.array):
@@ -132,6 +139,7 @@ def as_filters(
     min_p: ArrayLike,
     min_tokens_to_keep: int,
     order: Order,
+    mode: FailureMode,
     stream: Stream,
 ) -> Filters:
     if order not in _ORDERS:
@@ -139,10 +147,10 @@ def as_filters(
     draws = isinstance(temperature, int | float) and temperature >= _SMALLEST_FLOAT
     return Filters(
         min_tokens=as_min_tokens(op, min_tokens_to_keep),
-        temperature=as_setting(op, TEMPERATURE, temperature, rows, stream),
-        top_k=as_setting(op, TOP_K, top_k, rows, stream),
-        top_p=as_setting(op, TOP_P, top_p, rows, stream),
-        min_p=as_setting(op, MIN_P, min_p, rows, stream),
+        temperature=as_setting(op, TEMPERATURE, temperature, rows, stream, mode),
+        top_k=as_setting(op, TOP_K, top_k, rows, stream, mode),
+        top_p=as_setting(op, TOP_P, top_p, rows, stream, mode),
+        min_p=as_setting(op, MIN_P, min_p, rows, stream, mode),
         order=_ORDERS[order],
         known_top_k=min(top_k, MAX_SIZE) if draws and isinstance(top_k, int) else 0,
     )

@@ -107,8 +107,9 @@ def sample(
             and xgrammar write them. Tokens past its end are not allowed.
         key: A key of `mx.random.key`, or one for each row, of shape `[..., 2]`. None follows
             `mx.random.seed`.
-        mode: What a row gives that holds NaN, or nothing above -inf. "raise" is a ValueError, and
-            "fill" is `fill_value`, with a log-probability of 0.
+        mode: What a row gives that holds NaN or nothing above -inf, or whose own setting is
+            out of range. "raise" is a ValueError, and "fill" is `fill_value`, with a
+            log-probability of 0.
         fill_value: A negative one wraps, as in `astype(mx.uint32)`.
         return_logprobs: Whether to add each token's float32 log-probability after filtering.
 
@@ -133,7 +134,9 @@ def sample(
     tokens, logprobs = run_sampler(
         op,
         logits,
-        as_filters(op, rows, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, stream),
+        as_filters(
+            op, rows, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, mode, stream
+        ),
         allowed=as_mask(op, allowed, logits),
         key=keys,
         fill=as_fill_token(op, fill_value) if is_filling(op, mode) else None,
@@ -175,7 +178,9 @@ def filter_logits(
     (removed,) = run_sampler(
         op,
         logits,
-        as_filters(op, rows, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, stream),
+        as_filters(
+            op, rows, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, mode, stream
+        ),
         allowed=as_mask(op, allowed, logits),
         key=None,
         fill=NO_TOKEN if is_filling(op, mode) else None,
@@ -267,7 +272,7 @@ def verify_draft(
         proposed = as_logits(op, draft_logits, stream, "draft_logits")
         check_broadcasts(op, "draft_logits", proposed.shape, (*sequences, k, proposed.shape[-1]))
     filters = as_filters(
-        op, sequences, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, stream
+        op, sequences, temperature, top_k, top_p, min_p, min_tokens_to_keep, order, mode, stream
     ).for_each_position(stream)
     mask = as_mask(op, allowed, logits)
     fill, filler = NO_TOKEN if is_filling(op, mode) else None, as_fill_token(op, fill_value)

@@ -4,26 +4,51 @@ import importlib
 import importlib.util
 import runpy
 import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from mlx_indexing.patching.routing import patch
 
 USAGE = "usage: python -m mlx_indexing run [-m module | script] [argument ...]"
 
 
+class _PatchMlxLmOnImport:
+    """Importing mlx-lm any earlier would miss what the program sets first, such as HF_HOME."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != "mlx_lm":
+            return None
+        # An editable install has a finder of its own.
+        specs = (each.find_spec(name, path) for each in sys.meta_path if each is not self)
+        spec = next(filter(None, specs), None)
+        if spec is not None and spec.origin:
+            spec.loader = _PatchingLoader(name, spec.origin)
+        return spec
+
+
+class _PatchingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        patch(mlx_lm=True)
+
+
 def _run_module(name: str) -> None:
+    # This imports the packages above the module.
+    try:
+        exists = importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        exists = False
+    if not exists:
+        sys.exit(f"[run] there is no module {name!r}\n{USAGE}")
     if name.startswith("mlx_lm.") and hasattr(module := importlib.import_module(name), "main"):
         # Running its file again would define a second, unpatched copy of its classes.
         module.main()
     else:
         runpy.run_module(name, run_name="__main__", alter_sys=True)
-
-
-def _is_module(name: str) -> bool:
-    try:
-        return importlib.util.find_spec(name) is not None
-    except (ImportError, ValueError):
-        return False
 
 
 def main(argv: list[str]) -> int:
@@ -35,10 +60,11 @@ def main(argv: list[str]) -> int:
     if not command:
         sys.exit(USAGE)
     program = command[0]
-    if not (_is_module(program) if is_module else Path(program).exists()):
-        sys.exit(f"[run] there is no {'module' if is_module else 'script'} {program!r}\n{USAGE}")
+    if not is_module and not Path(program).exists():
+        sys.exit(f"[run] there is no script {program!r}\n{USAGE}")
     sys.argv = command
-    patch(mlx_lm=_is_module("mlx_lm"))
+    patch()
+    sys.meta_path.insert(0, _PatchMlxLmOnImport())
     if is_module:
         _run_module(program)
     else:

@@ -1,6 +1,7 @@
 """mlx-lm's `BatchGenerator` under the patch."""
 
 import io
+import pickle
 import re
 from collections import defaultdict
 
@@ -73,6 +74,10 @@ def finish(batch, responses=None):
     return responses
 
 
+def nan_after_two_tokens(history, logits):
+    return logits * (mx.nan if len(history) > 2 else 1)
+
+
 def tokens_of(responses):
     return [response.token for response in responses]
 
@@ -141,6 +146,18 @@ class TestUnderThePatch:
         assert mx.exp(response.logprobs).sum().item() == pytest.approx(1)
         assert response.logprobs[3:5].tolist() == response.logprobs.tolist()[3:5]
 
+    def test_the_logprobs_behave_as_any_array(self):
+        batch = BatchGenerator(Bigram())
+        insert(batch, 0)
+        first, second = batch.next_generated() + batch.next_generated()
+        assert pickle.loads(pickle.dumps(first.logprobs))[3].item() == first.logprobs[3].item()
+        first.logprobs[first.token] = -99.0
+        second.logprobs *= 0
+        assert (first.logprobs[first.token].item(), second.logprobs[second.token].item()) == (
+            -99,
+            0,
+        )
+
     def test_unseeded_rows_are_independent_and_follow_the_global_seed(self):
         def texts(seed):
             mx.random.seed(seed)
@@ -182,19 +199,27 @@ class TestUnderThePatch:
 
     @pytest.mark.parametrize("neighbours", [0, 3])
     @pytest.mark.parametrize(
-        ("processors", "good_tokens", "kind", "cause"),
+        ("sampler", "processors", "good_tokens", "kind", "cause"),
         [
-            (mi.make_logits_processors({50: 1.0}), 0, IndexError, "token 50 is out of bounds"),
-            (mi.make_logits_processors({-1: 1.0}), 0, IndexError, "token -1 is out of bounds"),
-            ([lambda past, x: x * (mx.nan if len(past) > 2 else 1)], 2, ValueError, "be sampled"),
+            (None, mi.make_logits_processors({50: 1.0}), 0, IndexError, "token 50 is out of"),
+            (None, mi.make_logits_processors({-1: 1.0}), 0, IndexError, "token -1 is out of"),
+            (None, [nan_after_two_tokens], 2, ValueError, "cannot be sampled"),
+            (lambda x: mi.sample(x), [nan_after_two_tokens], 2, ValueError, "cannot be sampled"),
+            (
+                mi.make_sampler(1, xtc_probability=1, xtc_special_tokens=[50]),
+                [],
+                0,
+                IndexError,
+                "xtc",
+            ),
         ],
     )
     def test_a_failing_request_raises_and_the_others_go_on(
-        self, neighbours, processors, good_tokens, kind, cause
+        self, neighbours, sampler, processors, good_tokens, kind, cause
     ):
         model, responses = Bigram(), defaultdict(list)
         batch = BatchGenerator(model)
-        (bad,) = batch.insert([[1]], logits_processors=[processors])
+        (bad,) = batch.insert([[1]], samplers=[sampler], logits_processors=[processors])
         good = [insert(batch, number) for number in range(neighbours)]
         with pytest.raises(kind, match=cause) as failure:
             finish(batch, responses)

@@ -6,14 +6,16 @@ import sys
 
 import pytest
 
-from mlx_indexing.__main__ import main
-
 PROGRAM = """
-import sys
+import os, sys
+os.environ["HF_HUB_OFFLINE"] = "1"
 import mlx.core as mx
 import neighbour
+from mlx_lm.sample_utils import make_sampler
+from huggingface_hub import constants
 
-print(__name__, sys.argv[1:], sys.modules["mlx_lm.generate"].make_sampler.__module__)
+assert constants.HF_HUB_OFFLINE
+print(__name__, sys.argv[1:], make_sampler.__module__)
 try:
     mx.arange(3)[mx.array([3])]
 except IndexError:
@@ -41,8 +43,9 @@ def test_a_program_runs_patched_with_its_own_arguments_and_status(tmp_path, is_m
     [([], "usage"), (["-m"], "usage"), (["-m", "no.such"], "no module"), (["no.py"], "no script")],
 )
 def test_a_missing_program(arguments, message):
-    with pytest.raises(SystemExit, match=message):
-        main(["run", *arguments])
+    done = run(*arguments)
+    assert done.returncode == 1
+    assert message in done.stderr and "Traceback" not in done.stderr
 
 
 def test_generate_uses_our_sampler(model_folder):

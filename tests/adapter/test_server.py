@@ -47,10 +47,10 @@ def port(model_folder):
         yield port
 
 
-def send(port, **settings):
+def send(port, path="/v1/completions", **settings):
     body = {"prompt": "Hi", "max_tokens": 12, "temperature": 1.0, "logit_bias": NEVER_END}
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
-    connection.request("POST", "/v1/completions", json.dumps(body | settings))
+    connection.request("POST", path, json.dumps(body | settings))
     return connection.getresponse()
 
 
@@ -88,6 +88,13 @@ def test_seeded_requests_are_batched_and_repeat(port):
         assert list(clients.map(text, range(6))) == alone
 
 
+def test_a_completion_can_be_continued(port):
+    """The whole of the second prompt is in the prompt cache."""
+    with send(port, prompt="qq", max_tokens=2, logit_bias={64: math.inf}) as response:
+        assert json.load(response)["choices"][0]["text"] == "aa"
+    assert len(tokens_of(port, prompt="qqaa")) == 12
+
+
 def test_top_logprobs_come_best_first(port):
     drawn = logprobs_of(port, temperature=0)
     for entry, best in zip(logprobs_of(port, temperature=0, top_logprobs=5), drawn, strict=True):
@@ -108,6 +115,9 @@ BAD_REQUESTS = [
     ({"repetition_penalty": 1e-300}, 400, "repetition_penalty must be"),
     ({"xtc_probability": 0.5, "xtc_threshold": 0.9}, 400, "xtc_threshold must be"),
     ({"stop": [1]}, 400, "stop must be"),
+    ({"stop": "\ud83d"}, 400, "surrogates not allowed"),
+    ({"prompt": ["a", "b"]}, 404, "must be one string"),
+    ({"path": "/v1/chat/completions", "messages": ["a"]}, 404, "'str' object"),
     ({"prompt": ""}, 404, "the prompt is empty"),
     ({"logit_bias": NOTHING_ALLOWED}, 500, "cannot be sampled"),
 ]
@@ -139,5 +149,6 @@ def test_with_a_draft_model(model_folder):
         for settings, status, _ in (BAD_REQUESTS[0], BAD_REQUESTS[-1]):
             with send(port, **settings) as response:
                 assert response.status == status
-        assert tokens_of(port, seed=3) == tokens_of(port, seed=3) != tokens_of(port, seed=4)
+        assert tokens_of(port, seed=3) == tokens_of(port, seed=3) != tokens_of(port, seed=-4)
+        assert tokens_of(port, logit_bias={7: math.inf}) == [7] * 12
         assert len(logprobs_of(port, top_logprobs=3)[0]["top_logprobs"]) == 3

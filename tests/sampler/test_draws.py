@@ -232,6 +232,13 @@ def test_fill_mode_marks_the_rows_that_fail(backend, settings, make):
     np.testing.assert_array_equal(filtered[1:3], logits[1:3])
 
 
+@pytest.mark.parametrize(
+    "settings", [{"temperature": [1, -1]}, {"top_k": [1, -1]}, {"top_p": [1, 2]}]
+)
+def test_fill_mode_covers_a_rows_own_bad_setting(backend, settings):
+    assert mi.sample([[0, 99.0]] * 2, mode="fill", fill_value=7, **settings).tolist() == [1, 7]
+
+
 def test_a_filled_row_has_no_gradient():
     def logprobs(logits, temperature):
         options = {"key": keys(2), "mode": "fill", "return_logprobs": True}

@@ -185,6 +185,14 @@ class TestMakeSampler:
         assert sequence(5, 0) == sequence(5, 1) != sequence(6, 0)
         assert len(set(np.ravel(sequence(5, 0)))) == 6
 
+    def test_settings_without_effect_are_ignored_as_in_mlx_lm(self):
+        for settings in (
+            {"temp": 0, "top_p": None, "min_p": None, "xtc_probability": 0.5, "xtc_threshold": 0.9},
+            {"temp": 0.5, "min_tokens_to_keep": None},
+        ):
+            for module in (mi, sample_utils):
+                assert module.make_sampler(**settings)(mx.array([[-99.0, 0.0]])).tolist() == [1]
+
     @pytest.mark.parametrize("temp", [0.0, 1.0])
     def test_nan_is_an_error(self, backend, temp):
         with pytest.raises(ValueError, match="NaN"):

@@ -88,7 +88,7 @@ def test_greedy_decoding_padding_and_every_form_of_draft(backend):
     logits = np.broadcast_to(np.eye(5, dtype=np.float32)[[1, 2, 3]], (4, 3, 5)).copy()
     draft = np.array([[1, 2], [1, 4], [0, 2], [1, -1]])
     for dtype, layout in zip(INTEGERS, LAYOUTS * 2, strict=False):
-        rows = 4 if dtype.kind == "i" else 3
+        rows = 4 if dtype.kind == "i" or dtype == np.uint32 else 3
         tokens, accepted = mi.verify_draft(
             layout(logits[:rows]), layout(draft[:rows].astype(dtype)), temperature=0, fill_value=9
         )

@@ -150,12 +150,12 @@ MI_FUNC bool any_non_finite(V values) {
 // Lane i is from `x` if bit i is set, and otherwise from `y`. Lanes have 2 or 4 bytes.
 template <typename V>
 MI_FUNC V select_by_bits(uint32_t bits, V x, V y) {
-  using Lane = std::conditional_t<sizeof(x[0]) == 2, uint16_t, uint32_t>;
+  using Lane = std::conditional_t<sizeof(x[0]) == 2, int16_t, int32_t>;
 #if defined(__AVX512F__)
   if constexpr (sizeof(Lane) == 2) return V(_mm512_mask_blend_epi16(bits, __m512i(y), __m512i(x)));
   return V(_mm512_mask_blend_epi32(__mmask16(bits), __m512i(y), __m512i(x)));
 #else
-  Vector<Lane> own;
+  decltype(x == y) own;  // integer lanes of the same width
   for (size_t i = 0; i < sizeof(V) / sizeof(Lane); ++i) own[i] = Lane(1U << i);
   return (own & Lane(bits)) == own ? x : y;
 #endif
