@@ -79,6 +79,10 @@ void define_types(nb::module_& m) {
       .value("COORDINATES", CompactOutput::coordinates)
       .value("COMPACTED", CompactOutput::compacted)
       .value("EXPANDED", CompactOutput::expanded);
+  nb::enum_<SearchOutput>(m, "SearchOutput")
+      .value("LEFT", SearchOutput::left)
+      .value("RIGHT", SearchOutput::right)
+      .value("MEMBERSHIP", SearchOutput::membership);
   nb::enum_<FilterOrder>(m, "FilterOrder")
       .value("MLX_LM", FilterOrder::mlx_lm)
       .value("TRANSFORMERS", FilterOrder::transformers);
@@ -122,12 +126,14 @@ void define_ops(nb::module_& m) {
   define_op(
       m, "scatter",
       +[](const Call& call, In a, const Arrays& indices, In updates, const IndexMap& map,
-          Bounds bounds, Fold fold, bool include_self, bool unique, DimSet growing) {
+          Bounds bounds, Fold fold, bool include_self, bool unique, DimSet growing,
+          bool shares_ties) {
         return checked(scatter(a, constant(indices, call), updates,
-                               {map, bounds, fold, include_self, unique, growing}, call));
+                               {map, bounds, fold, include_self, unique, growing, shares_ties},
+                               call));
       },
       "a"_a, "indices"_a, "updates"_a, "index_map"_a, "bounds"_a, "fold"_a, keywords,
-      "include_self"_a = true, "unique"_a = false, "growing"_a = 0);
+      "include_self"_a = true, "unique"_a = false, "growing"_a = 0, "shares_ties"_a = true);
   define_op(
       m, "select",
       +[](const Call& call, In condition, In x, In y) {
@@ -195,6 +201,12 @@ void define_ops(nb::module_& m) {
       +[](const Call& call, In x) { return sort(constant(x, call), SortParams{}, call); }, "x"_a,
       keywords);
   define_op(
+      m, "sorted",
+      +[](const Call& call, In x, bool gives_order, bool descending) {
+        return sorted(gives_order ? constant(x, call) : x, {gives_order, descending}, call);
+      },
+      "x"_a, keywords, "gives_order"_a, "descending"_a);
+  define_op(
       m, "sort_ids",
       +[](const Call& call, In ids, int64_t groups, Bounds bounds) {
         return checked(sort(constant(ids, call), {groups, bounds}, call));
@@ -202,10 +214,10 @@ void define_ops(nb::module_& m) {
       "ids"_a, "groups"_a, "bounds"_a, keywords);
   define_op(
       m, "search",
-      +[](const Call& call, In sequence, In values, bool right) {
-        return search(constant(sequence, call), constant(values, call), right, call);
+      +[](const Call& call, In sequence, In values, SearchOutput output) {
+        return search(constant(sequence, call), constant(values, call), output, call);
       },
-      "sequence"_a, "values"_a, keywords, "right"_a);
+      "sequence"_a, "values"_a, "output"_a, keywords);
   define_op(
       m, "sample",
       +[](const Call& call, In logits, Optional temperature, Optional top_k, Optional top_p,

@@ -1,6 +1,9 @@
 // A stable sort of rows of keys with their positions, and Search. MI_VARIANT is the key type.
 //
-// First the keys are put in scratch:
+// Where only values or their order are wanted, rows that fit in a tile take one dispatch:
+//   sort_short_rows  is a merge sort in threadgroup memory
+//
+// Otherwise the keys are first put in scratch:
 //   read_keys      from values
 //   read_groups    from the ids of groups
 //
@@ -11,7 +14,8 @@
 //   sum_digits     turns those into running sums, if the row has many spans
 //   sort_by_digit  moves each key to its place
 //
-// Two kernels read sorted rows:
+// Three kernels read sorted rows:
+//   take_sorted    copies the values in their order
 //   flag_firsts    flags each key that differs from the one before
 //   search_sorted  is Search, and also finds where each group starts
 #include "group.h"
@@ -21,6 +25,118 @@ using namespace mi;
 using namespace operand::search;
 
 using Key = MI_VARIANT;
+
+inline void copy_value(device char* out, long number, Row row, uint position) {
+  constant Strand& data = row.args->data;
+  store_bits(out + number * data.width, data.width,
+             load_bits(row.data + row.location + position * data.step, data.width));
+}
+
+// A thread's run of a row, with the position that each key came from.
+struct SortedRun {
+  Key keys[kRun];
+  ushort positions[kRun];
+};
+
+// Only neighbours are exchanged, so that ties keep their order.
+inline SortedRun sorted_run(Row row, uint first) {
+  KeyRun<Key, kRun> loaded = keys_at<Key, kRun>(row, first);
+  SortedRun run;
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    // What lies past the row's end stays there.
+    run.keys[j] = has_bit(loaded.present, j) ? loaded.of[j] : ~Key(0);
+    run.positions[j] = ushort(first + j);
+  }
+  MI_UNROLL for (int round = 0; round < kRun; ++round) {
+    MI_UNROLL for (int j = round % 2; j + 1 < kRun; j += 2) {
+      Key low = run.keys[j];
+      Key high = run.keys[j + 1];
+      ushort of_low = run.positions[j];
+      ushort of_high = run.positions[j + 1];
+      run.keys[j] = high < low ? high : low;
+      run.keys[j + 1] = high < low ? low : high;
+      run.positions[j] = high < low ? of_high : of_low;
+      run.positions[j + 1] = high < low ? of_low : of_high;
+    }
+  }
+  return run;
+}
+
+// The run at `first` in the merge of sorted entries [begin, middle) and [middle, end).
+inline SortedRun merged_run(const threadgroup Key* keys, const threadgroup ushort* positions,
+                            uint begin, uint middle, uint end, uint first) {
+  // A binary search for where the left side stands when the merge reaches `first`.
+  uint left = max(first + middle, end + begin) - end;
+  uint limit = min(first, middle);
+  while (left < limit) {
+    uint probe = (left + limit) / 2;
+    if (keys[probe] <= keys[middle + first - probe - 1]) {
+      left = probe + 1;
+    } else {
+      limit = probe;
+    }
+  }
+  uint right = middle + first - left;
+  // A side that has run out is never taken, so any key can stand for its next.
+  Key of_left = keys[min(left, end - 1)];
+  Key of_right = keys[min(right, end - 1)];
+  SortedRun run;
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    bool is_left = right == end || (left < middle && of_left <= of_right);
+    uint taken = is_left ? left : right;
+    run.keys[j] = is_left ? of_left : of_right;
+    run.positions[j] = positions[taken];
+    Key next = keys[min(taken + 1, end - 1)];
+    of_left = is_left ? next : of_left;
+    of_right = is_left ? of_right : next;
+    left += uint(is_left);
+    right += uint(!is_left);
+  }
+  return run;
+}
+
+// A threadgroup takes as many whole rows as fit in a tile, each padded to whole runs.
+kernel void sort_short_rows(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
+                            constant RowArgs& args [[buffer(2)]],
+                            constant uint& gives_values [[buffer(3)]],
+                            uint2 group [[threadgroup_position_in_grid]],
+                            uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup Key keys[kTile];
+  threadgroup ushort positions[kTile];
+  uint runs = (args.length + kRun - 1) / kRun;
+  uint rows_per_group = kThreads / runs;
+  long row_number = thread_number(group, 0) / kThreads * rows_per_group + tid / runs;
+  bool has_run = tid / runs < rows_per_group && row_number < args.rows;
+  Row row = row_at(data, args, has_run ? row_number : 0);
+  uint first = tid % runs * kRun;
+  uint padded = runs * kRun;
+  uint row_start = tid * kRun - first;
+
+  SortedRun run = sorted_run(row, first);
+  for (uint sorted = kRun; sorted < padded; sorted *= 2) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    MI_UNROLL for (int j = 0; j < kRun; ++j) {
+      keys[tid * kRun + j] = run.keys[j];
+      positions[tid * kRun + j] = run.positions[j];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (!has_run) continue;
+    uint begin = first & ~(2 * sorted - 1);
+    run = merged_run(keys + row_start, positions + row_start, begin, min(begin + sorted, padded),
+                     min(begin + 2 * sorted, padded), first);
+  }
+
+  if (!has_run) return;
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    if (first + j >= args.length) continue;
+    long number = row_number * args.length + first + j;
+    if (gives_values != 0) {
+      copy_value(out, number, row, run.positions[j]);
+    } else {
+      store_as(out + number * sizeof(uint), uint(run.positions[j]));
+    }
+  }
+}
 
 kernel void read_keys(device Key* keys [[buffer(0)]], const device char* data [[buffer(1)]],
                       constant RowArgs& args [[buffer(2)]],
@@ -218,6 +334,17 @@ kernel void sort_by_digit(
   }
 }
 
+kernel void take_sorted(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
+                        constant RowArgs& args [[buffer(2)]],
+                        const device uint* order [[buffer(3)]],
+                        uint2 group [[threadgroup_position_in_grid]],
+                        uint tid [[thread_index_in_threadgroup]]) {
+  long number = thread_number(group, tid);
+  long row = split(number, args.length).quotient;
+  if (row >= args.rows) return;
+  copy_value(out, number, row_at(data, args, row), order[number]);
+}
+
 // As in MLX, every NaN differs from the one before.
 kernel void flag_firsts(device uchar* firsts [[buffer(0)]], const device Key* keys [[buffer(1)]],
                         constant RowArgs& args [[buffer(2)]],
@@ -245,7 +372,7 @@ inline uint count_below(const device char* line, constant Strand& strand, uint l
   return found;
 }
 
-// If the values are left out, it looks for 0, 1, 2 and so on.
+// If the values are left out, it looks for 0, 1, 2 and so on. A boolean result is membership.
 kernel void search_sorted(device char* out [[buffer(0)]], const device char* sequence [[buffer(1)]],
                           const device char* values [[buffer(2)]],
                           constant SearchArgs& args [[buffer(3)]],
@@ -259,7 +386,16 @@ kernel void search_sorted(device char* out [[buffer(0)]], const device char* seq
   Key key = Key(i);
   if (is_present(args.lines.strand[kValues]))
     key = load_key<Key>(values + at.of[kValues], args.lines.strand[kValues], i);
-  store_as(out + at.of[kOut] + i * args.lines.strand[kOut].step,
-           count_below(sequence + at.of[kSequence], args.lines.strand[kSequence],
-                       uint(args.sequence_length), key, args.right != 0));
+  const device char* line = sequence + at.of[kSequence];
+  constant Strand& strand = args.lines.strand[kSequence];
+  uint length = uint(args.sequence_length);
+  uint place = count_below(line, strand, length, key, args.right != 0);
+  out += at.of[kOut] + i * args.lines.strand[kOut].step;
+  if (args.lines.strand[kOut].type == Type::bool_) {
+    // NaNs share a key, but equal nothing.
+    bool is_nan = is_inexact(strand.type) && key == ~Key(0);
+    store_as(out, uchar(place < length && !is_nan && load_key<Key>(line, strand, place) == key));
+  } else {
+    store_as(out, place);
+  }
 }

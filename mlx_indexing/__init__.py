@@ -28,7 +28,16 @@ from mlx_indexing.ops.masks import (
     nonzero,
     where,
 )
-from mlx_indexing.ops.ordering import argpartition, top_k, topk, unique
+from mlx_indexing.ops.ordering import (
+    argpartition,
+    argsort,
+    partition,
+    sort,
+    top_k,
+    topk,
+    unique,
+    unique_consecutive,
+)
 from mlx_indexing.ops.ranges import arange, repeat
 from mlx_indexing.ops.sampling import apply_penalties, filter_logits, sample
 from mlx_indexing.ops.scan import cummax, cummin, cumprod, cumsum, linear_scan, logcumsumexp
@@ -41,7 +50,7 @@ from mlx_indexing.ops.scatter import (
     scatter_nd,
     scatter_reduce,
 )
-from mlx_indexing.ops.search import searchsorted
+from mlx_indexing.ops.search import isin, searchsorted
 from mlx_indexing.ops.segments import embedding_bag, group_by, segment_reduce, segment_softmax
 from mlx_indexing.ops.slices import slice_assign
 from mlx_indexing.patching.routing import patch, unpatch
@@ -53,6 +62,7 @@ __all__ = [
     "apply_penalties",
     "arange",
     "argpartition",
+    "argsort",
     "argwhere",
     "bincount",
     "check",
@@ -74,6 +84,7 @@ __all__ = [
     "index_put",
     "index_reduce",
     "index_select",
+    "isin",
     "linear_scan",
     "logcumsumexp",
     "make_logits_processors",
@@ -84,6 +95,7 @@ __all__ = [
     "masked_select",
     "nn",
     "nonzero",
+    "partition",
     "patch",
     "put_along_axis",
     "repeat",
@@ -96,11 +108,13 @@ __all__ = [
     "set_num_threads",
     "setitem",
     "slice_assign",
+    "sort",
     "take",
     "take_along_axis",
     "top_k",
     "topk",
     "unique",
+    "unique_consecutive",
     "unpatch",
     "where",
 ]

@@ -43,6 +43,13 @@ class CompactOutput(enum.Enum):
 
     EXPANDED = 3
 
+class SearchOutput(enum.Enum):
+    LEFT = 0
+
+    RIGHT = 1
+
+    MEMBERSHIP = 2
+
 class FilterOrder(enum.Enum):
     MLX_LM = 0
 
@@ -68,7 +75,7 @@ class IndexMap:
 
 def gather(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], index_map: IndexMap, bounds: Bounds, *, fill: mlx.core.array | None = None, stream: object | None) -> mlx.core.array: ...
 
-def scatter(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], updates: mlx.core.array, index_map: IndexMap, bounds: Bounds, fold: Fold, *, include_self: bool = True, unique: bool = False, growing: int = 0, stream: object | None) -> mlx.core.array: ...
+def scatter(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], updates: mlx.core.array, index_map: IndexMap, bounds: Bounds, fold: Fold, *, include_self: bool = True, unique: bool = False, growing: int = 0, shares_ties: bool = True, stream: object | None) -> mlx.core.array: ...
 
 def select(op: str, condition: mlx.core.array, x: mlx.core.array, y: mlx.core.array, *, stream: object | None) -> mlx.core.array: ...
 
@@ -90,9 +97,11 @@ def top_k(op: str, x: mlx.core.array, k: int, *, largest: bool, partition: bool,
 
 def sort(op: str, x: mlx.core.array, *, stream: object | None) -> list[mlx.core.array]: ...
 
+def sorted(op: str, x: mlx.core.array, *, gives_order: bool, descending: bool, stream: object | None) -> mlx.core.array: ...
+
 def sort_ids(op: str, ids: mlx.core.array, groups: int, bounds: Bounds, *, stream: object | None) -> list[mlx.core.array]: ...
 
-def search(op: str, sequence: mlx.core.array, values: mlx.core.array, *, right: bool, stream: object | None) -> mlx.core.array: ...
+def search(op: str, sequence: mlx.core.array, values: mlx.core.array, output: SearchOutput, *, stream: object | None) -> mlx.core.array: ...
 
 def sample(op: str, logits: mlx.core.array, *, temperature: mlx.core.array | None = None, top_k: mlx.core.array | None = None, top_p: mlx.core.array | None = None, min_p: mlx.core.array | None = None, key: mlx.core.array | None = None, min_tokens: int, order: FilterOrder, known_top_k: int, stream: object | None) -> list[mlx.core.array]: ...
 

@@ -92,6 +92,10 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
     yield check("masked_scatter", lambda: _assigned(a, mask, flat[: mask.sum()]), x, mask, x)
     yield check("argwhere", lambda: np.argwhere(a), x)
     yield check("topk", lambda: -np.sort(-a, 0)[:5], x, 5, 0)
+    for axis in (0, 1):
+        yield check("sort", partial(np.sort, a, axis), x, axis)
+        yield check("argsort", partial(np.argsort, -a, axis, "stable"), x, axis, descending=True)
+    yield check("isin", lambda: a % 2 == 1, x, [3, 1])
     yield check("unique", lambda: np.unique(a), x)
     yield check("repeat", lambda: np.repeat(a, ids % 3, 0), x, ids % 3, 0)
     sequence = mx.array([0, 2, 2]).astype(dtype)

@@ -6,20 +6,32 @@ pytest.register_assert_rewrite("tests.support", "tests.table")
 
 
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
-        # Imported late so that the toolchain tests run without a built extension.
-        from tests.support.backends import BACKENDS
+    for fixture, left_out in (("backend", ()), ("cpu", ("emulator", "gpu"))):
+        if fixture in metafunc.fixturenames:
+            # Imported late so that the toolchain tests run without a built extension.
+            from tests.support.backends import BACKENDS
 
-        metafunc.parametrize("backend", BACKENDS, indirect=True)
+            chosen = [each for each in BACKENDS if each.values[0] not in left_out]
+            metafunc.parametrize(fixture, chosen, indirect=True)
+
+
+def _on_backend(request):
+    from tests.support.backends import use
+
+    with use(request.param):
+        yield request.param
 
 
 @pytest.fixture
 def backend(request):
     """Runs the test once on each set of kernels that this machine can execute."""
-    from tests.support.backends import use
+    yield from _on_backend(request)
 
-    with use(request.param):
-        yield request.param
+
+@pytest.fixture
+def cpu(request):
+    """Like `backend`, for sizes that mean nothing to the Metal kernels."""
+    yield from _on_backend(request)
 
 
 @pytest.fixture(autouse=True)

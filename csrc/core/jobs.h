@@ -136,20 +136,24 @@ struct TopKJob {
   bool largest, partition;
 };
 
-// A stable ascending sort along the last dimension. Plain values give `firsts`, which flags each
-// sorted entry that differs from the one before. Ids of `groups` groups give `offsets` instead.
+// A stable sort along the last dimension, which gives either `values` or the `order` of positions.
+// Beside an ascending order it may give `firsts`, which flags each sorted entry that differs from
+// the one before, or for the ids of groups their `offsets`. All results are row-major.
 struct SortJob {
-  Tensor x, order, firsts, offsets;
+  Tensor x, order, firsts, offsets, values;
   Bounds bounds;
+  bool descending;
 
   int64_t groups() const { return offsets.length() - 1; }
 };
 
+// Where each value belongs in the sequence or, if `out` is boolean, whether it is in there.
 struct SearchJob {
   Tensor sequence, values, out;
   bool right;
 
   OperandList operands() const { return {&out, &sequence, &values}; }
+  bool tests_membership() const { return out.type == Type::bool_; }
 };
 
 // Gives either `tokens` and `logprobs`, or `removed`, which flags the tokens that cannot be drawn.

@@ -242,7 +242,23 @@ inline constexpr int64_t kTopKCost = 16;
 inline constexpr int64_t kSampleCost = 16;
 inline constexpr int64_t kRowCheckCost = 4;
 
-// ---- Sort and Search (sort.cpp, keys.cpp, counting_sort.h, search.cpp) ----
+// ---- Sort and Search (sort.cpp, sort_short_rows.cpp, keys.cpp, counting_sort.h, search.cpp) ----
+
+// Rows are sorted side by side by a network up to this length for each lane of a vector. Its cost
+// for each key grows with the length, and that of a radix sort does not.
+inline constexpr int64_t kMaxNetworkLengthPerLane = 64;
+
+// A network takes this many of its stages at a time, on 2^stages vectors that stay in registers.
+inline constexpr int kNetworkStagesInRegisters = 3;
+
+// Wide keys are sorted by as many leading bits as their count has and this many more, which leaves
+// few ties even among floats. Insertion settles those, unless it takes more moves than this for
+// each key.
+inline constexpr int kSpareLeadingBits = 12;
+inline constexpr int64_t kMaxInsertionMovesPerKey = 4;
+
+// With at least this many keys for each bin, sorted values are written a run at a time.
+inline constexpr int64_t kMinKeysPerFilledBin = 16;
 
 // Keys in a dense range are sorted in one counting pass. With more bins than this their counters
 // leave the cache, and with more for each key most are empty. Then a radix sort is quicker.
@@ -264,6 +280,10 @@ inline constexpr int kLandmarkVectors = 2;
 // keys stay in cache.
 inline constexpr int64_t kMaxConvertedKeysPerSearch = 8;
 inline constexpr int64_t kMaxConvertedKeys = 64 << 10;
+
+// Membership is looked up in a table if that has at most this many bytes for each element of the
+// sequence and the values, so that it takes no more memory than they do.
+inline constexpr int64_t kMaxMembershipBytesPerElement = 4;
 
 // Per element: for a whole sort, for reading its keys, for one counting pass, and for a search.
 inline constexpr int64_t kSortCost = 32;

@@ -82,13 +82,37 @@ Buffer add_sort(Planner& planner, const SortRequest& request) {
 }
 
 void add_sort_of_values(Planner& planner, const SortJob& job, const RowArgs& args) {
+  if (job.x.size() == 0) return;
+  std::string library = key_library("sort", job.x.type);
+  if (args.length <= kTile && !job.firsts) {
+    int64_t rows_per_group = kThreads / ceil_div(args.length, kRun);
+    int64_t threads = ceil_div(args.rows, rows_per_group) * kThreads;
+    planner.per_thread(library, "sort_short_rows", threads)
+        .output(0, job.values ? job.values : job.order)
+        .input(1, job.x)
+        .constants(2, args)
+        .constants(3, uint32_t(bool(job.values)));
+    return;
+  }
+  Tensor order = job.order
+                     ? job.order
+                     : view_of(planner.scratch_of<uint32_t>(job.x.size()), Type::u32, job.values);
   Buffer keys = add_keys(planner, job.x, args);
   Buffer sorted_keys =
-      add_sort_of_keys(planner, job.x.type, keys, {}, job.order, args.rows, args.length);
-  planner.per_thread(key_library("sort", job.x.type), "flag_firsts", job.x.size())
-      .output(0, job.firsts)
-      .input(1, sorted_keys)
-      .constants(2, args);
+      add_sort_of_keys(planner, job.x.type, keys, {}, order, args.rows, args.length);
+  if (job.firsts) {
+    planner.per_thread(library, "flag_firsts", job.x.size())
+        .output(0, job.firsts)
+        .input(1, sorted_keys)
+        .constants(2, args);
+  }
+  if (job.values) {
+    planner.per_thread(library, "take_sorted", job.x.size())
+        .output(0, job.values)
+        .input(1, job.x)
+        .constants(2, args)
+        .input(3, order);
+  }
 }
 
 void add_grouping(Planner& planner, const SortJob& job, const RowArgs& args) {
@@ -146,7 +170,7 @@ Buffer add_sort_of_ids(Planner& planner, Buffer ids, int64_t limit, Buffer order
 
 void add(Planner& planner, const SortJob& job) {
   require_supported(job.x);
-  RowArgs args = row_args({&job.x});
+  RowArgs args = row_args({&job.x}, /*flips=*/job.descending);
   if (job.offsets) {
     add_grouping(planner, job, args);
   } else {

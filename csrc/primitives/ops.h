@@ -75,7 +75,8 @@ struct ScatterParams {
   Fold fold;
   bool include_self = true;
   bool unique = false;
-  DimSet growing = 0;  // the dimensions along which `a` and the indices may be broadcast
+  DimSet growing = 0;       // the dimensions along which `a` and the indices may be broadcast
+  bool shares_ties = true;  // or else each tie for a minimum or maximum gets the whole derivative
   bool operator==(const ScatterParams&) const = default;
 };
 array scatter(const array& a, const Arrays& indices, const array& updates,
@@ -165,8 +166,16 @@ struct SortParams {
 };
 Arrays sort(const array& x, const SortParams& params, const Call& call);
 
+// The sorted values or, with `gives_order`, only their positions.
+struct SortedParams {
+  bool gives_order, descending;
+  bool operator==(const SortedParams&) const = default;
+};
+array sorted(const array& x, const SortedParams& params, const Call& call);
+
 // The sequence's leading dimensions broadcast with the first ones of `values`.
-array search(const array& sequence, const array& values, bool right, const Call& call);
+enum class SearchOutput { left, right, membership };
+array search(const array& sequence, const array& values, SearchOutput output, const Call& call);
 
 struct SampleParams {
   int32_t min_tokens;

@@ -1,4 +1,4 @@
-// TopK, Sort and Search give positions along the last axis, so they have no derivatives.
+// TopK, Sort and Search, along the last axis. Positions have no derivatives, but sorted values do.
 #include "primitives/indexing.h"
 
 namespace mi {
@@ -62,8 +62,45 @@ class Sort : public NodeWith<SortParams> {
   Arrays vmap_rule(const Operands& in) const override { return sort(*in[0], params_, call_); }
 };
 
-// Its operands are the sequence and the values, and its parameter is SearchJob::right.
-class Search : public NodeWith<bool> {
+// The same job, for callers that want one result.
+class Sorted : public NodeWith<SortedParams> {
+ public:
+  using NodeWith::NodeWith;
+  const char* name() const override { return "mlx_indexing.Sorted"; }
+
+ protected:
+  std::vector<Dims> shapes(const Tensors& in) const override { return {in[0].shape}; }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    return SortJob{.x = in[0],
+                   .order = params_.gives_order ? out[0] : Tensor{},
+                   .values = params_.gives_order ? Tensor{} : out[0],
+                   .bounds = kDrop,
+                   .descending = params_.descending};
+  }
+
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    ScatterParams unsort{.map = map(*in[0]), .bounds = kDrop, .fold = Fold::assign, .unique = true};
+    return {scatter(zeros_like(*in[0], call_), {order(*in[0])}, cotangents[0], unsort, call_)};
+  }
+
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
+    return {gather(*tangents[0], {order(*in[0])}, {map(*in[0]), kDrop}, call_)};
+  }
+
+  Arrays vmap_rule(const Operands& in) const override { return {sorted(*in[0], params_, call_)}; }
+
+ private:
+  static IndexMap map(const array& x) { return IndexMap::along(int(x.ndim()), int(x.ndim()) - 1); }
+
+  array order(const array& x) const {
+    return sorted(mx::stop_gradient(x, call_),
+                  {.gives_order = true, .descending = params_.descending}, call_);
+  }
+};
+
+// Its operands are the sequence and the values.
+class Search : public NodeWith<SearchOutput> {
  public:
   using NodeWith::NodeWith;
   const char* name() const override { return "mlx_indexing.Search"; }
@@ -82,7 +119,7 @@ class Search : public NodeWith<bool> {
     Tensor sequence =
         IndexLayout::place(in[0], dims_below(batch) | DimSet(1) << (result.rank() - 1),
                            followed_by(without_last(result.shape), in[0].length()));
-    return SearchJob{sequence, values, result, params_};
+    return SearchJob{sequence, values, result, params_ == SearchOutput::right};
   }
 
   Arrays vmap_rule(const Operands& in) const override {
@@ -101,10 +138,14 @@ Arrays sort(const array& x, const SortParams& params, const Call& call) {
   return make<Sort>(params, {x}, {mx::int32, mx::int32}, call);
 }
 
-array search(const array& sequence, const array& values, bool right, const Call& call) {
+array sorted(const array& x, const SortedParams& params, const Call& call) {
+  return make<Sorted>(params, {x}, {params.gives_order ? mx::uint32 : x.dtype()}, call)[0];
+}
+
+array search(const array& sequence, const array& values, SearchOutput output, const Call& call) {
   mx::Dtype dtype = mx::promote_types(sequence.dtype(), values.dtype());
-  return make<Search>(right, {mx::astype(sequence, dtype, call), mx::astype(values, dtype, call)},
-                      {mx::uint32}, call)[0];
+  return make<Search>(output, {mx::astype(sequence, dtype, call), mx::astype(values, dtype, call)},
+                      {output == SearchOutput::membership ? mx::bool_ : mx::uint32}, call)[0];
 }
 
 }  // namespace mi

@@ -154,6 +154,7 @@ class Scatter : public IndexingNode<ScatterParams> {
     };
     array a_ties = ties_with(*in[kArray], best);
     array update_ties = ties_with(*in[kUpdates], at_updates(best, in));
+    if (!params_.shares_ties) return {a_ties, update_ties};
     array ties = into(a_ties, update_ties, Fold::sum, in);
     array share = mx::divide(one, select(ties, ties, one, call_), call_);
     return {mx::multiply(a_ties, share, call_),

@@ -108,6 +108,84 @@ def argpartition(d: Draw, width: int, k: int) -> Job:
     )
 
 
+def _rows(d: Draw, width: int, groups: int) -> Data:
+    """Scores, or the ids of `groups` groups. A `width` of 0 gives a single row."""
+    count = d.n // 2
+    width = min(d.near(width), count) if width else count
+    shape = count // width, width
+    return d.indices(groups, *shape).astype(np.int32) if groups else d.values(*shape)
+
+
+def sort(d: Draw, width: int = 0, groups: int = 0) -> Job:
+    """NumPy gets its default sort, which is not stable, because values cannot show that here."""
+    return Job(
+        (_rows(d, width, groups),),
+        ours=mi.sort,
+        mlx=lambda a: mx.sort(a),
+        torch=lambda a: torch.sort(a, stable=True)[0],
+        numpy=np.sort,
+        jax=lambda a: jnp.sort(a),
+    )
+
+
+def argsort(d: Draw, width: int = 0, groups: int = 0) -> Job:
+    return Job(
+        (_rows(d, width, groups),),
+        ours=mi.argsort,
+        mlx=lambda a: mx.argsort(a),
+        torch=lambda a: torch.argsort(a, stable=True),
+        numpy=lambda a: np.argsort(a, stable=True),
+        jax=lambda a: jnp.argsort(a),
+    )
+
+
+def partition(d: Draw, width: int = 0, share: float = 0.5) -> Job:
+    """For the entry that has this `share` of its row before it."""
+    scores = _rows(d, width, 0)
+    kth = int(share * scores.shape[1])
+    return Job(
+        (scores,),
+        ours=lambda a: mi.partition(a, kth)[:, kth],
+        mlx=lambda a: mx.partition(a, kth)[:, kth],
+        torch=lambda a: torch.kthvalue(a, kth + 1)[0],
+        numpy=lambda a: np.partition(a, kth)[:, kth],
+        jax=lambda a: jnp.partition(a, kth)[:, kth],
+    )
+
+
+def isin(d: Draw, count: int, bound: int = 150000) -> Job:
+    """Which tokens are among `count` others."""
+    tokens, candidates = (d.indices(bound, n).astype(np.int32) for n in (d.n // 4, d.near(count)))
+    # MLX and JAX compare every pair, unless JAX is told to search.
+    is_few = count <= 16
+    return Job(
+        (tokens, candidates),
+        ours=mi.isin,
+        mlx=(lambda a, known: mx.any(a[:, None] == known, -1)) if is_few else None,
+        torch=lambda a, known: torch.isin(a, known),
+        numpy=np.isin,
+        jax=lambda a, known: jnp.isin(
+            a, known, method="compare_all" if is_few else "binary_search"
+        ),
+    )
+
+
+def unique_consecutive(d: Draw, run: int, counts: bool = False) -> Job:
+    ids = np.sort(d.indices(d.n // 2 // run + 1, d.n // 2)).astype(np.int32)
+    size = len(np.unique(ids))
+
+    def in_numpy(a: Data) -> tuple[Data, ...]:
+        starts = np.flatnonzero(np.concatenate([[True], a[1:] != a[:-1]]))
+        return (a[starts], np.diff(starts, append=len(a))) if counts else (a[starts],)
+
+    return Job(
+        (ids,),
+        ours=lambda a: mi.unique_consecutive(a, return_counts=counts, size=size),
+        torch=lambda a: torch.unique_consecutive(a, return_counts=counts),
+        numpy=in_numpy,
+    )
+
+
 def searchsorted(d: Draw, length: int, batched: bool = False) -> Job:
     count, length = d.n // 16, min(d.near(length), d.n)
     if not batched:
@@ -159,6 +237,39 @@ CASES = [
         argpartition,
         at("tiny small cache", width=64, k=4),
         at("large", width=32000, k=40),
+    ),
+    *(
+        case
+        for builder in (sort, argsort)
+        for case in cases(
+            builder.__name__,
+            builder,
+            at("tiny small cache large"),
+            at("small cache", width=8),
+            at("cache", width=128, dtype="bfloat16"),
+            at("cache", width=4096),
+            at("small cache", groups=128),
+        )
+    ),
+    *cases(
+        "partition",
+        partition,
+        at("small cache"),
+        at("cache", width=128),
+        at("cache", width=32000, share=0.999),
+    ),
+    *cases(
+        "isin",
+        isin,
+        at("small cache", count=4),
+        at("cache", count=5000),
+        at("cache", count=5000, bound=2**31),
+    ),
+    *cases(
+        "unique_consecutive",
+        unique_consecutive,
+        at("small cache", run=4),
+        at("cache", run=100, counts=True),
     ),
     *cases(
         "searchsorted",

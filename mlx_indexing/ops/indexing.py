@@ -1,6 +1,8 @@
 """NumPy's `a[key]` and `a[key] = values`, with masks and bounds checks."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +13,7 @@ from mlx_indexing._conversion import as_array, as_indices, cast
 from mlx_indexing._ext import Bounds, BoundsMode
 from mlx_indexing._native import ext
 from mlx_indexing._tracing import evaluated
-from mlx_indexing._types import INEXACT, ArrayLike, Mode, Stream
+from mlx_indexing._types import INEXACT, ArrayLike, Mode, Reduce, Stream
 from mlx_indexing.ops._index_maps import slices_map
 from mlx_indexing.ops._keys import (
     WHOLE,
@@ -28,6 +30,13 @@ from mlx_indexing.ops.masks import count_true, masked_scatter, masked_select, no
 from mlx_indexing.ops.scatter import scatter
 
 _NOT_INDICES = INEXACT | {mx.bool_}
+# What an update does to its old value where no two can meet.
+_COMBINATIONS: dict[Reduce, Callable[[mx.array, mx.array], mx.array]] = {
+    "sum": mx.add,
+    "prod": mx.multiply,
+    "min": mx.minimum,
+    "max": mx.maximum,
+}
 
 
 def _picks_rows(a: mx.array, key: Any) -> bool:
@@ -124,16 +133,26 @@ def read(
     return mx.expand_dims(result, advanced.new_axes) if advanced.new_axes else result
 
 
-def _fitted(values: mx.array, shape: list[int]) -> mx.array:
+def _fitted(op: str, values: mx.array, shape: list[int]) -> mx.array:
     """`values` with the rank of `shape`, once it is known to broadcast to it."""
-    check_broadcasts("setitem", "values", values.shape, shape)
+    check_broadcasts(op, "values", values.shape, shape)
     return with_rank(values, len(shape), None)
 
 
+def _combined(old: mx.array, values: mx.array, reduce: Reduce | None) -> mx.array:
+    return values if reduce is None else _COMBINATIONS[reduce](old, values)
+
+
 def _write_through_mask(
-    a: mx.array, placed: list[tuple[int, Entry]], values: mx.array, mode: Mode, rules: Rules
+    op: str,
+    a: mx.array,
+    placed: list[tuple[int, Entry]],
+    values: mx.array,
+    mode: Mode,
+    rules: Rules,
+    reduce: Reduce | None,
 ) -> mx.array | None:
-    """The assignments through one mask that need not know its true positions, or else None."""
+    """The writes through one mask that need not know its true positions, or else None."""
     at = next(i for i, (_, entry) in enumerate(placed) if isinstance(entry, mx.array))
     mask = placed[at][1]
     assert isinstance(mask, mx.array)
@@ -148,15 +167,15 @@ def _write_through_mask(
     if values.ndim <= trailing:
         window = (*before, *[WHOLE] * mask.ndim, *after)
         view = a if whole else a[window]
-        check_broadcasts("setitem", "values", values.shape, view.shape[view.ndim - trailing :])
-        filled = ext.select("setitem", spread, values, view, stream=None)
+        check_broadcasts(op, "values", values.shape, view.shape[view.ndim - trailing :])
+        filled = ext.select(op, spread, _combined(view, values, reduce), view, stream=None)
         return filled if whole else _write_window(a, window, filled)
-    if before or not whole:
+    if before or not whole or reduce:
         return None
     # As in MLX, rows to spare are ignored where counting the mask would stall or stop a trace.
     lazy = rules is Rules.MLX_WRITE or mode != "raise" or ext.is_tracer(mask)
-    shape = [len(values) if lazy else _count("setitem", mask), *a.shape[mask.ndim :]]
-    source = mx.broadcast_to(_fitted(values, shape), shape)
+    shape = [len(values) if lazy else _count(op, mask), *a.shape[mask.ndim :]]
+    source = mx.broadcast_to(_fitted(op, values, shape), shape)
     return masked_scatter(a, spread, source, mode=mode)
 
 
@@ -172,25 +191,34 @@ def _write_window(a: mx.array, window: tuple[Entry, ...], values: mx.array) -> m
 
 
 def write(
-    a: mx.array, key: Any, values: Any, mode: Mode, wrap_negative: bool, rules: Rules = Rules.NUMPY
+    op: str,
+    a: mx.array,
+    key: Any,
+    values: Any,
+    mode: Mode,
+    wrap_negative: bool,
+    rules: Rules = Rules.NUMPY,
+    reduce: Reduce | None = None,
 ) -> mx.array:
-    """`setitem`, by the `rules` of NumPy or of MLX."""
-    op = "setitem"
+    """`setitem`, by the `rules` of NumPy or of MLX. With `reduce`, it combines instead."""
     bounds = bounds_of(op, mode, wrap_negative)
+    update = partial(scatter, op, stream=None, reduce=reduce, shares_ties=rules is Rules.NUMPY)
     if _picks_rows(a, key):
-        return scatter(op, a, [key], values, slices_map(op, a, key, 0), bounds, None)
+        return update(a, [key], values, slices_map(op, a, key, 0), bounds)
     values = cast(op, values, a.dtype, None)
     while values.ndim and values.shape[0] == 1:
         values = values.squeeze(0)
     if values.ndim == 0 and is_mask(key) and key.shape == a.shape:
-        return ext.select(op, key, values, a, stream=None)
+        return ext.select(op, key, _combined(a, values, reduce), a, stream=None)
     placed = _entries(op, a, key, bounds)
     arrays = [entry for _, entry in placed if isinstance(entry, mx.array)]
     if not arrays:
         window = tuple(entry for _, entry in placed if entry is not Ellipsis)
-        return _write_window(a, window, _fitted(values, list(a[window].shape)))
+        view = a[window]
+        values = _fitted(op, values, list(view.shape))
+        return _write_window(a, window, _combined(view, values, reduce))
     if len(arrays) == 1 and is_mask(arrays[0]):
-        result = _write_through_mask(a, placed, values, mode, rules)
+        result = _write_through_mask(op, a, placed, values, mode, rules, reduce)
         if result is not None:
             return result
 
@@ -199,10 +227,10 @@ def write(
     shape = advanced.shape(target.shape)
     for axis in advanced.new_axes:
         shape.insert(axis, 1)
-    values = mx.squeeze(_fitted(values, shape), advanced.new_axes)
+    values = mx.squeeze(_fitted(op, values, shape), advanced.new_axes)
     # Slices become index arrays too, so that the scatter can work in place.
     indices, index_map = advanced.addressing(op, target.shape)
-    result = scatter(op, target, indices, values, index_map, bounds, None)
+    result = update(target, indices, values, index_map, bounds)
     return result if target is a else result.reshape(a.shape)
 
 
@@ -269,4 +297,4 @@ def setitem(
     [[1, -2, 30], [40, 5, -6]]
     """
     with nullcontext() if stream is None else mx.stream(stream):
-        return write(as_array("setitem", a), key, values, mode, wrap_negative)
+        return write("setitem", as_array("setitem", a), key, values, mode, wrap_negative)

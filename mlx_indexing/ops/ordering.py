@@ -1,5 +1,7 @@
 """Finding entries by their order. NaN is larger than every number."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from mlx_indexing._arguments import DROP, as_int, as_size, axis_of
@@ -18,14 +20,70 @@ def _with_axis(op: str, a: ArrayLike, axis: int | None, stream: Stream) -> tuple
     return (mx.flatten(a, stream=stream), 0) if axis is None else (a, axis_of(op, axis, a))
 
 
+def _along(
+    a: mx.array, axis: int, stream: Stream, primitive: Callable[[mx.array], mx.array]
+) -> mx.array:
+    """Applies a primitive of the last axis along any."""
+    if axis == a.ndim - 1:
+        return primitive(a)
+    lines = mx.swapaxes(a, axis, -1, stream=stream)
+    return mx.swapaxes(primitive(lines), axis, -1, stream=stream)
+
+
 def _positions(
     op: str, a: mx.array, axis: int, k: int, stream: Stream, *, largest: bool, partition: bool
 ) -> mx.array:
-    """The TopK primitive, along any axis."""
-    is_last = axis == a.ndim - 1
-    lines = a if is_last else mx.swapaxes(a, axis, -1, stream=stream)
-    found = ext.top_k(op, lines, k, largest=largest, partition=partition, stream=stream)
-    return found if is_last else mx.swapaxes(found, axis, -1, stream=stream)
+    def find(lines: mx.array) -> mx.array:
+        return ext.top_k(op, lines, k, largest=largest, partition=partition, stream=stream)
+
+    return _along(a, axis, stream, find)
+
+
+def _sorted(
+    op: str, a: ArrayLike, axis: int | None, stream: Stream, *, gives_order: bool, descending: bool
+) -> mx.array:
+    def sort_lines(lines: mx.array) -> mx.array:
+        return ext.sorted(op, lines, gives_order=gives_order, descending=descending, stream=stream)
+
+    return _along(*_with_axis(op, a, axis, stream), stream, sort_lines)
+
+
+def sort(
+    a: ArrayLike, axis: int | None = -1, *, descending: bool = False, stream: Stream = None
+) -> mx.array:
+    """The values in order along `axis`. Equal ones, such as 0.0 and -0.0, keep their order.
+
+    Args:
+        a: The input.
+        axis: The axis to sort. None sorts the flattened array.
+        descending: Whether the largest come first, after any NaNs.
+
+    Returns:
+        An array with the dtype and shape of `a`, or 1-D if `axis` is None.
+
+    >>> mi.sort(mx.array([3, 9, 1]), descending=True).tolist()
+    [9, 3, 1]
+    """
+    return _sorted("sort", a, axis, stream, gives_order=False, descending=bool(descending))
+
+
+def argsort(
+    a: ArrayLike, axis: int | None = -1, *, descending: bool = False, stream: Stream = None
+) -> mx.array:
+    """uint32 indices that sort `a` along `axis`. In either direction, ties go to the lower index.
+
+    Args:
+        a: The input.
+        axis: The axis to sort. None sorts the flattened array.
+        descending: Whether the largest come first, after any NaNs.
+
+    Returns:
+        A uint32 array of the shape of `a`, or 1-D if `axis` is None.
+
+    >>> mi.argsort(mx.array([3, 9, 1, 9]), descending=True).tolist()
+    [1, 3, 0, 2]
+    """
+    return _sorted("argsort", a, axis, stream, gives_order=True, descending=bool(descending))
 
 
 def _best(
@@ -75,6 +133,13 @@ def topk(a: ArrayLike, k: int, axis: int | None = -1, *, stream: Stream = None) 
     return _best("topk", a, k, axis, stream, largest=True)[0]
 
 
+def _partitioned(op: str, a: mx.array, axis: int, kth: int, stream: Stream) -> mx.array:
+    kth = as_int(op, "kth", kth)
+    if not -a.shape[axis] <= kth < a.shape[axis]:
+        raise ValueError(f"[{op}] kth={kth} does not fit axis {axis} of shape {a.shape}")
+    return _positions(op, a, axis, kth + (kth >= 0), stream, largest=False, partition=True)
+
+
 def argpartition(
     a: ArrayLike, kth: int, axis: int | None = -1, *, stream: Stream = None
 ) -> mx.array:
@@ -94,10 +159,29 @@ def argpartition(
     [1, 2, 0]
     """
     op = "argpartition"
-    (a, axis), kth = _with_axis(op, a, axis, stream), as_int(op, "kth", kth)
-    if not -a.shape[axis] <= kth < a.shape[axis]:
-        raise ValueError(f"[{op}] kth={kth} does not fit axis {axis} of shape {a.shape}")
-    return _positions(op, a, axis, kth + (kth >= 0), stream, largest=False, partition=True)
+    return _partitioned(op, *_with_axis(op, a, axis, stream), kth, stream)
+
+
+def partition(a: ArrayLike, kth: int, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
+    """The values with entry `kth` in its sorted place, after the smaller ones.
+
+    They are the values at the indices that `argpartition` gives.
+
+    Args:
+        a: The input.
+        kth: The place that gets its sorted entry. A negative one counts from the end.
+        axis: The axis to partition. None partitions the flattened array.
+
+    Returns:
+        An array with the dtype and shape of `a`, or 1-D if `axis` is None.
+
+    >>> mi.partition(mx.array([30, 10, 20]), 1).tolist()
+    [10, 20, 30]
+    """
+    op = "partition"
+    a, axis = _with_axis(op, a, axis, stream)
+    order = _partitioned(op, a, axis, kth, stream)
+    return ext.gather(op, a, [order], elements_map(op, a, order, axis), DROP, stream=stream)
 
 
 def _ranks(op: str, firsts: mx.array, stream: Stream) -> mx.array:
@@ -198,4 +282,66 @@ def unique(
         results.append(
             ext.scatter(op, zeros, [ranks], mx.array(1), index_map, DROP, Fold.SUM, stream=stream)
         )
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _run_starts(op: str, a: mx.array, axis: int) -> mx.array:
+    """Flags each slice along `axis` that differs from the one before."""
+    slices = mx.moveaxis(ext.fix_shape(op, a, stream=None), axis, 0)
+    differs = mx.not_equal(slices[1:], slices[:-1])
+    if a.ndim > 1:
+        differs = mx.any(differs, list(range(1, a.ndim)))
+    return mx.concatenate([mx.ones(min(len(slices), 1), mx.bool_), differs])
+
+
+def unique_consecutive(
+    a: ArrayLike,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    stream: Stream = None,
+) -> mx.array | tuple[mx.array, ...]:
+    """The first value of each run of equal values, or of equal slices along `axis`.
+
+    Every NaN is a run of its own.
+
+    Args:
+        a: The input.
+        return_inverse: Whether to add the run that each entry is in, as uint32, even if `size` cuts
+            that run off. This has the shape of `a`, or is 1-D with an `axis`.
+        return_counts: Whether to add the length of each run, as int32. Padding has 0.
+        axis: The axis whose slices are compared. None compares the flattened array's elements.
+        size: The number of runs to give, by truncating or padding. Without it the count is
+            evaluated at once, which `compile` and `vmap` cannot do.
+        fill_value: The scalar that pads the values.
+
+    Returns:
+        The values: 1-D, or `a` with fewer slices along `axis`. If more is asked for, a tuple in the
+        order above.
+
+    >>> [part.tolist() for part in mi.unique_consecutive([7, 7, 3, 7], return_counts=True)]
+    [[7, 3, 7], [2, 1, 1]]
+    """
+    op = "unique_consecutive"
+    a = as_array(op, a)
+    items, along = _with_axis(op, a, axis, stream)
+    with mx.stream(stream or mx.default_device()):
+        firsts, length = _run_starts(op, mx.stop_gradient(items), along), items.shape[along]
+        size = result_size(op, firsts, size, None)
+        if items.ndim > 1 or return_counts:
+            # One start more is where the last run ends.
+            edges = mx.squeeze(compacted(op, firsts, None, size + 1, length, None), 0)
+        if items.ndim > 1:
+            values = take_slices(op, items, edges[:-1], along, None)
+            results = [pad_after(op, values, firsts, fill_value, None, along)]
+        else:
+            results = [compacted(op, firsts, items, size, fill_value, None)]
+        if return_inverse:
+            runs = _ranks(op, firsts, None).view(mx.uint32)
+            results.append(runs.reshape(a.shape) if axis is None else runs)
+        if return_counts:
+            results.append(edges[1:] - edges[:-1])
     return tuple(results) if len(results) > 1 else results[0]

@@ -34,11 +34,13 @@ def scatter(
     include_self: bool = True,
     broadcasts: bool = False,
     unique: bool = False,
+    shares_ties: bool = True,
 ) -> mx.array:
     """The Scatter primitive, with values of any kind, and with means.
 
     With `broadcasts`, the values may enlarge the indices, and either of them the array. `unique`
-    promises that no two updates meet.
+    promises that no two updates meet. Without `shares_ties`, each tie for a minimum or maximum gets
+    the whole gradient, as in MLX.
     """
     if isinstance(values, mx.array):
         updates = values
@@ -65,6 +67,7 @@ def scatter(
         include_self=bool(include_self),
         unique=unique,
         growing=dims(0, rank) if broadcasts else 0,
+        shares_ties=shares_ties,
         stream=stream,
     )
 

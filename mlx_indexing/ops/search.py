@@ -7,9 +7,11 @@ import mlx.core as mx
 
 from mlx_indexing._composition import widened, with_rank
 from mlx_indexing._conversion import as_array, as_unrounded
+from mlx_indexing._ext import SearchOutput
 from mlx_indexing._native import ext
 from mlx_indexing._types import FLOATS, INEXACT, INTEGERS, ArrayLike, Stream
 
+_SIDES = {"left": SearchOutput.LEFT, "right": SearchOutput.RIGHT}
 _SIGNIFICAND_BITS = {mx.bfloat16: 8, mx.float16: 11, mx.float32: 24, mx.float64: 53}
 
 
@@ -107,12 +109,46 @@ def searchsorted(
         sequence = with_rank(sequence, values.ndim, stream)
         values = with_rank(values, sequence.ndim, _stream_for(values, stream))
     if not _cannot_promote(sequence, values):
-        return ext.search(op, sequence, values, right=side == "right", stream=stream)
+        return ext.search(op, sequence, values, _SIDES[side], stream=stream)
 
     with mx.stream(_stream_for(values, stream) or mx.default_device()):
         near, is_less, is_more = _neighbours(op, mx.stop_gradient(values), sequence.dtype)
         is_after = ~is_less if side == "right" else is_more
     after, before = (
-        ext.search(op, sequence, near, right=right, stream=stream) for right in (True, False)
+        ext.search(op, sequence, near, _SIDES[end], stream=stream) for end in ("right", "left")
     )
     return ext.select(op, is_after, after, before, stream=stream)
+
+
+def isin(
+    a: ArrayLike, candidates: ArrayLike, *, invert: bool = False, stream: Stream = None
+) -> mx.array:
+    """Whether each element of `a` equals any of `candidates`. NaN equals nothing.
+
+    The two may differ in dtype, and are compared exactly, as in `searchsorted`.
+
+    Args:
+        a: The elements to test.
+        candidates: The values to look among, of any shape, or a Python set.
+        invert: Whether to flag the elements that are not among them instead.
+
+    Returns:
+        A bool array of the shape of `a`.
+
+    >>> mi.isin(mx.array([5, 2, 7, 2]), [2, 3]).tolist()
+    [False, True, False, True]
+    """
+    op = "isin"
+    if isinstance(candidates, set | frozenset):
+        candidates = list(candidates)
+    values, sequence = _operands(op, a, candidates)
+    with mx.stream(_stream_for(values, _stream_for(sequence, stream)) or mx.default_device()):
+        sequence = mx.flatten(mx.stop_gradient(sequence))
+        sequence = ext.sorted(op, sequence, gives_order=False, descending=False, stream=None)
+        if _cannot_promote(sequence, values):
+            near, is_less, is_more = _neighbours(op, mx.stop_gradient(values), sequence.dtype)
+            found = ext.search(op, sequence, near, SearchOutput.MEMBERSHIP, stream=None)
+            found &= ~(is_less | is_more)
+        else:
+            found = ext.search(op, sequence, values, SearchOutput.MEMBERSHIP, stream=None)
+        return ~found if invert else found

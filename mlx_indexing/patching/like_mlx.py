@@ -8,14 +8,12 @@ from typing import Any, NoReturn
 import mlx.core as mx
 
 import mlx_indexing as mi
-from mlx_indexing._arguments import as_int, axis_of, bounds_of
+from mlx_indexing._arguments import as_int, axis_of
 from mlx_indexing._conversion import as_array
 from mlx_indexing._native import ext
 from mlx_indexing._tracing import may_change_shape
 from mlx_indexing._types import Mode, Stream
 from mlx_indexing.ops._index_maps import TooManyAxesError
-from mlx_indexing.ops._keys import Rules
-from mlx_indexing.ops.indexing import read, write
 
 Function = Callable[..., Any]
 
@@ -24,10 +22,9 @@ REFUSALS = (TypeError, ValueError, IndexError)
 _MLX_OPERANDS = (mx.array, bool, int, float, complex, list, tuple)
 
 stock_getitem = mx.array.__getitem__
-stock_setitem = mx.array.__setitem__
 _stock_arange: Function = mx.arange
 _stock_take: Function = mx.take
-_stock_where: Function = mx.where
+stock_where: Function = mx.where
 
 
 @functools.cache
@@ -36,7 +33,7 @@ def _both(ours: type, stock: type) -> type:
     return type(ours.__name__, (stock, ours), {"__reduce__": lambda self: (stock, self.args)})
 
 
-def _raise_also_as(error: Exception, stock: type[Exception]) -> NoReturn:
+def raise_also_as(error: Exception, stock: type[Exception]) -> NoReturn:
     """Raises `error` so that an `except` clause written for MLX's error catches it too."""
     if isinstance(error, stock):
         raise error from None
@@ -49,17 +46,17 @@ def after_refusal(error: Exception, stock: Callable[[], Any], is_indexed: bool) 
     try:
         result = stock()
     except (*REFUSALS, RuntimeError, OverflowError) as refusal:
-        _raise_also_as(error, type(refusal))
+        raise_also_as(error, type(refusal))
     if not is_indexed or isinstance(error, TooManyAxesError):
         return result
     if result.size == 0 and not isinstance(error, IndexError):
         # MLX lets any shapes meet an empty array, and touches no memory then.
         return result
     # MLX finds indices that are not integers only when it evaluates, with a RuntimeError.
-    _raise_also_as(error, RuntimeError if isinstance(error, TypeError) else type(error))
+    raise_also_as(error, RuntimeError if isinstance(error, TypeError) else type(error))
 
 
-def _checked_if_empty(a: Any, result: mx.array) -> mx.array:
+def checked_if_empty(a: Any, result: mx.array) -> mx.array:
     """MLX refuses an index into an empty axis during the call, also a lazy one."""
     if isinstance(a, mx.array) and a.size == 0 and not ext.is_tracer(result):
         mx.eval(result)
@@ -74,7 +71,7 @@ def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> mx.array:
             # MLX gives a view.
             view: mx.array = _stock_take(a, indices % size, axis, stream=options.get("stream"))
             return view
-    return _checked_if_empty(a, mi.take(a, indices, axis, **options))
+    return checked_if_empty(a, mi.take(a, indices, axis, **options))
 
 
 def _flipped(op: str, a: mx.array, axis: int) -> mx.array:
@@ -100,11 +97,11 @@ def _where(*args: Any, **kwargs: Any) -> Any:
         for x in args:
             # mx.compile fuses the stock op with its neighbours, and no extension's.
             if isinstance(x, mx.array) and ext.is_tracer(x):
-                return _stock_where(*args, **kwargs)
+                return stock_where(*args, **kwargs)
         if not (isinstance(args[1], _MLX_OPERANDS) and isinstance(args[2], _MLX_OPERANDS)):
             # MLX truncates NumPy's floats beside an integer array, where ours promotes.
             with contextlib.suppress(*REFUSALS, RuntimeError):
-                return _stock_where(*args, **kwargs)
+                return stock_where(*args, **kwargs)
     return mi.where(*args, **kwargs)
 
 
@@ -125,52 +122,8 @@ def indexed_ops(mode: Mode) -> dict[str, Function]:
 
 
 def other_ops() -> dict[str, Function]:
-    same = (*SCANS, "unique", "repeat", "argpartition", "searchsorted")
+    orders = ("sort", "argsort", "partition", "argpartition")
+    same = (*SCANS, *orders, "unique", "repeat", "searchsorted")
     ops: dict[str, Function] = {name: getattr(mi, name) for name in same}
     ops |= {"cumulative_sum": mi.cumsum, "cumulative_prod": mi.cumprod}
     return ops | {"topk": _topk, "where": _where, "arange": _arange}
-
-
-def _refuse_key(error: Exception, a: mx.array) -> NoReturn:
-    """MLX's errors for keys are ValueErrors. It is not asked, because some bad keys crash it."""
-    is_out_of_bounds = type(error) is IndexError and a.size
-    _raise_also_as(error, IndexError if is_out_of_bounds else ValueError)
-
-
-def _assigned(values: Any, dtype: mx.Dtype) -> mx.array:
-    """`values` as an array. MLX wraps some that do not fit, such as -1 for uint64."""
-    try:
-        return as_array("setitem", values, dtype)
-    except REFUSALS as error:
-        # This op converts its operand as MLX's assignment does.
-        stock = functools.partial(_stock_where, True, values, mx.array(0, dtype))
-        converted: mx.array = after_refusal(error, stock, is_indexed=False)
-        return converted
-
-
-def subscripts(mode: Mode) -> tuple[Function, Function]:
-    """`a[key]` and `a[key] = values`, for keys that hold arrays."""
-    bounds = bounds_of("patch", mode, wrap_negative=True)
-
-    def getitem(a: mx.array, key: Any) -> mx.array:
-        try:
-            return _checked_if_empty(a, read(a, key, bounds, rules=Rules.MLX_READ))
-        except TooManyAxesError:
-            return stock_getitem(a, key)
-        except REFUSALS as error:
-            _refuse_key(error, a)
-
-    def setitem(a: mx.array, key: Any, values: Any) -> None:
-        if not isinstance(values, mx.array):
-            values = _assigned(values, a.dtype)
-        try:
-            written = write(a, key, values, mode, wrap_negative=True, rules=Rules.MLX_WRITE)
-            result = _checked_if_empty(a, written)
-        except TooManyAxesError:
-            return stock_setitem(a, key, values)
-        except REFUSALS as error:
-            _refuse_key(error, a)
-        # Assigning to the Ellipsis makes `a` the new array, with no copy.
-        return stock_setitem(a, ..., result)
-
-    return getitem, setitem

@@ -6,14 +6,11 @@ import threading
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_indexing._arguments import bounds_of
 from mlx_indexing._types import Mode
-from mlx_indexing.patching import like_mlx
-from mlx_indexing.patching.like_mlx import Function, stock_getitem, stock_setitem
-
-_ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
+from mlx_indexing.patching import like_mlx, subscripts
+from mlx_indexing.patching.like_mlx import Function
 
 _stock_export_function: Function = mx.export_function
 
@@ -28,15 +25,6 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-
-
-def _has_arrays(key: Any) -> bool:
-    if not isinstance(key, tuple):
-        return isinstance(key, _ARRAY_KEYS)
-    for entry in key:  # noqa: SIM110 - every slice of a patched program pays for this loop
-        if isinstance(entry, _ARRAY_KEYS):
-            return True
-    return False
 
 
 def _exporting(export: Function) -> Function:
@@ -81,21 +69,12 @@ def _routed(owner: object, name: str, ours: Function, is_indexed: bool = False) 
 
 
 def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
-    read, write = like_mlx.subscripts(mode)
-
-    def getitem(a: mx.array, key: Any) -> Any:
-        return (read if _has_arrays(key) and not _thread.exporting else stock_getitem)(a, key)
-
-    def setitem(a: mx.array, key: Any, values: Any) -> None:
-        (write if _has_arrays(key) and not _thread.exporting else stock_setitem)(a, key, values)
-
     indexed, others = like_mlx.indexed_ops(mode), like_mlx.other_ops()
     return {
         **{(mx, name): _routed(mx, name, op, is_indexed=True) for name, op in indexed.items()},
         **{(mx, name): _routed(mx, name, op) for name, op in others.items()},
         **{(mx.array, name): _routed(mx.array, name, others[name]) for name in like_mlx.SCANS},
-        (mx.array, "__getitem__"): getitem,
-        (mx.array, "__setitem__"): setitem,
+        **{(mx.array, name): member for name, member in subscripts.members(mode, _thread).items()},
         (mx, "export_function"): _exporting(_export_function),
         (mx.FunctionExporter, "__call__"): _exporter_call,
     }

@@ -69,6 +69,11 @@ def topk_calls():
     yield from combine([*arrays(), *every_dtype()], (0, 1, 2, 3, -1), options=AXES)
 
 
+def sort_calls():
+    yield from combine([*arrays(), *every_dtype()], options=AXES)
+    yield from combine(arrays(), (None, 0, -2, np.int64(1)))
+
+
 def searchsorted_calls():
     sequences = [np.sort(x) for x in arrays([(4,), (0,)], ALL_DTYPES)]
     yield from combine(sequences, [*arrays(), *every_dtype()], options=({}, {"side": "right"}))
@@ -100,6 +105,9 @@ CALLS = {
     "repeat": repeat_calls,
     "topk": topk_calls,
     "argpartition": topk_calls,
+    "partition": topk_calls,
+    "sort": sort_calls,
+    "argsort": sort_calls,
     "searchsorted": searchsorted_calls,
     "arange": arange_calls,
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"), scan_calls),

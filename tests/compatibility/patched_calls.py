@@ -44,9 +44,12 @@ def op_calls(name):
     yield from CALLS[name]()
     (a,), ids = arrays([(2, 3)]), np.array([[1, 1], [-1, 0]], INT32)
     unusual = [*with_ties(), *with_special_values()]
-    if name in ("topk", "argpartition"):
+    if name in ("topk", "argpartition", "partition"):
         yield from combine(unusual, (1, 2, -2, 6, -8, 200, -200))
         yield from with_wrong_arguments(Call(a, 1, 1))
+    elif name in ("sort", "argsort"):
+        yield from combine(unusual, (0, -1, None))
+        yield from with_wrong_arguments(Call(a, 1))
     elif name == "searchsorted":
         yield from combine(
             [np.sort(x.ravel()) for x in unusual[::9]], unusual[::7], ("left", "right")
@@ -76,6 +79,25 @@ def op_calls(name):
         yield from with_wrong_arguments(Call(a, ids, *values, 1))
 
 
+def plain_keys():
+    """Integers on both sides of each end of an axis of 2 or 3, wherever they can stand."""
+    for number in (-4, -3, -2, 1, 2, 3, np.int64(-3), np.uint8(2), 2**40):
+        yield from (number, (number,), (0, number), (None, number), (..., number))
+        yield from ((..., number, 0), (slice(1), None, number), (0, ..., number, None))
+    yield from ((), (0, 0, 0, 0), (..., ...), slice(np.array(1), None), (0, slice(np.array(2))))
+
+
+def update_calls(name):
+    """Calls of `a.at[key].<name>(values)`. The key is the same for all six, so two try them all."""
+    if name in ("add", "maximum"):
+        yield from subscript_calls(name)
+    keys = (1, slice(1), ..., [1, 0, 1], ([1, 1], [2, 2]), (slice(None), [0, 0]), (0, [3]))
+    numbers = (2, 0.5, -1, True, Typed([2]), *(x + 2 for x in arrays([()], ALL_DTYPES)))
+    yield from combine(arrays([(2, 3)], ALL_DTYPES), keys[:4], numbers)
+    yield from combine(arrays([(2, 3)]), keys, [x + 1 for x in arrays()])
+    yield from combine(with_special_values(), [[0, 1, 1]], list(with_special_values())[::31])
+
+
 def subscript_calls(name):
     """Keys of up to three entries. Zero steps and overlong keys with `...` would crash MLX."""
     entries = (
@@ -93,6 +115,7 @@ def subscript_calls(name):
         *itertools.product(entries[:5] + entries[8:10], repeat=3),
         *itertools.product([[0]], wrong),
         ([0], 0, 0, 0),
+        *plain_keys(),
     ]
     shapes = [(2, 3, 2)]
     if name == "getitem":

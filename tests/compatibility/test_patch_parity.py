@@ -4,6 +4,7 @@ A difference passes only as one of the improvements that docs/models.md lists.
 """
 
 import re
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,7 +13,7 @@ import pytest
 
 import mlx_indexing as mi
 from tests.compatibility.mlx_calls import CALLS, scan_calls
-from tests.compatibility.patched_calls import Typed, op_calls, subscript_calls
+from tests.compatibility.patched_calls import Typed, op_calls, subscript_calls, update_calls
 from tests.support.arrays import FLOAT32, is_inexact, mx_dtype, to_mx, to_np, widen
 from tests.table import BY_NAME
 from tests.table.checks import assert_matches, leaves
@@ -22,14 +23,18 @@ IMPROVEMENTS = ("bounds", "more calls", "precision", "slices", "open orders", "g
 BOUNDS, MORE_CALLS, PRECISION, SLICES, OPEN_ORDERS, GRADIENTS = IMPROVEMENTS
 
 SCANS = [name for name, calls in CALLS.items() if calls is scan_calls]
+UPDATES = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
+WRITES = ("setitem", *UPDATES)
+PARTITIONS = ("topk", "argpartition", "partition")
 # What each op may differ by, besides accepting more calls.
 ALLOWED = {
     **dict.fromkeys(("take", "take_along_axis"), (BOUNDS,)),
     "put_along_axis": (BOUNDS, GRADIENTS),
     "getitem": (BOUNDS, SLICES),
     "setitem": (BOUNDS, SLICES, GRADIENTS, PRECISION),
-    **dict.fromkeys(("repeat", "unique"), ()),
-    **dict.fromkeys(("topk", "argpartition"), (OPEN_ORDERS,)),
+    **dict.fromkeys(UPDATES, (BOUNDS, SLICES, PRECISION, GRADIENTS)),
+    **dict.fromkeys(("repeat", "unique", "sort", "argsort"), ()),
+    **dict.fromkeys(PARTITIONS, (OPEN_ORDERS,)),
     **dict.fromkeys(SCANS, (PRECISION, GRADIENTS)),
     **dict.fromkeys(("arange", "searchsorted", "where"), (PRECISION,)),
 }
@@ -42,11 +47,30 @@ def assigned(a, key, values):
     return a
 
 
+def updated(name, a, key, values):
+    return getattr(a.at[key], name)(values)
+
+
+def updated_in_numpy(name, a, key, values):
+    """MLX's meaning, with each slot rounded once."""
+    values = to_mx(values) if isinstance(values, np.ndarray) else getattr(values, "array", values)
+    if not isinstance(values, mx.array):
+        values = mx.where(True, values, to_mx(np.zeros((), a.dtype)))
+    inverse = {"subtract": mx.negative, "divide": mx.reciprocal}.get(name, lambda x: x)
+    values, wide = to_np(inverse(values).astype(mx_dtype(a.dtype))), widen(a).copy()
+    fold = getattr(np, {"subtract": "add", "divide": "multiply"}.get(name, name))
+    with np.errstate(all="ignore"):
+        fold.at(wide, key, np.broadcast_to(widen(values), wide[key].shape))
+        return wide.astype(a.dtype)
+
+
 def run(name, call, operands):
     def as_given(x):
         return x.array if isinstance(x, Typed) else mx_dtype(x) if isinstance(x, np.dtype) else x
 
     function = {"getitem": lambda a, key: a[key], "setitem": assigned}.get(name)
+    if name in UPDATES:
+        function = partial(updated, name)
     call = call.with_arrays(operands).map(as_given)
     return leaves((function or getattr(mx, name))(*call.args, **call.kwargs))
 
@@ -68,7 +92,7 @@ def gradients(name, call):
     def loss(*moved):
         given = dict(enumerate(operands)) | dict(zip(floats, moved, strict=True))
         y = run(name, call, given.values())[0].astype(mx.float32)
-        weights = 1 if name == "topk" else mx.array(np.arange(1, y.size + 1).reshape(y.shape))
+        weights = 1 if name in PARTITIONS else mx.array(np.arange(1, y.size + 1).reshape(y.shape))
         return (y * weights).sum()
 
     try:
@@ -85,11 +109,16 @@ def are_equal(ours, stock):
 
 
 def is_misread_by_mlx(name, call):
-    """Whether a list in the key stands beside a slice past an end, or before `..., None`."""
-    key = call.args[1] if name in ("getitem", "setitem") else None
-    if not isinstance(key, tuple) or not any(isinstance(x, list | np.ndarray) for x in key):
+    """Whether a list in the key stands beside a slice past an end, or before `..., None`, or a
+    plain write has a negative integer after a None.
+    """
+    key = call.args[1] if name in ("getitem", *WRITES) else None
+    if not isinstance(key, tuple):
         return False
-    if name == "setitem" and len(key) == 3 and key[1] is ... and key[2] is None:
+    if not any(isinstance(x, list | np.ndarray) for x in key):
+        after_none = key[key.index(None) :] if None in key and name in WRITES else ()
+        return any(isinstance(x, int | np.integer) and x < 0 for x in after_none)
+    if name in WRITES and len(key) == 3 and key[1] is ... and key[2] is None:
         return True
     return any(x in (slice(1, 9), slice(-9, None)) for x in key if isinstance(x, slice))
 
@@ -97,7 +126,10 @@ def is_misread_by_mlx(name, call):
 def assert_as_in_numpy(name, call, ours):
     a, key, *values = call.args
     try:
-        wanted = assigned(a.copy(), key, *values) if values else a[key]
+        if name in UPDATES:
+            wanted = updated_in_numpy(name, *call.args)
+        else:
+            wanted = assigned(a.copy(), key, *values) if values else a[key]
     except (ValueError, IndexError):
         assert isinstance(ours, ValueError)
     else:
@@ -124,11 +156,13 @@ def sides(name, call, output):
 
 def changed_values(name, call, ours, stock):
     """The improvement that explains other values. Ours must then be the right ones."""
-    if name in ("topk", "argpartition"):
+    if name in PARTITIONS:
         assert are_equal(sides(name, call, ours[0]), sides(name, call, stock[0]))
         return OPEN_ORDERS
     if name == "where":
         assert ours[0].dtype == np.int64 and call.args[2] in ours[0] and call.args[2] > 2**31
+    elif name in UPDATES:
+        assert_as_in_numpy(name, call, ours)
     elif name == "setitem":
         assert ours[0].dtype == bool and ours[0][0] == bool(call.args[2])
     elif name == "arange" and not is_inexact(ours[0].dtype):
@@ -145,7 +179,9 @@ def changed_values(name, call, ours, stock):
 def changed_gradients(name, call):
     a = call.args[0] if call.args else None
     is_plain = isinstance(a, np.ndarray) and a.dtype == FLOAT32 and np.isfinite(a).all()
-    if not (is_plain and 0 < a.size < 1000 and name not in ("argpartition", "searchsorted")):
+    if not (
+        is_plain and 0 < a.size < 1000 and name not in ("argsort", "argpartition", "searchsorted")
+    ):
         return None
     with mi.patch():
         ours = gradients(name, call)
@@ -156,6 +192,13 @@ def changed_gradients(name, call):
         return None
     if name in SCANS:
         assert not is_inexact(call.kwargs["dtype"]) and not ours[0].any()
+    elif name in UPDATES:
+        # MLX is right once the slices are spelled out as positions.
+        _, key, values = call.args
+        assert name in ("maximum", "minimum") and isinstance(key, tuple)
+        positions = np.arange(a.size, dtype=np.int32).reshape(a.shape)[key]
+        wanted = gradients(name, Call(a.ravel(), positions, values))
+        assert are_equal([x.ravel() for x in ours], [x.ravel() for x in wanted])
     else:
         # Only values that a duplicate overwrites get less.
         assert are_equal(ours[:1], stock[:1]) and (ours[1] <= stock[1]).all()
@@ -184,9 +227,10 @@ def difference(name, call):
 
 @pytest.mark.parametrize("name", ALLOWED)
 def test_the_patch_differs_only_as_the_manual_says(name):
+    calls = op_calls if name in CALLS else update_calls if name in UPDATES else subscript_calls
     same = 0
     with mx.stream(mx.cpu):
-        for call in op_calls(name) if name in CALLS else subscript_calls(name):
+        for call in calls(name):
             try:
                 found = difference(name, call)
                 assert found in (None, MORE_CALLS, *ALLOWED[name])

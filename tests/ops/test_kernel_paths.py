@@ -11,17 +11,9 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
-from tests.support.backends import BACKENDS, use
 from tests.support.tuning import LANES, around, tuning
 
 BY_WIDTH = (np.uint8, np.int16, np.float32, np.int64)
-
-
-@pytest.fixture(params=[each for each in BACKENDS if each.values[0] not in ("emulator", "gpu")])
-def cpu(request):
-    """Like `backend`, for sizes that mean nothing to the Metal kernels."""
-    with use(request.param):
-        yield
 
 
 @pytest.fixture

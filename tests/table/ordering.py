@@ -109,6 +109,78 @@ def sorted_partitions(call, indices):
     return np.concatenate([np.sort(part, axis) for part in parts], axis)
 
 
+def partition(a, kth, axis=-1):
+    return sort(a, axis)
+
+
+def argsort(a, axis=-1, *, descending=False):
+    ranks = -_ranks(a) if descending else _ranks(a)
+    return np.argsort(ranks.ravel() if axis is None else ranks, axis or 0, kind="stable").astype(
+        np.uint32
+    )
+
+
+def sort(a, axis=-1, *, descending=False):
+    return np.take_along_axis(
+        a.ravel() if axis is None else a, argsort(a, axis, descending=descending), axis or 0
+    )
+
+
+def build_sort(g, shape, axis):
+    axis = None if axis is None or g.one_in(5) else g.spell(axis, shape)
+    return Call(g.keys(shape), axis=axis, **g.sometimes(descending=True))
+
+
+def sorted_sides(call, values):
+    """The values before, at and after `kth`, each in order."""
+    axis = call.kwargs.get("axis", -1) or 0
+    kth = call.args[1] % values.shape[axis]
+    parts = np.split(values, [kth, kth + 1], axis)
+    return np.concatenate([_sorted(part, axis) for part in parts], axis)
+
+
+def isin(a, candidates, *, invert=False):
+    return np.isin(widen(a), widen(candidates), invert=invert)
+
+
+def build_isin(g, shape, axis):
+    a = g.keys(shape)
+    count = g.count(math.prod(shape) or 1)
+    candidates = g.keys((count,))
+    if a.size:
+        candidates[::2] = g.rng.choice(a.ravel(), len(candidates[::2]))
+    return Call(a, candidates, **g.sometimes(invert=True))
+
+
+def unique_consecutive(
+    a, return_inverse=False, return_counts=False, axis=None, *, size=None, fill_value=0
+):
+    items = a.ravel() if axis is None else np.moveaxis(a, axis, 0)
+    keys = widen(items).reshape(len(items), math.prod(items.shape[1:]))
+    is_first = np.ones(len(items), bool)
+    is_first[1:] = (keys[1:] != keys[:-1]).any(1)
+    inverse = np.cumsum(is_first) - 1
+    values = fit(items[is_first], size, fill_value)
+    extras = (
+        (return_inverse, inverse.reshape(a.shape if axis is None else -1).astype(np.uint32)),
+        (return_counts, fit(np.bincount(inverse), size, 0).astype(np.int32)),
+    )
+    values = values if axis is None else np.moveaxis(values, 0, axis)
+    wanted = [extra for asked, extra in extras if asked]
+    return (values, *wanted) if wanted else values
+
+
+def build_unique_consecutive(g, shape, axis, slices):
+    options = g.sometimes(return_inverse=True, return_counts=True)
+    a, is_flat = g.keys(shape), not slices or axis is None
+    length = a.size if is_flat else shape[axis]
+    if g.values != "distinct":
+        runs = np.sort(g.rng.integers(length // 2 + 1, size=length))
+        a = a.take(runs).reshape(shape) if is_flat else a.take(runs, axis)
+    options |= size_options(g, length, g.scalar())
+    return Call(a, **options) if is_flat else Call(a, axis=g.spell(axis, shape), **options)
+
+
 def searchsorted(sorted_sequence, values, side="left"):
     sequences, values = widen(sorted_sequence), widen(values)
     if sequences.ndim == 1:
@@ -129,6 +201,8 @@ def build_searchsorted(g, shape, axis, side):
 
 
 _BAD_K = ((ValueError, Call(floats(3), 4)), (ValueError, Call(floats(3), -1)))
+_BAD_KTH = ((ValueError, Call(floats(3), 3)), (ValueError, Call(floats(3), -4)))
+_BAD_AXIS = ((ValueError, Call(floats(3), 1)), (ValueError, Call(floats())))
 _AS_IN_MLX = {"shapeless": True, "in_mlx": True}
 
 OPS = (
@@ -158,11 +232,43 @@ OPS = (
     Op(
         argpartition,
         build_argpartition,
-        errors=((ValueError, Call(floats(3), 3)), (ValueError, Call(floats(3), -4))),
+        errors=_BAD_KTH,
         differentiable=False,
         streams=True,
         canonical=sorted_partitions,
         **_AS_IN_MLX,
+    ),
+    Op(
+        partition,
+        build_argpartition,
+        errors=_BAD_KTH,
+        # Its order is open, as topk's is. tests/ops/test_sorting.py checks its derivatives.
+        differentiable=False,
+        canonical=sorted_sides,
+        error_floor=lambda expected: 0.0,
+        **_AS_IN_MLX,
+    ),
+    Op(sort, build_sort, _BAD_AXIS, min_rank=0, moves_bits=True, streams=True, **_AS_IN_MLX),
+    Op(
+        argsort, build_sort, _BAD_AXIS, min_rank=0, differentiable=False, streams=True, **_AS_IN_MLX
+    ),
+    Op(
+        isin,
+        build_isin,
+        errors=((TypeError, Call(floats(3), "a")),),
+        min_rank=0,
+        differentiable=False,
+        streams=True,
+        shapeless=True,
+    ),
+    Op(
+        unique_consecutive,
+        build_unique_consecutive,
+        variants=each("slices", False, True),
+        errors=((ValueError, Call(floats(3), size=-1)), (ValueError, Call(floats(3), axis=1))),
+        min_rank=0,
+        moves_bits=True,
+        missing_size=needs("size"),
     ),
     Op(
         searchsorted,

@@ -17,20 +17,27 @@ class CountingSort {
     counters_.reserve(parts_ * pitch_);
   }
 
-  // Calls move(i, rank) with the sorted position of each item i, which belongs in bin_of(i).
-  template <typename Bin, typename Move>
-  void run(Bin bin_of, Move move) {
+  // Finds where each bin starts, given that item i belongs in bin_of(i).
+  template <typename Bin>
+  void count(Bin bin_of) {
     parallel_for(parts_, cost_, [&](int64_t part) {
       std::fill_n(counters(part), bins_, 0);
       for_items(part, bin_of, [](int64_t, uint32_t& counter) { ++counter; });
     });
     turn_counts_into_starts();
+  }
+
+  // Counts, and then calls move(i, rank) with the sorted position of each item i.
+  template <typename Bin, typename Move>
+  void run(Bin bin_of, Move move) {
+    count(bin_of);
     parallel_for(parts_, cost_, [&](int64_t part) {
       for_items(part, bin_of, [move](int64_t i, uint32_t& next) { move(i, next++); });
     });
   }
 
-  // After `run`, where each bin ends.
+  // After `count`, where each bin starts. After `run`, where each ends.
+  const uint32_t* starts() const { return counters(0); }
   const uint32_t* ends() const { return counters(parts_ - 1); }
 
  private:

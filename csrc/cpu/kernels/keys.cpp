@@ -1,12 +1,12 @@
 #include "cpu/kernels/keys.h"
 
-#include <bit>
-
 #include "cpu/kernels/counting_sort.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
+
+constexpr uint32_t kSignBit = 0x80000000;
 
 template <typename S>
 MI_FUNC auto key_for(S value) {
@@ -65,6 +65,28 @@ MI_FUNC Words maxima_of(const Bits* items, Type type) {
   return maxima;
 }
 
+int max_digit_bits(int64_t count) {
+  return std::clamp<int>(std::bit_width(uint64_t(count)) - 1, tuning::kMinRadixBits,
+                         tuning::kMaxRadixBits);
+}
+
+// A radix sort by the bits of key - lowest from `low_bit` up, least significant digit first. Each
+// pass moves the items with run_pass(counting_sort, digit_of).
+template <typename Key, typename Pass>
+void for_digits(const Scratch<Key>& keys, int64_t count, KeyRange<Key> range, int low_bit,
+                bool threaded, Pass run_pass) {
+  int bits = range.high_bit() - low_bit;
+  if (bits == 0) return;
+  int digit_bits = int(ceil_div(bits, ceil_div(bits, max_digit_bits(count))));
+  CountingSort pass(count, int64_t(1) << digit_bits, threaded);
+  for (int shift = low_bit; shift < range.high_bit(); shift += digit_bits) {
+    Key mask = (Key(1) << digit_bits) - 1;
+    run_pass(pass, [shift, mask, lowest = range.lowest, from = &keys[0]](int64_t i) {
+      return (from[i] - lowest) >> shift & mask;
+    });
+  }
+}
+
 }  // namespace
 
 Words block_maxima(Line block) {
@@ -96,6 +118,45 @@ void read_keys(Line line, int64_t count, Key flip, Key* keys) {
   });
 }
 
+void write_values(const uint32_t* keys, int64_t count, uint32_t flip, Line out) {
+  auto write_blocks = [=](auto value_of) MI_INLINE {
+    using T = decltype(value_of(0));
+    Buffer<T> buffer;
+    for (int64_t first = 0; first < count; first += kBlock) {
+      int64_t size = std::min(kBlock, count - first);
+      T* values = destination<T>(out.from(first), buffer);
+      for (int64_t i = 0; i < size; ++i) values[i] = value_of(keys[first + i] ^ flip);
+      write<T>(out.from(first), size, values);
+    }
+  };
+  if (is_inexact(out.type)) return write_blocks([](uint32_t key) { return float_of(key); });
+  // Narrow unsigned integers are read as int32 too.
+  uint32_t sign = out.type == Type::u32 ? 0 : kSignBit;
+  write_blocks([=](uint32_t key) { return int32_t(key ^ sign); });
+}
+
+bool keys_are_lossless(Line line, int64_t count) {
+  if (!is_inexact(line.type)) return true;
+  Buffer<float> buffer;
+  uint32_t lossy = 0;
+  for (int64_t first = 0; first < count; first += kBlock) {
+    int64_t size = std::min(kBlock, count - first);
+    const float* values = read<float>(line.from(first), size, buffer);
+    for (int64_t i = 0; i < size; ++i) {
+      uint32_t bits = MI_BITS_AS(uint32_t, values[i]);
+      lossy |= uint32_t(bits == kSignBit) | uint32_t((bits & ~kSignBit) > kFloatInfinity);
+    }
+  }
+  return lossy == 0;
+}
+
+void take_values(Line line, const uint32_t* positions, int64_t count, Line out) {
+  with_width(width_of(line.type), [=]<typename Bits>(Bits) {
+    take_bits(reinterpret_cast<const Bits*>(line.data), line.step, positions, count,
+              reinterpret_cast<Bits*>(out.data));
+  });
+}
+
 template <typename Key>
 KeyRange<Key> range_of(const Key* keys, int64_t count) {
   Key lowest = ~Key(0), highest = 0, varying = 0, first = count > 0 ? keys[0] : 0;
@@ -112,29 +173,63 @@ template <typename Key>
 void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> range,
                  bool threaded) {
   if (range.varying == 0) return;
-  // A radix sort on just the bits that differ, least significant digit first.
-  int low_bit = std::countr_zero(range.varying);
-  int high_bit = std::bit_width(Key(range.highest - range.lowest));
-  int max_digit_bits = std::clamp<int>(std::bit_width(uint64_t(count)) - 1, tuning::kMinRadixBits,
-                                       tuning::kMaxRadixBits);
-  int passes = int(ceil_div(high_bit - low_bit, max_digit_bits));
-  int digit_bits = int(ceil_div(high_bit - low_bit, passes));
-  CountingSort pass(count, int64_t(1) << digit_bits, threaded);
   spare.reserve(count);
-  for (int shift = low_bit; shift < high_bit; shift += digit_bits) {
-    const Key* keys = items.keys;
-    Key mask = (Key(1) << digit_bits) - 1;
-    auto digit_of = [=](int64_t i) { return (keys[i] - range.lowest) >> shift & mask; };
-    auto move = [=, positions = &items.positions[0], to_keys = &spare.keys[0],
-                 to_positions = &spare.positions[0]](int64_t i, uint32_t rank) {
-      to_keys[rank] = keys[i];
-      to_positions[rank] = positions[i];
-    };
-    pass.run(digit_of, move);
-    std::swap(items, spare);
+  auto sort_from = [&](int low_bit) {
+    for_digits(items.keys, count, range, low_bit, threaded, [&](auto& pass, auto digit_of) {
+      pass.run(digit_of,
+               [keys = &items.keys[0], positions = &items.positions[0], to_keys = &spare.keys[0],
+                to_positions = &spare.positions[0]](int64_t i, uint32_t rank) {
+                 to_keys[rank] = keys[i];
+                 to_positions[rank] = positions[i];
+               });
+      std::swap(items, spare);
+    });
+  };
+  // The leading bits decide nearly all of the order. Insertion costs about as much as a pass.
+  int digit_bits = max_digit_bits(count);
+  int leading_bits = std::bit_width(uint64_t(count)) + tuning::kSpareLeadingBits;
+  int first_leading = range.high_bit() - int(round_up(leading_bits, digit_bits));
+  if (first_leading - range.low_bit() > digit_bits) {
+    sort_from(first_leading);
+    if (settle_by_insertion(items, count)) return;
   }
+  sort_from(range.low_bit());
 }
 
+void sort_keys(Scratch<uint32_t>& keys, Scratch<uint32_t>& spare, int64_t count,
+               KeyRange<uint32_t> range, bool threaded) {
+  spare.reserve(count);
+  for_digits(keys, count, range, range.low_bit(), threaded, [&](auto& pass, auto digit_of) {
+    pass.run(digit_of,
+             [from = &keys[0], to = &spare[0]](int64_t i, uint32_t rank) { to[rank] = from[i]; });
+    std::swap(keys, spare);
+  });
+}
+
+template <typename Key>
+bool settle_by_insertion(KeyList<Key>& items, int64_t count) {
+  Key* keys = items.keys;
+  uint32_t* positions = items.positions;
+  int64_t moves_left = tuning::kMaxInsertionMovesPerKey * count;
+  for (int64_t i = 1; i < count; ++i) {
+    Key key = keys[i];
+    if (keys[i - 1] <= key) continue;
+    if (moves_left < 0) return false;
+    uint32_t position = positions[i];
+    int64_t place = i;
+    for (; place > 0 && keys[place - 1] > key; --place) {
+      keys[place] = keys[place - 1];
+      positions[place] = positions[place - 1];
+    }
+    keys[place] = key;
+    positions[place] = position;
+    moves_left -= i - place;
+  }
+  return true;
+}
+
+template bool settle_by_insertion(KeyList<uint32_t>&, int64_t);
+template bool settle_by_insertion(KeyList<uint64_t>&, int64_t);
 template void read_keys(Line, int64_t, uint32_t, uint32_t*);
 template void read_keys(Line, int64_t, uint64_t, uint64_t*);
 template KeyRange<uint32_t> range_of(const uint32_t*, int64_t);

@@ -1,6 +1,8 @@
 // Reading elements as sort keys, and sorting by them.
 #pragma once
 
+#include <bit>
+
 #include "cpu/kernels/kernels.h"
 #include "shared/keys.h"
 
@@ -15,6 +17,22 @@ MI_FUNC auto with_key_type(Type type, F f) {
 // Each key is XORed with `flip`, so all ones reverses the order.
 template <typename Key>
 void read_keys(Line line, int64_t count, Key flip, Key* keys);
+
+// The inverse of read_keys, into contiguous elements of up to 4 bytes.
+void write_values(const uint32_t* keys, int64_t count, uint32_t flip, Line out);
+
+// Whether write_values would give back the line's own bits. The keys of -0 and NaN do not.
+bool keys_are_lossless(Line line, int64_t count);
+
+template <typename Bits>
+MI_FUNC void take_bits(const Bits* from, int64_t step, const uint32_t* positions, int64_t count,
+                       Bits* to) {
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < count; ++i) to[i] = from[positions[i] * step];
+}
+
+// Sets each of the contiguous elements of `out` to the one of `line` at its position.
+void take_values(Line line, const uint32_t* positions, int64_t count, Line out);
 
 // Divides kBlock contiguous elements, of 2 or 4 bytes each, into one group for each lane, and gives
 // the largest key of each group. Only a few of the elements are converted to keys.
@@ -36,6 +54,16 @@ template <typename Key>
 struct KeyRange {
   Key lowest, highest;
   Key varying;  // the bits in which some keys differ
+
+  // Bits [low_bit, high_bit) of key - lowest decide the order.
+  int low_bit() const { return varying == 0 ? 0 : std::countr_zero(varying); }
+  int high_bit() const { return std::bit_width(Key(highest - lowest)); }
+
+  void include(KeyRange other) {
+    varying |= other.varying | (lowest ^ other.lowest);
+    lowest = std::min(lowest, other.lowest);
+    highest = std::max(highest, other.highest);
+  }
 };
 
 template <typename Key>
@@ -45,5 +73,14 @@ KeyRange<Key> range_of(const Key* keys, int64_t count);
 template <typename Key>
 void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> range,
                  bool threaded);
+
+// The same for keys alone.
+void sort_keys(Scratch<uint32_t>& keys, Scratch<uint32_t>& spare, int64_t count,
+               KeyRange<uint32_t> range, bool threaded);
+
+// A stable sort of items that are nearly in order. If they prove not to be, it returns false and
+// leaves the rest to another stable sort.
+template <typename Key>
+bool settle_by_insertion(KeyList<Key>& items, int64_t count);
 
 }  // namespace mi::cpu::MI_LEVEL

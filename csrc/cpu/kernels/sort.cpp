@@ -1,22 +1,29 @@
-// Sort. Group ids and keys in a dense range take one counting pass, and others a radix sort.
+// Sort. Short rows go through a network, side by side. In the others, group ids and keys in a dense
+// range take one counting pass, and the rest a radix sort.
 #include <atomic>
+#include <mutex>
+#include <optional>
 
 #include "cpu/kernels/counting_sort.h"
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/keys.h"
+#include "cpu/kernels/sort_short_rows.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
 
-enum Operand { kX, kOrder, kFirsts, kOffsets };
+enum Operand { kX, kOrder, kFirsts, kOffsets, kValues };
 
-// Sorts one line after another. A lone line is shared among the threads.
+// Sorts one line after another. With `threaded`, each is shared among the threads.
 template <typename Key>
 class LineSorter {
  public:
   LineSorter(const SortJob& job, bool threaded)
-      : job_(job), count_(job.x.length()), threaded_(threaded) {
+      : job_(job),
+        count_(job.x.length()),
+        flip_(job.descending ? ~Key(0) : 0),
+        threaded_(threaded) {
     items_.keys.reserve(count_);
   }
 
@@ -24,7 +31,9 @@ class LineSorter {
   bool group(const Cursor& line) {
     int64_t groups = job_.groups();
     std::atomic<bool> all_in_bounds = true;
-    for_blocks(line, [&](Line ids, int64_t size, Key* keys) {
+    for_blocks([&](int64_t first, int64_t size) {
+      Line ids = line_at(job_.x, line[kX]).from(first);
+      Key* keys = items_.keys + first;
       Buffer<int64_t> resolved;
       if (!resolve_line(ids, size, groups, 1, job_.bounds, resolved)) all_in_bounds = false;
       const Key outside = Key(groups);
@@ -33,37 +42,26 @@ class LineSorter {
     });
     uint32_t* offsets = output_at<uint32_t>(job_.offsets, line[kOffsets]);
     offsets[0] = 0;
-    std::copy_n(into_bins(line, 0, groups + 1).ends(), groups, offsets + 1);
+    std::copy_n(into_bins(0, groups + 1, output_at<uint32_t>(job_.order, line[kOrder])).ends(),
+                groups, offsets + 1);
     return all_in_bounds;
   }
 
   void sort(const Cursor& line) {
-    if (count_ == 0) return;
-    for_blocks(line,
-               [](Line x, int64_t size, Key* keys) { read_keys<Key>(x, size, /*flip=*/0, keys); });
-    KeyRange<Key> range = range_of<Key>(items_.keys, count_);
-    uint8_t* firsts = output_at<uint8_t>(job_.firsts, line[kFirsts]);
-    // NaNs share a key, but each differs from the one before.
-    bool has_nans = is_inexact(job_.x.type) && range.highest == ~Key(0);
-    int64_t max_bins = std::min(tuning::kMaxCountingBinsPerKey * count_, tuning::kMaxCountingBins);
-    if (range.highest - range.lowest < Key(max_bins) && !has_nans) {
-      int64_t bins = int64_t(range.highest - range.lowest) + 1;
-      CountingSort sorted = into_bins(line, range.lowest, bins);
-      std::fill_n(firsts, count_, 0);
-      firsts[0] = 1;
-      const uint32_t* ends = sorted.ends();
-      for (int64_t bin = 0; bin + 1 < bins; ++bin) firsts[ends[bin]] = 1;
-      return;
+    Line x = line_at(job_.x, line[kX]);
+    bool is_lossless = read(x);
+    if (!job_.values) {
+      return find_order(output_at<uint32_t>(job_.order, line[kOrder]),
+                        job_.firsts ? output_at<uint8_t>(job_.firsts, line[kFirsts]) : nullptr);
     }
-    uint32_t* positions = items_.positions.reserve(count_);
-    std::iota(positions, positions + count_, 0u);
-    sort_by_key(items_, spare_, count_, range, threaded_);
-    std::copy_n(&items_.positions[0], count_, output_at<uint32_t>(job_.order, line[kOrder]));
-    const Key* sorted = items_.keys;
-    firsts[0] = 1;
-    for (int64_t i = 1, count = count_; i < count; ++i) {
-      firsts[i] = (sorted[i] != sorted[i - 1]) | (has_nans & (sorted[i] == ~Key(0)));
+    Line out = line_at(job_.values, line[kValues]);
+    if constexpr (sizeof(Key) == 4) {
+      if (is_lossless) return sort_values(out);
     }
+    uint32_t* order = order_.reserve(count_);
+    find_order(order, nullptr);
+    for_blocks(
+        [&](int64_t first, int64_t size) { take_values(x, order + first, size, out.from(first)); });
   }
 
  private:
@@ -72,43 +70,141 @@ class LineSorter {
     return reinterpret_cast<T*>(output.at(location));
   }
 
-  // Calls fill(input, size, keys) for each block of the line.
+  // Calls task(first, end) on ranges that cover the line.
   template <typename F>
-  void for_blocks(const Cursor& line, F fill) {
-    int64_t cost = threaded_ ? tuning::kReadKeyCost * count_ : 0;
-    parallel_ranges(count_, cost, [&](int64_t first, int64_t end) {
-      for (; first < end; first += kBlock) {
-        fill(line_at(job_.x, line[kX]).from(first), std::min(kBlock, end - first),
-             items_.keys + first);
-      }
+  void for_ranges(F task) {
+    parallel_ranges(count_, threaded_ ? tuning::kReadKeyCost * count_ : 0, task);
+  }
+
+  // Calls body(first, size) for each block of the line.
+  template <typename F>
+  void for_blocks(F body) {
+    for_ranges([&](int64_t first, int64_t end) {
+      for (; first < end; first += kBlock) body(first, std::min(kBlock, end - first));
     });
   }
 
-  // Writes the order, for keys in [lowest, lowest + bins).
-  CountingSort into_bins(const Cursor& line, Key lowest, int64_t bins) {
+  // Reads the keys and their range. Returns true if values are wanted, and the keys can give them.
+  bool read(Line x) {
+    bool is_lossless = job_.values && sizeof(Key) == 4;
+    const bool checks_loss = is_lossless;
+    std::optional<KeyRange<Key>> whole;
+    std::mutex mutex;
+    for_ranges([&](int64_t first, int64_t end) {
+      bool lossless = checks_loss && keys_are_lossless(x.from(first), end - first);
+      read_keys<Key>(x.from(first), end - first, flip_, items_.keys + first);
+      KeyRange<Key> part = range_of<Key>(items_.keys + first, end - first);
+      std::lock_guard lock(mutex);
+      is_lossless &= lossless;
+      whole ? whole->include(part) : void(whole = part);
+    });
+    range_ = *whole;
+    return is_lossless;
+  }
+
+  // The bins that a counting pass would need, or 0 if they are more than `most`.
+  int64_t bins_up_to(int64_t most) const {
+    Key span = range_.highest - range_.lowest;
+    return span < Key(std::min(most, tuning::kMaxCountingBins)) ? int64_t(span) + 1 : 0;
+  }
+
+  void find_order(uint32_t* order, uint8_t* firsts) {
+    // NaNs share a key, but each differs from the one before.
+    bool has_nans = is_inexact(job_.x.type) && range_.highest == ~Key(0);
+    if (int64_t bins = bins_up_to(tuning::kMaxCountingBinsPerKey * count_); bins && !has_nans) {
+      CountingSort sorted = into_bins(range_.lowest, bins, order);
+      if (!firsts) return;
+      std::fill_n(firsts, count_, 0);
+      firsts[0] = 1;
+      const uint32_t* ends = sorted.ends();
+      for (int64_t bin = 0; bin + 1 < bins; ++bin) firsts[ends[bin]] = 1;
+      return;
+    }
+    uint32_t* positions = items_.positions.reserve(count_);
+    for_ranges([=](int64_t first, int64_t end) {
+      std::iota(positions + first, positions + end, uint32_t(first));
+    });
+    sort_by_key(items_, spare_, count_, range_, threaded_);
+    for_ranges([&](int64_t first, int64_t end) {
+      std::copy(items_.positions + first, items_.positions + end, order + first);
+    });
+    if (!firsts) return;
+    const Key* sorted = items_.keys;
+    firsts[0] = 1;
+    for (int64_t i = 1, count = count_; i < count; ++i) {
+      firsts[i] = (sorted[i] != sorted[i - 1]) | (has_nans & (sorted[i] == ~Key(0)));
+    }
+  }
+
+  // Sorts the keys without their positions, and turns them back into values.
+  void sort_values(Line out) {
+    if (int64_t bins = bins_up_to(count_ / tuning::kMinKeysPerFilledBin))
+      return fill_bins(bins, out);
+    sort_keys(items_.keys, spare_.keys, count_, range_, threaded_);
+    for_ranges([&](int64_t first, int64_t end) {
+      write_values(items_.keys + first, end - first, flip_, out.from(first));
+    });
+  }
+
+  // Counts each key, and writes its value that many times.
+  void fill_bins(int64_t bins, Line out) {
     CountingSort sorted(count_, bins, threaded_);
-    sorted.run([=, keys = &items_.keys[0]](int64_t i) { return keys[i] - lowest; },
-               [order = output_at<uint32_t>(job_.order, line[kOrder])](int64_t i, uint32_t rank) {
-                 order[rank] = uint32_t(i);
-               });
+    sorted.count(bin_from(range_.lowest));
+    uint32_t* keys = items_.keys;
+    std::iota(keys, keys + bins, range_.lowest);
+    Line values{reinterpret_cast<char*>(order_.reserve(bins)), out.type, 1};
+    write_values(keys, bins, flip_, values);
+    const uint32_t* starts = sorted.starts();
+    with_width(width_of(out.type), [&]<typename Bits>(Bits) {
+      const Bits* of_bin = reinterpret_cast<Bits*>(values.data);
+      Bits* to = reinterpret_cast<Bits*>(out.data);
+      for_ranges([=](int64_t first, int64_t end) {
+        int64_t bin = std::upper_bound(starts, starts + bins, first) - starts - 1;
+        for (; first < end; ++bin) {
+          int64_t last = bin + 1 < bins ? std::min<int64_t>(starts[bin + 1], end) : end;
+          std::fill(to + first, to + last, Bits(of_bin[bin]));
+          first = last;
+        }
+      });
+    });
+  }
+
+  auto bin_from(Key lowest) const {
+    return [=, keys = &items_.keys[0]](int64_t i) { return keys[i] - lowest; };
+  }
+
+  // Writes the order, for keys in [lowest, lowest + bins).
+  CountingSort into_bins(Key lowest, int64_t bins, uint32_t* order) {
+    CountingSort sorted(count_, bins, threaded_);
+    sorted.run(bin_from(lowest), [=](int64_t i, uint32_t rank) { order[rank] = uint32_t(i); });
     return sorted;
   }
 
   const SortJob& job_;
   const int64_t count_;
+  const Key flip_;
   const bool threaded_;
   KeyList<Key> items_, spare_;
+  KeyRange<Key> range_;
+  Scratch<uint32_t> order_;
 };
 
 }  // namespace
 
 bool run(const SortJob& job) {
-  Space lines = lines_of({&job.x, &job.order, &job.firsts, &job.offsets});
+  if (!job.offsets && job.x.size() == 0) return false;
+  if (has_short_rows(job)) {
+    sort_short_rows(job);
+    return false;
+  }
+  Space lines = lines_of({&job.x, &job.order, &job.firsts, &job.offsets, &job.values});
   std::atomic<bool> faulted = false;
   with_key_type(job.offsets ? Type::u32 : job.x.type, [&]<typename Key>(Key) {
     int64_t cost = tuning::kSortCost * job.x.size();
-    parallel_ranges(size_of(lines), cost, [&](int64_t begin, int64_t end) {
-      LineSorter<Key> sorter(job, /*threaded=*/size_of(lines) == 1);
+    // A few long lines would leave most threads idle.
+    bool shares_lines = 2 * size_of(lines) <= threads_for(cost);
+    parallel_ranges(size_of(lines), shares_lines ? 0 : cost, [&](int64_t begin, int64_t end) {
+      LineSorter<Key> sorter(job, /*threaded=*/shares_lines);
       for (Cursor line(lines, begin); begin < end; ++begin, line.next()) {
         if (!job.offsets) {
           sorter.sort(line);

@@ -1,0 +1,230 @@
+"""`a[key]`, `a[key] = values` and `a.at[key]` as the patch presents them.
+
+A plain key holds only slices, None, Ellipsis and integers. Once its integers are checked it keeps
+MLX's own path, so that views stay views.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any, NoReturn, Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_indexing._arguments import bounds_of
+from mlx_indexing._conversion import as_array, cast
+from mlx_indexing._types import INEXACT, Mode, Reduce
+from mlx_indexing.ops._index_maps import TooManyAxesError
+from mlx_indexing.ops._keys import Rules
+from mlx_indexing.ops.indexing import read, write
+from mlx_indexing.patching.like_mlx import (
+    REFUSALS,
+    Function,
+    after_refusal,
+    checked_if_empty,
+    raise_also_as,
+    stock_getitem,
+    stock_where,
+)
+
+_ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
+
+_stock_setitem = mx.array.__setitem__
+_stock_at = vars(mx.array)["at"].__get__
+
+
+class ThreadState(Protocol):
+    exporting: bool
+
+
+def _is_plain_and_inside(a: mx.array, key: Any) -> bool:
+    """Every subscript of a patched program pays for this, so it makes few calls."""
+    if type(key) is slice or key is Ellipsis:
+        return True
+    entries: Iterable[Any] = key if isinstance(key, tuple) else (key,)
+    # The entries after an Ellipsis are visited in a second round, from the end.
+    axis, step = 0, 1
+    while True:
+        for entry in entries:
+            if type(entry) is slice:
+                axis += step
+            elif entry is Ellipsis:
+                break
+            elif entry is not None:
+                if type(entry) is not int and isinstance(entry, _ARRAY_KEYS):
+                    return False
+                try:
+                    size = a.shape[axis]
+                    if not -size <= operator.index(entry) < size:
+                        return False
+                except IndexError:
+                    return False
+                except TypeError:
+                    pass  # MLX refuses it, unless the key has arrays too
+                axis += step
+        else:
+            return True
+        if step < 0:
+            return True
+        entries, axis, step = reversed(key), -1, -1
+
+
+def _mlx_can_write(a: mx.array, key: Any) -> bool:
+    """After a None, MLX counts a negative integer from the end of the wrong axis."""
+    if not _is_plain_and_inside(a, key):
+        return False
+    follows_none = False
+    for entry in key if isinstance(key, tuple) else ():
+        if entry is None:
+            follows_none = True
+        elif follows_none and isinstance(entry, int | np.integer) and entry < 0:
+            return False
+    return True
+
+
+def _entries(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _has_array_bounds(key: Any) -> bool:
+    return any(
+        isinstance(bound, mx.array)
+        for entry in _entries(key)
+        if isinstance(entry, slice)
+        for bound in (entry.start, entry.stop, entry.step)
+    )
+
+
+def _refuse_key(error: Exception, a: mx.array, key: Any) -> NoReturn:
+    """MLX's errors for keys are ValueErrors. It is not asked, because some bad keys crash it."""
+    # MLX finds some plain integers out of bounds, and never an array's.
+    has_arrays = any(isinstance(entry, _ARRAY_KEYS) for entry in _entries(key))
+    is_unknown_to_mlx = type(error) is IndexError and a.size and has_arrays
+    raise_also_as(error, IndexError if is_unknown_to_mlx else ValueError)
+
+
+def _converted_by_mlx(values: Any, dtype: mx.Dtype) -> mx.array:
+    # This op converts its operand as MLX's assignments and updates do.
+    converted: mx.array = stock_where(True, values, mx.array(0, dtype))
+    return converted
+
+
+def _operand(op: str, values: Any, dtype: mx.Dtype) -> mx.array:
+    """`values` as an array. MLX wraps some that do not fit, such as -1 for uint64."""
+    try:
+        return as_array(op, values, dtype)
+    except REFUSALS as error:
+        stock = functools.partial(_converted_by_mlx, values, dtype)
+        converted: mx.array = after_refusal(error, stock, is_indexed=False)
+        return converted
+
+
+def _term(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
+    """As `_operand`, but a number of a higher kind keeps it, as 0.5 does beside integers."""
+    if isinstance(value, mx.array):
+        return value
+    if dtype not in INEXACT and (dtype == mx.bool_ or type(value) is not int):
+        with contextlib.suppress(*REFUSALS, RuntimeError, OverflowError):
+            return _converted_by_mlx(value, dtype)
+    return _operand(op, value, dtype)
+
+
+def _written(
+    op: str, a: mx.array, key: Any, values: mx.array, mode: Mode, reduce: Reduce | None = None
+) -> mx.array | None:
+    """The array after a write, or None if the key is beyond our limits."""
+    try:
+        return checked_if_empty(a, write(op, a, key, values, mode, True, Rules.MLX_WRITE, reduce))
+    except TooManyAxesError:
+        return None
+    except REFUSALS as error:
+        _refuse_key(error, a, key)
+
+
+_NO_KEY = object()
+
+
+class ArrayAt:
+    """`a.at`, and `a.at[key]`."""
+
+    __slots__ = ("_array", "_key", "_mode")
+
+    def __init__(self, array: mx.array, mode: Mode, key: Any = _NO_KEY) -> None:
+        self._array, self._mode, self._key = array, mode, key
+
+    def __getitem__(self, key: Any) -> "ArrayAt":
+        return ArrayAt(self._array, self._mode, key)
+
+    def add(self, value: Any) -> mx.array:
+        return self._updated("add", value, "sum")
+
+    def subtract(self, value: Any) -> mx.array:
+        return self._updated("subtract", value, "sum", mx.negative)
+
+    def multiply(self, value: Any) -> mx.array:
+        return self._updated("multiply", value, "prod")
+
+    def divide(self, value: Any) -> mx.array:
+        return self._updated("divide", value, "prod", mx.reciprocal)
+
+    def maximum(self, value: Any) -> mx.array:
+        return self._updated("maximum", value, "max")
+
+    def minimum(self, value: Any) -> mx.array:
+        return self._updated("minimum", value, "min")
+
+    def _updated(
+        self, name: str, value: Any, reduce: Reduce, inverse: Function | None = None
+    ) -> mx.array:
+        """As in MLX, an `inverse` is taken before the value is cast to the array's dtype."""
+        a, key, op = self._array, self._key, f"at.{name}"
+        if key is _NO_KEY:
+            raise ValueError(f"[{op}] needs a key, as in a.at[0].{name}(4)")
+        if not _mlx_can_write(a, key) or _has_array_bounds(key):
+            terms = _term(op, value, a.dtype)
+            terms = cast(op, inverse(terms) if inverse else terms, a.dtype, None)
+            if (result := _written(op, a, key, terms, self._mode, reduce)) is not None:
+                return result
+        stock: mx.array = getattr(_stock_at(a)[key], name)(value)
+        return stock
+
+
+def members(mode: Mode, thread: ThreadState) -> dict[str, Any]:
+    """What replaces the subscripts of `mx.array`, by name."""
+    bounds = bounds_of("patch", mode, wrap_negative=True)
+
+    def getitem(a: mx.array, key: Any) -> mx.array:
+        if _is_plain_and_inside(a, key) or thread.exporting:
+            try:
+                return stock_getitem(a, key)
+            except ValueError:
+                if thread.exporting or not _has_array_bounds(key):
+                    raise
+        try:
+            return checked_if_empty(a, read(a, key, bounds, rules=Rules.MLX_READ))
+        except TooManyAxesError:
+            return stock_getitem(a, key)
+        except REFUSALS as error:
+            _refuse_key(error, a, key)
+
+    def setitem(a: mx.array, key: Any, values: Any) -> None:
+        if _mlx_can_write(a, key) or thread.exporting:
+            try:
+                return _stock_setitem(a, key, values)
+            except ValueError:
+                if thread.exporting or not _has_array_bounds(key):
+                    raise
+        values = _operand("setitem", values, a.dtype)
+        result = _written("setitem", a, key, values, mode)
+        if result is None:
+            return _stock_setitem(a, key, values)
+        # Assigning to the Ellipsis makes `a` the new array, with no copy.
+        return _stock_setitem(a, ..., result)
+
+    def at(a: mx.array) -> Any:
+        # As in MLX, a later assignment to `a` does not change what is updated.
+        return _stock_at(a) if thread.exporting else ArrayAt(stock_getitem(a, ...), mode)
+
+    return {"__getitem__": getitem, "__setitem__": setitem, "at": property(at)}
