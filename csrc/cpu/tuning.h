@@ -242,7 +242,7 @@ inline constexpr int64_t kTopKCost = 16;
 inline constexpr int64_t kSampleCost = 16;
 inline constexpr int64_t kRowCheckCost = 4;
 
-// ---- Sort and Search (sort.cpp, sort_short_rows.cpp, keys.cpp, counting_sort.h, search.cpp) ----
+// ---- Sort and Search (sort*.cpp, keys.cpp, counting_sort.h, search.cpp) ----
 
 // Rows are sorted side by side by a network up to this length for each lane of a vector. Its cost
 // for each key grows with the length, and that of a radix sort does not.
@@ -250,6 +250,10 @@ inline constexpr int64_t kMaxNetworkLengthPerLane = 64;
 
 // A network takes this many of its stages at a time, on 2^stages vectors that stay in registers.
 inline constexpr int kNetworkStagesInRegisters = 3;
+
+// The values of one row are sorted by a network up to this length times the cube of the lanes. That
+// is about where three radix passes caught up with it, at 4, 8 and 16 lanes on x86.
+inline constexpr int64_t kMaxNetworkLengthPerCubedLane = 32;
 
 // Wide keys are sorted by as many leading bits as their count has and this many more, which leaves
 // few ties even among floats. Insertion settles those, unless it takes more moves than this for

@@ -9,10 +9,16 @@ from mlx_indexing._composition import spread
 from mlx_indexing._conversion import as_array
 from mlx_indexing._ext import Fold
 from mlx_indexing._native import ext
+from mlx_indexing._tracing import may_change_shape
 from mlx_indexing._types import ArrayLike, Stream
 from mlx_indexing.ops._index_maps import elements_map, slices_map
 from mlx_indexing.ops.gather import take_slices
 from mlx_indexing.ops.masks import compacted, pad_after, result_size
+
+# `partition` sorts, which is quicker than selecting unless the axis is this long and `kth` is
+# within this share of one end.
+_SHORTEST_SELECTED_AXIS = 8192
+_LARGEST_SELECTED_SHARE = 1 / 128
 
 
 def _with_axis(op: str, a: ArrayLike, axis: int | None, stream: Stream) -> tuple[mx.array, int]:
@@ -133,10 +139,14 @@ def topk(a: ArrayLike, k: int, axis: int | None = -1, *, stream: Stream = None) 
     return _best("topk", a, k, axis, stream, largest=True)[0]
 
 
-def _partitioned(op: str, a: mx.array, axis: int, kth: int, stream: Stream) -> mx.array:
+def _as_kth(op: str, kth: int, a: mx.array, axis: int) -> int:
     kth = as_int(op, "kth", kth)
     if not -a.shape[axis] <= kth < a.shape[axis]:
         raise ValueError(f"[{op}] kth={kth} does not fit axis {axis} of shape {a.shape}")
+    return kth
+
+
+def _partitioned(op: str, a: mx.array, axis: int, kth: int, stream: Stream) -> mx.array:
     return _positions(op, a, axis, kth + (kth >= 0), stream, largest=False, partition=True)
 
 
@@ -159,13 +169,14 @@ def argpartition(
     [1, 2, 0]
     """
     op = "argpartition"
-    return _partitioned(op, *_with_axis(op, a, axis, stream), kth, stream)
+    a, axis = _with_axis(op, a, axis, stream)
+    return _partitioned(op, a, axis, _as_kth(op, kth, a, axis), stream)
 
 
 def partition(a: ArrayLike, kth: int, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
     """The values with entry `kth` in its sorted place, after the smaller ones.
 
-    They are the values at the indices that `argpartition` gives.
+    The order on either side is unspecified.
 
     Args:
         a: The input.
@@ -180,6 +191,10 @@ def partition(a: ArrayLike, kth: int, axis: int | None = -1, *, stream: Stream =
     """
     op = "partition"
     a, axis = _with_axis(op, a, axis, stream)
+    kth, length = _as_kth(op, kth, a, axis), a.shape[axis]
+    from_end = min(abs(kth), length - abs(kth))
+    if length < _SHORTEST_SELECTED_AXIS or from_end > length * _LARGEST_SELECTED_SHARE:
+        return _sorted(op, a, axis, stream, gives_order=False, descending=False)
     order = _partitioned(op, a, axis, kth, stream)
     return ext.gather(op, a, [order], elements_map(op, a, order, axis), DROP, stream=stream)
 
@@ -285,10 +300,19 @@ def unique(
     return tuple(results) if len(results) > 1 else results[0]
 
 
+def _neighbours(op: str, a: mx.array) -> tuple[mx.array, mx.array]:
+    """`a[:-1]` and `a[1:]`, of an array whose shape is fixed."""
+    if not may_change_shape(a):
+        return a[:-1], a[1:]
+    # MLX's slices cannot be compiled without shapes.
+    earlier = mx.array(list(range(len(a) - 1)), mx.int32)
+    return take_slices(op, a, earlier, 0, None), take_slices(op, a, earlier + 1, 0, None)
+
+
 def _run_starts(op: str, a: mx.array, axis: int) -> mx.array:
     """Flags each slice along `axis` that differs from the one before."""
     slices = mx.moveaxis(ext.fix_shape(op, a, stream=None), axis, 0)
-    differs = mx.not_equal(slices[1:], slices[:-1])
+    differs = mx.not_equal(*_neighbours(op, slices))
     if a.ndim > 1:
         differs = mx.any(differs, list(range(1, a.ndim)))
     return mx.concatenate([mx.ones(min(len(slices), 1), mx.bool_), differs])
@@ -334,14 +358,15 @@ def unique_consecutive(
         if items.ndim > 1 or return_counts:
             # One start more is where the last run ends.
             edges = mx.squeeze(compacted(op, firsts, None, size + 1, length, None), 0)
+            starts, ends = _neighbours(op, edges)
         if items.ndim > 1:
-            values = take_slices(op, items, edges[:-1], along, None)
+            values = take_slices(op, items, starts, along, None)
             results = [pad_after(op, values, firsts, fill_value, None, along)]
         else:
             results = [compacted(op, firsts, items, size, fill_value, None)]
         if return_inverse:
-            runs = _ranks(op, firsts, None).view(mx.uint32)
+            runs = _ranks(op, firsts, None).astype(mx.uint32)
             results.append(runs.reshape(a.shape) if axis is None else runs)
         if return_counts:
-            results.append(edges[1:] - edges[:-1])
+            results.append(ends - starts)
     return tuple(results) if len(results) > 1 else results[0]

@@ -11,7 +11,7 @@ from tests.support.arrays import mx_dtype, to_mx, to_np
 from tests.table import for_ops
 from tests.table.checks import assert_close, fetch, leaves, naming
 
-ORDER_IS_OPEN = ("topk", "argpartition")
+ORDER_IS_OPEN = ("topk", "argpartition", "partition")
 
 
 @pytest.fixture(autouse=True)

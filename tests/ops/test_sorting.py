@@ -54,6 +54,14 @@ def test_rows_in_a_network_or_one_by_one(cpu, rng):
             check_sorts(a)
 
 
+def test_one_row_in_a_network_or_by_radix(cpu, rng):
+    longest = (tuning.kMaxNetworkLengthPerCubedLane * lanes**3 for lanes in LANES)
+    for length in (*range(65, 1400, 19), *around(*longest)):
+        a = rng.integers(-(2**31), 2**31, length, np.int32)
+        a[::7] = 2**31 - 1  # as in the network's padding
+        np.testing.assert_array_equal(mi.sort(to_mx(a)), np.sort(a))
+
+
 def test_a_long_row_shared_among_threads(cpu, rng):
     for a in kinds_of_rows(rng, (4 * tuning.kCostPerThread // tuning.kReadKeyCost + 5,)):
         check_sorts(a)
@@ -90,7 +98,7 @@ def test_derivatives_follow_the_stable_order(backend, rng):
     a = mx.array(rng.integers(0, 4, (9, 5)), mx.float32)
     weights = mx.arange(45.0).reshape(9, 5)
     for function, order in (
-        (lambda x: mi.partition(x, 3, 0), mi.argpartition(a, 3, 0)),
+        (lambda x: mi.partition(x, 3, 0), mi.argsort(a, 0)),
         (lambda x: mi.sort(x, 0, descending=True), mi.argsort(a, 0, descending=True)),
     ):
         (values,), (gradient,) = mx.vjp(function, [a], [weights])
@@ -98,6 +106,21 @@ def test_derivatives_follow_the_stable_order(backend, rng):
         assert mx.array_equal(mx.take_along_axis(gradient, order, 0), weights)
         tangent = mx.jvp(function, [a], [weights])[1][0]
         assert mx.array_equal(tangent, mx.take_along_axis(weights, order, 0))
+
+
+@pytest.mark.parametrize(
+    ("kth", "sorts"), [(0, False), (64, False), (65, True), (-65, True), (-9, False), (8191, False)]
+)
+def test_partition_sorts_unless_kth_is_near_an_end(backend, rng, kth, sorts):
+    ranks = mx.array(rng.permutation(8192), mx.float32)
+    # Each value is its own cotangent, so the gradient is the input again.
+    (values,), (gradient,) = mx.vjp(
+        lambda x: mi.partition(x, kth), [ranks], [mi.partition(ranks, kth)]
+    )
+    place, values = kth % 8192, np.array(values)
+    assert values[place] == place and (values[:place] < place).all()
+    assert mx.array_equal(gradient, ranks)
+    assert (values == np.arange(8192)).all() == sorts
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])

@@ -242,8 +242,6 @@ OPS = (
         partition,
         build_argpartition,
         errors=_BAD_KTH,
-        # Its order is open, as topk's is. tests/ops/test_sorting.py checks its derivatives.
-        differentiable=False,
         canonical=sorted_sides,
         error_floor=lambda expected: 0.0,
         **_AS_IN_MLX,

@@ -13,7 +13,7 @@ from tests.table.rules import along
 
 def beyond_mlx(op, call):
     return (
-        {"initial", "resets"} & call.kwargs.keys()
+        {"initial", "resets", "descending"} & call.kwargs.keys()
         or op.missing_size(call)
         or (op.name == "put_along_axis" and len(call.arrays) == 2)
         or (op.name == "unique" and "axis" in call.kwargs)

@@ -175,8 +175,10 @@ def test_derivatives_under_shapeless_compile_are_right_or_raise(op, transform):
         if not f.primals or fault_of(op, call) or fault_of(op, larger):
             continue
         # MLX's own gradient of a flattening keeps the shape that it was traced with.
-        flattens = "cum" in op.name and call.kwargs.get("axis") is None and call.arrays[0].ndim > 1
-        if flattens and transform is mx.vjp:
+        flattens = ("cum" in op.name or op.name in ("sort", "partition")) and call.kwargs.get(
+            "axis"
+        ) is None
+        if flattens and call.arrays[0].ndim > 1 and transform is mx.vjp:
             continue
 
         def derivatives(*operands, f=f):

@@ -65,11 +65,6 @@ MI_FUNC Words maxima_of(const Bits* items, Type type) {
   return maxima;
 }
 
-int max_digit_bits(int64_t count) {
-  return std::clamp<int>(std::bit_width(uint64_t(count)) - 1, tuning::kMinRadixBits,
-                         tuning::kMaxRadixBits);
-}
-
 // A radix sort by the bits of key - lowest from `low_bit` up, least significant digit first. Each
 // pass moves the items with run_pass(counting_sort, digit_of).
 template <typename Key, typename Pass>

@@ -69,6 +69,12 @@ struct KeyRange {
 template <typename Key>
 KeyRange<Key> range_of(const Key* keys, int64_t count);
 
+// The most bits that one pass of a radix sort takes.
+inline int max_digit_bits(int64_t count) {
+  return std::clamp<int>(std::bit_width(uint64_t(count)) - 1, tuning::kMinRadixBits,
+                         tuning::kMaxRadixBits);
+}
+
 // A stable ascending sort of the first `count` items. `spare` is working memory.
 template <typename Key>
 void sort_by_key(KeyList<Key>& items, KeyList<Key>& spare, int64_t count, KeyRange<Key> range,

@@ -1,5 +1,5 @@
 // Sort. Short rows go through a network, side by side. In the others, group ids and keys in a dense
-// range take one counting pass, and the rest a radix sort.
+// range take one counting pass, and the rest a radix sort, or a network if only values are wanted.
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -8,6 +8,7 @@
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/keys.h"
 #include "cpu/kernels/sort_short_rows.h"
+#include "cpu/kernels/sorting_network.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -140,6 +141,11 @@ class LineSorter {
   void sort_values(Line out) {
     if (int64_t bins = bins_up_to(count_ / tuning::kMinKeysPerFilledBin))
       return fill_bins(bins, out);
+    constexpr int64_t kCubedLanes = kFloatLanes * kFloatLanes * kFloatLanes;
+    // With fewer bits, a radix sort needs only two passes.
+    bool is_wide = range_.high_bit() - range_.low_bit() > 2 * max_digit_bits(count_);
+    if (is_wide && count_ <= tuning::kMaxNetworkLengthPerCubedLane * kCubedLanes)
+      return write_values(sort_words(items_.keys, count_, spare_.keys), count_, flip_, out);
     sort_keys(items_.keys, spare_.keys, count_, range_, threaded_);
     for_ranges([&](int64_t first, int64_t end) {
       write_values(items_.keys + first, end - first, flip_, out.from(first));

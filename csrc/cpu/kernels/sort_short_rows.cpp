@@ -1,10 +1,10 @@
-// Each row gets a lane, so a bitonic network sorts a vector's worth of rows with nothing but minima
-// and maxima. It sorts 32-bit words. Where positions matter, a word holds one below the leading
-// bits of its key, which also makes the sort stable. Rows in which those bits tie are settled
-// after.
+// Each row gets a lane, so a network sorts a vector's worth of rows at once. It sorts 32-bit words.
+// Where positions matter, a word holds one below the leading bits of its key, which also makes the
+// sort stable. Rows in which those bits tie are settled after.
 #include "cpu/kernels/sort_short_rows.h"
 
 #include "cpu/kernels/keys.h"
+#include "cpu/kernels/sorting_network.h"
 #include "cpu/kernels/transpose.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -14,88 +14,6 @@ namespace {
 constexpr int kRows = kFloatLanes;
 static_assert(kRows == kSquareSide<uint32_t>);
 constexpr int64_t kMaxLength = tuning::kMaxNetworkLengthPerLane * kRows;
-constexpr int kMaxStages = tuning::kNetworkStagesInRegisters;
-
-MI_FUNC void order_pair(Words& low, Words& high) {
-  Words least = low < high ? low : high;
-  high = low < high ? high : low;
-  low = least;
-}
-
-// The stages of a bitonic merge of each kSize of the vectors. With kMirrors, the first stage pairs
-// them from both ends, so that it takes two ascending halves.
-template <int kSize, bool kMirrors, int kCount>
-MI_FUNC void merge(Words (&held)[kCount]) {
-  if constexpr (kSize > 1) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kCount; ++i) {
-      if (!(i & kSize / 2)) order_pair(held[i], held[i ^ (kMirrors ? kSize - 1 : kSize / 2)]);
-    }
-    merge<kSize / 2, false>(held);
-  }
-}
-
-template <int kSize, int kCount>
-MI_FUNC void sort_each(Words (&held)[kCount]) {
-  if constexpr (kSize > 2) sort_each<kSize / 2>(held);
-  merge<kSize, true>(held);
-}
-
-// Calls step(held) on groups of kCount columns, evenly spaced within each block of `size`. With
-// kMirrors, the upper half of a group counts from the block's end. Columns past `length` would be
-// the largest and never move, so they all share the one at `length`.
-template <int kCount, bool kMirrors, typename Step>
-MI_FUNC void for_groups(Words* columns, int64_t length, int64_t size, Step step) {
-  int64_t stride = size / kCount;
-  for (int64_t block = 0; block < length; block += size) {
-    auto run = [&](auto place) MI_INLINE {
-      for (int64_t first = 0; first < std::min(stride, length - block); ++first) {
-        int64_t upper = kMirrors ? stride - 1 - first : first;
-        auto at = [&](int i) MI_INLINE {
-          return place(block + (i < kCount / 2 ? first : upper) + i * stride);
-        };
-        Words held[kCount];
-#pragma GCC unroll 16
-        for (int i = 0; i < kCount; ++i) held[i] = columns[at(i)];
-        step(held);
-#pragma GCC unroll 16
-        for (int i = 0; i < kCount; ++i) columns[at(i)] = held[i];
-      }
-    };
-    if (block + size <= length) {
-      run([](int64_t i) MI_INLINE { return i; });
-    } else {
-      run([=](int64_t i) MI_INLINE { return std::min(i, length); });
-    }
-  }
-}
-
-template <int kStages, bool kMirrors>
-void merge_columns(Words* columns, int64_t length, int64_t size) {
-  constexpr int kCount = 1 << kStages;
-  for_groups<kCount, kMirrors>(columns, length, size,
-                               [](auto& held) MI_INLINE { merge<kCount, kMirrors>(held); });
-}
-
-// The first few stages of a merge, as many as leave a multiple of kMaxStages.
-template <int kStages = kMaxStages>
-void start_merge(int stages, Words* columns, int64_t length, int64_t size) {
-  if (stages == kStages) return merge_columns<kStages, true>(columns, length, size);
-  if constexpr (kStages > 1) start_merge<kStages - 1>(stages, columns, length, size);
-}
-
-void sort_columns(Words* columns, int64_t length) {
-  constexpr int kHeld = 1 << kMaxStages;
-  columns[length] = ~Words{};
-  for_groups<kHeld, false>(columns, length, kHeld,
-                           [](auto& held) MI_INLINE { sort_each<kHeld>(held); });
-  for (int stages = kMaxStages + 1; int64_t(1) << (stages - 1) < length; ++stages) {
-    int first_stages = (stages - 1) % kMaxStages + 1;
-    start_merge(first_stages, columns, length, int64_t(1) << stages);
-    for (int left = stages - first_stages; left > 0; left -= kMaxStages)
-      merge_columns<kMaxStages, false>(columns, length, int64_t(1) << left);
-  }
-}
 
 template <typename Key>
 class ShortRowSorter {
@@ -143,7 +61,7 @@ class ShortRowSorter {
     pad(keys_, rows);
     for (int64_t start = 0; start < rows * length_; start += kRows * length_) {
       load_columns(keys_ + start);
-      sort_columns(columns_.get(), length_);
+      sort_each_lane(columns_.get(), length_);
       store_columns(sorted_ + start);
     }
     write_values(sorted_, rows * length_, flip_, out);
@@ -166,7 +84,7 @@ class ShortRowSorter {
     for (int64_t first = 0; first < rows; first += kRows) {
       load_columns(words + first * length);
       for (int64_t i = 0; i < length; ++i) columns[i] |= uint32_t(i);
-      sort_columns(columns, length);
+      sort_each_lane(columns, length);
       Words closest = ~Words{};
       for (int64_t i = 0; i < length; ++i) {
         closest =

@@ -9,6 +9,15 @@ namespace mi::cpu::MI_LEVEL {
 template <typename Bits>
 inline constexpr int kSquareSide = std::min(kLanes<Bits>, tuning::kMaxSquareSide);
 
+// Lanes from kFirst on, taken from the two vectors in turn.
+template <int kFirst, typename V>
+MI_FUNC V interleave(V even, V odd) {
+  constexpr int kCount = sizeof(V) / sizeof(even[0]);
+  return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) MI_INLINE {
+    return rearrange<(kFirst + kIndex / 2 + kIndex % 2 * kCount)...>(even, odd);
+  }(std::make_integer_sequence<int, kCount>());
+}
+
 template <typename Bits>
 struct Square {
   static constexpr int kCount = kSquareSide<Bits>;
@@ -37,14 +46,6 @@ struct Square {
   MI_FUNC void store(Bits* to, int64_t step) const {
 #pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) std::memcpy(to + i * step, rows + i, sizeof(Row));
-  }
-
- private:
-  template <int kFirst>
-  static MI_FUNC Row interleave(Row even, Row odd) {
-    return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) MI_INLINE {
-      return rearrange<(kFirst + kIndex / 2 + kIndex % 2 * kCount)...>(even, odd);
-    }(std::make_integer_sequence<int, kCount>());
   }
 };
 
