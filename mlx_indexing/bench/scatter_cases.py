@@ -210,6 +210,8 @@ CASES = [
         at("small cache", axis=1, width=1024),
         at("small cache", transform="backward"),
         at("small cache", transform="vmapped"),
+        at("tiny small cache", transform="patched"),
+        at("tiny cache", axis=1, width=1024, transform="patched"),
     ),
     *cases(
         "index_reduce",
@@ -217,7 +219,12 @@ CASES = [
         at("small cache", reduce="max"),
         at("small cache large", reduce="mean", spread="sorted"),
     ),
-    *cases("scatter_nd", scatter_nd, at("tiny small cache large")),
+    *cases(
+        "scatter_nd",
+        scatter_nd,
+        at("tiny small cache large"),
+        at("tiny cache", transform="patched"),
+    ),
     *cases("slice_assign", slice_assign, at("tiny small cache large")),
     *cases("slice_assign", cache_write, at("large huge", batch=4)),
     *cases(

@@ -109,7 +109,7 @@ class Patch:
 
 
 def patch(mode: Mode = "raise") -> Patch:
-    """Routes `mlx.core`'s ops of the same names, and `a[key]` with arrays, through this package.
+    """Routes `mlx.core`'s ops of the same names, `a[key]` and `a.at[key]` through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
     block.

@@ -17,7 +17,7 @@ from mlx_indexing._arguments import bounds_of
 from mlx_indexing._conversion import as_array, cast
 from mlx_indexing._types import INEXACT, Mode, Reduce
 from mlx_indexing.ops._index_maps import TooManyAxesError
-from mlx_indexing.ops._keys import Rules
+from mlx_indexing.ops._keys import Rules, read_key
 from mlx_indexing.ops.indexing import read, write
 from mlx_indexing.patching.like_mlx import (
     REFUSALS,
@@ -71,17 +71,19 @@ def _is_plain_and_inside(a: mx.array, key: Any) -> bool:
         entries, axis, step = reversed(key), -1, -1
 
 
-def _mlx_can_write(a: mx.array, key: Any) -> bool:
-    """After a None, MLX counts a negative integer from the end of the wrong axis."""
-    if not _is_plain_and_inside(a, key):
-        return False
+def _for_mlx_to_write(op: str, a: mx.array, key: Any) -> Any:
+    """Spells out a plain key's negative integers, which MLX counts on the wrong axis after None."""
     follows_none = False
     for entry in key if isinstance(key, tuple) else ():
         if entry is None:
             follows_none = True
         elif follows_none and isinstance(entry, int | np.integer) and entry < 0:
-            return False
-    return True
+            try:
+                placed = [pair for pair in read_key(op, a.shape, key) if pair[1] is not Ellipsis]
+            except REFUSALS:
+                break  # MLX refuses it too
+            return tuple(x % a.shape[axis] if isinstance(x, int) else x for axis, x in placed)
+    return key
 
 
 def _entries(key: Any) -> tuple[Any, ...]:
@@ -182,7 +184,9 @@ class ArrayAt:
         a, key, op = self._array, self._key, f"at.{name}"
         if key is _NO_KEY:
             raise ValueError(f"[{op}] needs a key, as in a.at[0].{name}(4)")
-        if not _mlx_can_write(a, key) or _has_array_bounds(key):
+        if _is_plain_and_inside(a, key) and not _has_array_bounds(key):
+            key = _for_mlx_to_write(op, a, key)
+        else:
             terms = _term(op, value, a.dtype)
             terms = cast(op, inverse(terms) if inverse else terms, a.dtype, None)
             if (result := _written(op, a, key, terms, self._mode, reduce)) is not None:
@@ -210,12 +214,14 @@ def members(mode: Mode, thread: ThreadState) -> dict[str, Any]:
             _refuse_key(error, a, key)
 
     def setitem(a: mx.array, key: Any, values: Any) -> None:
-        if _mlx_can_write(a, key) or thread.exporting:
+        if _is_plain_and_inside(a, key):
             try:
-                return _stock_setitem(a, key, values)
+                return _stock_setitem(a, _for_mlx_to_write("setitem", a, key), values)
             except ValueError:
-                if thread.exporting or not _has_array_bounds(key):
+                if not _has_array_bounds(key):
                     raise
+        elif thread.exporting:
+            return _stock_setitem(a, key, values)
         values = _operand("setitem", values, a.dtype)
         result = _written("setitem", a, key, values, mode)
         if result is None:

@@ -47,6 +47,12 @@ def test_plain_integers_and_updates_follow_the_mode(mode, read, written):
         assert a.at[4].maximum(9).tolist() == a.at[[4]].maximum(9).tolist() == written
 
 
+def test_a_negative_integer_after_none_counts_on_its_own_axis():
+    update = mx.compile(lambda a: a.at[None, -1].add(1), shapeless=True)
+    a, expected = mx.zeros((2, 3)), [[0, 0, 0], [1, 1, 1]]
+    assert update(a).tolist() == assigned(a, (None, -1), 1).tolist() == expected
+
+
 def test_arrays_as_slice_bounds():
     a, start = mx.arange(6), mx.array(1) + 1
     window = np.s_[start : start + 3 : mx.array(2)]
