@@ -39,7 +39,13 @@ from mlx_indexing.ops.ordering import (
     unique_consecutive,
 )
 from mlx_indexing.ops.ranges import arange, repeat
-from mlx_indexing.ops.sampling import apply_penalties, filter_logits, sample
+from mlx_indexing.ops.sampling import (
+    apply_penalties,
+    filter_logits,
+    sample,
+    top_logprobs,
+    verify_draft,
+)
 from mlx_indexing.ops.scan import cummax, cummin, cumprod, cumsum, linear_scan, logcumsumexp
 from mlx_indexing.ops.scatter import (
     bincount,
@@ -112,10 +118,12 @@ __all__ = [
     "take",
     "take_along_axis",
     "top_k",
+    "top_logprobs",
     "topk",
     "unique",
     "unique_consecutive",
     "unpatch",
+    "verify_draft",
     "where",
 ]
 
