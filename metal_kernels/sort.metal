@@ -78,7 +78,7 @@ inline SortedRun merged_run(const threadgroup Key* keys, const threadgroup ushor
   }
   uint right = middle + first - left;
   // A side that has run out is never taken, so any key can stand for its next.
-  Key of_left = keys[min(left, end - 1)];
+  Key of_left = keys[left];
   Key of_right = keys[min(right, end - 1)];
   SortedRun run;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {

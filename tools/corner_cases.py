@@ -144,6 +144,7 @@ CASES = {
     "sort, long": lambda: mi.sort(floats(2, 2101), descending=True),
     "argsort, one run": lambda: mi.argsort(floats(300, 5)),
     "argsort, tile": lambda: mi.argsort(floats(2, 2041), descending=True),
+    "argsort, reversed": lambda: mi.argsort(mx.arange(2048.0), descending=True),
     "argsort, highest": lambda: mi.argsort(mx.full((3, 43), LOWEST), descending=True),
     "isin": lambda: mi.isin(floats(43), floats(9) - 4),
     "searchsorted": lambda: mi.searchsorted(mx.sort(floats(2, 9)), floats(2, 5)),
