@@ -150,6 +150,14 @@ void define_ops(nb::module_& m) {
       "x"_a, "fold"_a, keywords, "axis"_a, optional("coefficients"), optional("initial"),
       optional("resets"), "reverse"_a = false, "inclusive"_a = true);
   define_op(
+      m, "selective_scan",
+      +[](const Call& call, In x, In delta, In A, In B, In C, Optional D, Optional initial,
+          Optional resets) {
+        return selective_scan({x, delta, A, B, C, D, initial, constant(resets, call)}, call);
+      },
+      "x"_a, "delta"_a, "A"_a, "B"_a, "C"_a, keywords, optional("D"), optional("initial"),
+      optional("resets"));
+  define_op(
       m, "arange",
       +[](const Call& call, uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype) {
         return arange(start, step, size, dtype, call);
@@ -262,8 +270,9 @@ NB_MODULE(_ext, m) {
   using namespace mi;
   if (!nb::type<array>().is_valid()) {
     throw nb::import_error(
-        "mlx_indexing was built with another nanobind than MLX. Reinstall it with pip's build "
-        "isolation on.");
+        "mlx_indexing was built with another nanobind than this MLX. Install the nanobind that "
+        "MLX's CMakeLists.txt names, with setuptools, cmake and ninja, and then reinstall "
+        "mlx_indexing with `pip install --no-build-isolation --no-cache-dir`.");
   }
   define_types(m);
   define_ops(m);

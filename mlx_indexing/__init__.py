@@ -39,6 +39,7 @@ from mlx_indexing.ops.ordering import (
     unique_consecutive,
 )
 from mlx_indexing.ops.ranges import arange, repeat
+from mlx_indexing.ops.recurrences import associative_scan, selective_scan
 from mlx_indexing.ops.sampling import (
     apply_penalties,
     filter_logits,
@@ -70,6 +71,7 @@ __all__ = [
     "argpartition",
     "argsort",
     "argwhere",
+    "associative_scan",
     "bincount",
     "check",
     "cummax",
@@ -111,6 +113,7 @@ __all__ = [
     "searchsorted",
     "segment_reduce",
     "segment_softmax",
+    "selective_scan",
     "set_num_threads",
     "setitem",
     "slice_assign",
@@ -131,7 +134,7 @@ __all__ = [
 _OUR_NAMES = {
     "gather": "take_along_axis(a, i, dim) for torch.gather(a, dim, i), or take or gather_nd",
     "scatter": "put_along_axis(a, i, v, dim) for a.scatter(dim, i, v), or index_put or scatter_nd",
-    "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp or linear_scan",
+    "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp, linear_scan or associative_scan",
 }
 
 # A type checker would accept every name.

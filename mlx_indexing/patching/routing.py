@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import warnings
 from typing import Any
 
 import mlx.core as mx
@@ -70,7 +71,9 @@ def _routed(owner: object, name: str, ours: Function, is_indexed: bool = False) 
 
 
 def _replacements(mode: Mode) -> dict[tuple[object, str], Function]:
-    indexed, others = like_mlx.indexed_ops(mode), like_mlx.other_ops()
+    indexed = like_mlx.indexed_ops(mode)
+    # An older MLX lacks some of these.
+    others = {name: op for name, op in like_mlx.other_ops().items() if hasattr(mx, name)}
     return {
         **{(mx, name): _routed(mx, name, op, is_indexed=True) for name, op in indexed.items()},
         **{(mx, name): _routed(mx, name, op) for name, op in others.items()},
@@ -111,11 +114,21 @@ class Patch:
                 _apply_innermost()
 
 
+@functools.cache
+def _warn_once_about_cuda() -> None:
+    warnings.warn(
+        "[patch] MLX's own ops stay in place, and unchecked: mlx_indexing has no kernels for MLX's "
+        "CUDA build, and would move them to the CPU",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
 def patch(mode: Mode = "raise", *, mlx_lm: bool = False) -> Patch:
     """Routes `mlx.core`'s ops of the same names, `a[key]` and `a.at[key]` through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
-    block.
+    block. Where MLX runs on CUDA, it only warns.
 
     Args:
         mode: What an index out of bounds does, as in `take`.
@@ -134,6 +147,9 @@ def patch(mode: Mode = "raise", *, mlx_lm: bool = False) -> Patch:
     [4]
     """
     bounds_of("patch", mode, wrap_negative=True)
+    if mx.cuda.is_available():
+        _warn_once_about_cuda()
+        return Patch(mode, mlx_lm)
     with _lock:
         if mlx_lm:
             adapter.install()
