@@ -28,7 +28,16 @@ from mlx_indexing.ops.masks import (
     nonzero,
     where,
 )
-from mlx_indexing.ops.ordering import argpartition, top_k, topk, unique
+from mlx_indexing.ops.ordering import (
+    argpartition,
+    argsort,
+    partition,
+    sort,
+    top_k,
+    topk,
+    unique,
+    unique_consecutive,
+)
 from mlx_indexing.ops.ranges import arange, repeat
 from mlx_indexing.ops.recurrences import associative_scan, selective_scan
 from mlx_indexing.ops.sampling import (
@@ -48,7 +57,7 @@ from mlx_indexing.ops.scatter import (
     scatter_nd,
     scatter_reduce,
 )
-from mlx_indexing.ops.search import searchsorted
+from mlx_indexing.ops.search import isin, searchsorted
 from mlx_indexing.ops.segments import embedding_bag, group_by, segment_reduce, segment_softmax
 from mlx_indexing.ops.slices import slice_assign
 from mlx_indexing.patching.routing import patch, unpatch
@@ -60,6 +69,7 @@ __all__ = [
     "apply_penalties",
     "arange",
     "argpartition",
+    "argsort",
     "argwhere",
     "associative_scan",
     "bincount",
@@ -82,6 +92,7 @@ __all__ = [
     "index_put",
     "index_reduce",
     "index_select",
+    "isin",
     "linear_scan",
     "logcumsumexp",
     "make_logits_processors",
@@ -92,6 +103,7 @@ __all__ = [
     "masked_select",
     "nn",
     "nonzero",
+    "partition",
     "patch",
     "put_along_axis",
     "repeat",
@@ -105,12 +117,14 @@ __all__ = [
     "set_num_threads",
     "setitem",
     "slice_assign",
+    "sort",
     "take",
     "take_along_axis",
     "top_k",
     "top_logprobs",
     "topk",
     "unique",
+    "unique_consecutive",
     "unpatch",
     "verify_draft",
     "where",

@@ -28,6 +28,13 @@ def run_counted(op, *arrays, **options):
     return result, emulated.total_counts(), most_scratch(emulated)
 
 
+@pytest.mark.parametrize("op", [mi.sort, mi.argsort])
+def test_rows_that_fit_a_threadgroup_are_sorted_in_one_dispatch(op):
+    _, total, scratch = run_counted(op, logits(2, 2048, mx.float32))
+    assert (total.dispatches, scratch) == (1, 0)
+    assert run_counted(op, logits(2, 2049, mx.float32))[1].dispatches > 1
+
+
 def logits(rows, vocabulary, dtype):
     values = np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)
     return mx.array(3 * values).astype(dtype)

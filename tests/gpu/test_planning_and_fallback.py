@@ -71,6 +71,9 @@ LARGE_CALLS = {
     "argpartition": (STEP, lambda x: mi.argpartition(x, -1000)),
     "argpartition, a router": ((TOKENS, EXPERTS), lambda x: mi.argpartition(x, -8)),
     "unique": (STATES, lambda x: mi.unique(x, 2**16, True, True, True)),
+    "sort": (LOGITS, mi.sort),
+    "sort, a router": ((TOKENS, EXPERTS), mi.sort),
+    "isin": (STEP, lambda x: mi.isin(x, x[0])),
     "searchsorted": (STEP, lambda x: mi.searchsorted(x, x)),
     "group_by": ((), lambda x: mi.group_by(ids(8 * TOKENS), VOCABULARY)),
     **{
