@@ -75,7 +75,6 @@ PARTS = (
             "_make_sampler",
             "_make_logits_processors",
             "_format_top_logprobs",
-            "_image_parts",
             "LRUPromptCache.fetch_nearest_cache",
             "ResponseGenerator._is_batchable",
             "ResponseGenerator._tokenize",
@@ -85,7 +84,7 @@ PARTS = (
             "APIHandler.validate_model_parameters",
             "APIHandler.handle_completion",
         ),
-        fingerprints=("eef11ef15c04",),
+        fingerprints=("",),
         replacements=server.replacements,
     ),
     Part(

@@ -124,8 +124,6 @@ def replacements(server: ModuleType) -> Replacements:
 
     @functools.wraps(stock_generate)
     def generate(self: Any, request: Any, args: Any, *more: Any, **options: Any) -> Any:
-        # Malformed messages must raise in this thread, and not in the one that generates.
-        list(server._image_parts(request.messages))
         if args.seed is not None:
             args = dataclasses.replace(args, seed=args.seed % 2**64)
         context, responses = stock_generate(self, request, args, *more, **options)

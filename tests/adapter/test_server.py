@@ -47,10 +47,10 @@ def port(model_folder):
         yield port
 
 
-def send(port, path="/v1/completions", **settings):
+def send(port, **settings):
     body = {"prompt": "Hi", "max_tokens": 12, "temperature": 1.0, "logit_bias": NEVER_END}
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
-    connection.request("POST", path, json.dumps(body | settings))
+    connection.request("POST", "/v1/completions", json.dumps(body | settings))
     return connection.getresponse()
 
 
@@ -117,7 +117,6 @@ BAD_REQUESTS = [
     ({"stop": [1]}, 400, "stop must be"),
     ({"stop": "\ud83d"}, 400, "surrogates not allowed"),
     ({"prompt": ["a", "b"]}, 404, "must be one string"),
-    ({"path": "/v1/chat/completions", "messages": ["a"]}, 404, "'str' object"),
     ({"prompt": ""}, 404, "the prompt is empty"),
     ({"logit_bias": NOTHING_ALLOWED}, 500, "cannot be sampled"),
 ]
