@@ -84,6 +84,10 @@ void define_types(nb::module_& m) {
       .value("LOGSUMEXP", PeakOutput::logsumexp)
       .value("MIN", PeakOutput::min)
       .value("MAX", PeakOutput::max);
+  nb::enum_<SearchOutput>(m, "SearchOutput")
+      .value("LEFT", SearchOutput::left)
+      .value("RIGHT", SearchOutput::right)
+      .value("MEMBERSHIP", SearchOutput::membership);
   nb::enum_<FilterOrder>(m, "FilterOrder")
       .value("MLX_LM", FilterOrder::mlx_lm)
       .value("TRANSFORMERS", FilterOrder::transformers);
@@ -128,13 +132,14 @@ void define_ops(nb::module_& m) {
       m, "scatter",
       +[](const Call& call, In a, const Arrays& indices, In updates, const IndexMap& map,
           Bounds bounds, Fold fold, bool include_self, bool unique, DimSet growing,
-          bool from_identity) {
-        return checked(scatter(a, constant(indices, call), updates,
-                               {map, bounds, fold, include_self, unique, growing, from_identity},
-                               call));
+          bool shares_ties, bool from_identity) {
+        return checked(scatter(
+            a, constant(indices, call), updates,
+            {map, bounds, fold, include_self, unique, growing, shares_ties, from_identity}, call));
       },
       "a"_a, "indices"_a, "updates"_a, "index_map"_a, "bounds"_a, "fold"_a, keywords,
-      "include_self"_a = true, "unique"_a = false, "growing"_a = 0, "from_identity"_a = false);
+      "include_self"_a = true, "unique"_a = false, "growing"_a = 0, "shares_ties"_a = true,
+      "from_identity"_a = false);
   define_op(
       m, "select",
       +[](const Call& call, In condition, In x, In y) {
@@ -150,6 +155,14 @@ void define_ops(nb::module_& m) {
       },
       "x"_a, "fold"_a, keywords, "axis"_a, optional("coefficients"), optional("initial"),
       optional("resets"), "reverse"_a = false, "inclusive"_a = true);
+  define_op(
+      m, "selective_scan",
+      +[](const Call& call, In x, In delta, In A, In B, In C, Optional D, Optional initial,
+          Optional resets) {
+        return selective_scan({x, delta, A, B, C, D, initial, constant(resets, call)}, call);
+      },
+      "x"_a, "delta"_a, "A"_a, "B"_a, "C"_a, keywords, optional("D"), optional("initial"),
+      optional("resets"));
   define_op(
       m, "arange",
       +[](const Call& call, uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype) {
@@ -212,6 +225,12 @@ void define_ops(nb::module_& m) {
       +[](const Call& call, In x) { return sort(constant(x, call), SortParams{}, call); }, "x"_a,
       keywords);
   define_op(
+      m, "sorted",
+      +[](const Call& call, In x, bool gives_order, bool descending) {
+        return sorted(gives_order ? constant(x, call) : x, {gives_order, descending}, call);
+      },
+      "x"_a, keywords, "gives_order"_a, "descending"_a);
+  define_op(
       m, "sort_ids",
       +[](const Call& call, In ids, int64_t groups, Bounds bounds) {
         return checked(sort(constant(ids, call), {groups, bounds}, call));
@@ -219,10 +238,10 @@ void define_ops(nb::module_& m) {
       "ids"_a, "groups"_a, "bounds"_a, keywords);
   define_op(
       m, "search",
-      +[](const Call& call, In sequence, In values, bool right) {
-        return search(constant(sequence, call), constant(values, call), right, call);
+      +[](const Call& call, In sequence, In values, SearchOutput output) {
+        return search(constant(sequence, call), constant(values, call), output, call);
       },
-      "sequence"_a, "values"_a, keywords, "right"_a);
+      "sequence"_a, "values"_a, "output"_a, keywords);
   define_op(
       m, "sample",
       +[](const Call& call, In logits, Optional temperature, Optional top_k, Optional top_p,

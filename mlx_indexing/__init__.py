@@ -29,8 +29,18 @@ from mlx_indexing.ops.masks import (
     nonzero,
     where,
 )
-from mlx_indexing.ops.ordering import argpartition, top_k, topk, unique
+from mlx_indexing.ops.ordering import (
+    argpartition,
+    argsort,
+    partition,
+    sort,
+    top_k,
+    topk,
+    unique,
+    unique_consecutive,
+)
 from mlx_indexing.ops.ranges import arange, repeat
+from mlx_indexing.ops.recurrences import associative_scan, selective_scan
 from mlx_indexing.ops.sampling import (
     apply_penalties,
     filter_logits,
@@ -48,7 +58,7 @@ from mlx_indexing.ops.scatter import (
     scatter_nd,
     scatter_reduce,
 )
-from mlx_indexing.ops.search import searchsorted
+from mlx_indexing.ops.search import isin, searchsorted
 from mlx_indexing.ops.segments import embedding_bag, segment_reduce, segment_softmax
 from mlx_indexing.ops.slices import slice_assign
 from mlx_indexing.patching.routing import patch, unpatch
@@ -60,7 +70,9 @@ __all__ = [
     "apply_penalties",
     "arange",
     "argpartition",
+    "argsort",
     "argwhere",
+    "associative_scan",
     "bincount",
     "check",
     "cummax",
@@ -83,6 +95,7 @@ __all__ = [
     "index_put",
     "index_reduce",
     "index_select",
+    "isin",
     "linear_scan",
     "logcumsumexp",
     "make_logits_processors",
@@ -93,6 +106,7 @@ __all__ = [
     "masked_select",
     "nn",
     "nonzero",
+    "partition",
     "patch",
     "put_along_axis",
     "repeat",
@@ -102,15 +116,18 @@ __all__ = [
     "searchsorted",
     "segment_reduce",
     "segment_softmax",
+    "selective_scan",
     "set_num_threads",
     "setitem",
     "slice_assign",
+    "sort",
     "take",
     "take_along_axis",
     "top_k",
     "top_logprobs",
     "topk",
     "unique",
+    "unique_consecutive",
     "unpatch",
     "verify_draft",
     "where",
@@ -120,7 +137,7 @@ __all__ = [
 _OUR_NAMES = {
     "gather": "take_along_axis(a, i, dim) for torch.gather(a, dim, i), or take or gather_nd",
     "scatter": "put_along_axis(a, i, v, dim) for a.scatter(dim, i, v), or index_put or scatter_nd",
-    "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp or linear_scan",
+    "scan": "cumsum, cumprod, cummax, cummin, logcumsumexp, linear_scan or associative_scan",
 }
 
 # A type checker would accept every name.

@@ -62,6 +62,22 @@ def _assigned(a: Any, key: Any, values: Any) -> Any:
     return result
 
 
+def _selective_scan_checks(a: Any, dtype: mx.Dtype) -> Iterator[Check]:
+    """Without decay, and with B and C all ones, it is a running sum for each entry of the state."""
+    x, ones = mx.array(a[None]).astype(dtype), mx.ones((1, len(a), 2))
+
+    def scan(x: mx.array) -> mx.array:
+        return mi.selective_scan(x, 1.0, 0.0, ones, ones / 2)[0]
+
+    name = f"selective_scan {dtype} {a.shape}"
+    yield Check(name, partial(scan, x), lambda: a.cumsum(0)[None])
+    yield Check(
+        f"gradient of {name}",
+        lambda: mx.vjp(scan, [x], [x])[1][0],
+        lambda: a[::-1].cumsum(0)[None, ::-1],
+    )
+
+
 def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
     """The values are small whole numbers, so most results are exact in any dtype."""
     rng = np.random.default_rng(rows)
@@ -98,6 +114,10 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
     yield check("masked_scatter", lambda: _assigned(a, mask, flat[: mask.sum()]), x, mask, x)
     yield check("argwhere", lambda: np.argwhere(a), x)
     yield check("topk", lambda: -np.sort(-a, 0)[:5], x, 5, 0)
+    for axis in (0, 1):
+        yield check("sort", partial(np.sort, a, axis), x, axis)
+        yield check("argsort", partial(np.argsort, -a, axis, "stable"), x, axis, descending=True)
+    yield check("isin", lambda: a % 2 == 1, x, [3, 1])
     yield check("unique", lambda: np.unique(a), x)
     yield check("repeat", lambda: np.repeat(a, ids % 3, 0), x, ids % 3, 0)
     sequence = mx.array([0, 2, 2]).astype(dtype)
@@ -106,6 +126,7 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         yield check("cumprod", lambda: np.cumprod(a % 2, 0), x % 2, 0)
         yield check("logcumsumexp", lambda: np.logaddexp.accumulate(a, 0), x, 0)
         yield check("linear_scan", lambda: np.cumsum(a, 1), 1.0, x)
+        yield from _selective_scan_checks(a, dtype)
         yield check("segment_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, [0, rows])
         yield check("group_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, one_group, 1)
         yield Check(

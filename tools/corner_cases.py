@@ -77,6 +77,26 @@ def pulled_back(function, x):
     return mx.vjp(function, [x], [floats(*function(x).shape)])[1][0]
 
 
+def selective(batch, time, channels, state, groups=1):
+    """The results and all gradients. The values are small, so that rounding errors are too."""
+    signal, projection = (batch, time, channels), (batch, time, groups, state)
+    x, B, initial = (
+        floats(*signal) / 8,
+        floats(*projection) / 16,
+        floats(batch, channels, state) / 8,
+    )
+    primals = [x, ints(5, *signal) / 16, ints(0, channels, state, low=-9) / 4, B, B[..., ::-1] / 2]
+
+    def scan(*arrays):
+        resets = ints(50, batch, time) == 0
+        return mi.selective_scan(*arrays[:-1], initial=arrays[-1], resets=resets)
+
+    results, gradients = mx.vjp(
+        scan, [*primals, floats(channels), initial], [x[::-1] / 8, initial / 8]
+    )
+    return (*results, *gradients)
+
+
 LOWEST = -(2**31)
 ROW_SETTINGS = {"top_k": mx.array([3, 0, 256, 300]), "top_p": mx.array([0.9, 0.5, 1.0, 0.7])}
 
@@ -115,6 +135,12 @@ CASES = {
     "cumsum, long joined lines": lambda: mi.cumsum(floats(3, 4099), 1, resets=flags(3, 4099)),
     "cumsum, whole lines": lambda: mi.cumsum(floats(3, 4104), 1, reverse=True),
     "cumsum, columns": lambda: mi.cumsum(floats(75, 9), 0),
+    "selective_scan, one token": lambda: selective(2, 1, 3, 19),
+    "selective_scan, spans": lambda: selective(2, 67, 6, 11, groups=2),
+    "selective_scan, infinite": lambda: mi.selective_scan(
+        mx.full((1, 2, 3), mx.inf), 1.0, -1.0, *mx.ones((2, 1, 2, 3))
+    ),
+    "selective_scan, parts": lambda: selective(1, 5, 83, 35),
     "masked_select": lambda: mi.masked_select(floats(9001), flags(9001), size=3500),
     "masked_select, cut short": lambda: mi.masked_select(floats(9001), flags(9001), size=50),
     "masked_select, transposed": lambda: mi.masked_select(floats(7, 9).T, flags(9, 7), size=30),
@@ -175,6 +201,13 @@ CASES = {
     "group_by, many spans": lambda: mi.group_by(ints(5, 70_001), 5),
     "group_by, fault": lambda: mi.group_by(lazy([0, 3]), 3),
     "unique": lambda: mi.unique(floats(43), size=20, return_counts=True),
+    "sort, short": lambda: mi.sort(floats(90, 43)),
+    "sort, long": lambda: mi.sort(floats(2, 2101), descending=True),
+    "argsort, one run": lambda: mi.argsort(floats(300, 5)),
+    "argsort, tile": lambda: mi.argsort(floats(2, 2041), descending=True),
+    "argsort, reversed": lambda: mi.argsort(mx.arange(2048.0), descending=True),
+    "argsort, highest": lambda: mi.argsort(mx.full((3, 43), LOWEST), descending=True),
+    "isin": lambda: mi.isin(floats(43), floats(9) - 4),
     "searchsorted": lambda: mi.searchsorted(mx.sort(floats(2, 9)), floats(2, 5)),
     "top_k, short": lambda: mi.top_k(floats(3, 43), 5),
     "top_k, short, many": lambda: mi.top_k(floats(3, 43), 40),

@@ -77,6 +77,35 @@ struct PairedScanJob {
   bool scales_terms;
 };
 
+// Each is viewed as [sequences..., steps, channels, states], with size 1 in those of the last three
+// that it does not have. B and C have groups of neighbouring channels in place of channels.
+struct SelectiveScanInputs {
+  Tensor x, delta, A, B, C, D, initial, resets, dy, dlast;
+
+  OperandList operands() const {
+    return {&x, &delta, &A, &B, &C, &D, &initial, &resets, &dy, &dlast};
+  }
+  Space sequences() const { return collapse(space_of(operands(), 0, x.rank() - 3)); }
+  int64_t steps() const { return x.shape.end()[-3]; }
+  int64_t channels() const { return x.shape.end()[-2]; }
+  int64_t groups() const { return B.shape.end()[-2]; }
+  int64_t states() const { return B.length(); }
+};
+
+// h[t] = exp(delta[t] * A) * h[t - 1] + delta[t] * B[t] * x[t], y[t] = C[t] . h[t] + D * x[t].
+// The outputs are row-major.
+struct SelectiveScanJob {
+  SelectiveScanInputs in;
+  Tensor y, last;
+};
+
+// The gradients are row-major, and each sequence has its own. Those after `ddelta` have the type of
+// the state.
+struct SelectiveScanGradientJob {
+  SelectiveScanInputs in;
+  Tensor dx, ddelta, dA, dB, dC, dD, dinitial;
+};
+
 // `start` and `step` hold a double's bits for inexact types, and an integer otherwise.
 struct ArangeJob {
   Tensor out;
@@ -163,20 +192,24 @@ struct TopKJob {
   bool largest, partition;
 };
 
-// A stable ascending sort along the last dimension. Plain values give `firsts`, which flags each
-// sorted entry that differs from the one before. Ids of `groups` groups give `offsets` instead.
+// A stable sort along the last dimension, which gives either `values` or the `order` of positions.
+// Beside an ascending order it may give `firsts`, which flags each sorted entry that differs from
+// the one before, or for the ids of groups their `offsets`. All results are row-major.
 struct SortJob {
-  Tensor x, order, firsts, offsets;
+  Tensor x, order, firsts, offsets, values;
   Bounds bounds;
+  bool descending;
 
   int64_t groups() const { return offsets.length() - 1; }
 };
 
+// Where each value belongs in the sequence or, if `out` is boolean, whether it is in there.
 struct SearchJob {
   Tensor sequence, values, out;
   bool right;
 
   OperandList operands() const { return {&out, &sequence, &values}; }
+  bool tests_membership() const { return out.type == Type::bool_; }
 };
 
 // A token for each row that a draft model has proposed, and the logits from which it drew them with
@@ -230,6 +263,7 @@ struct TopLogprobsJob {
 
 using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
                          SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
-                         SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob, PeakJob, RowDotJob>;
+                         SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob, SelectiveScanJob,
+                         SelectiveScanGradientJob, PeakJob, RowDotJob>;
 
 }  // namespace mi

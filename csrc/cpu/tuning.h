@@ -195,6 +195,21 @@ inline constexpr int64_t kScanPrefetchColumns = 256;
 // Per byte of output, for logcumsumexp's exponentials and logarithms.
 inline constexpr int64_t kLogAddExpCost = 16;
 
+// ---- SelectiveScan (selective_scan.cpp, selective_scan_strip.h) ----
+
+// The channels of a task. Wider strips read longer stretches of each row, and narrower ones keep
+// their chunk in L1 cache and give more tasks. [rounding]
+inline constexpr int64_t kStripChannels = 128;
+// The steps that are staged at a time, a multiple of every vector's lanes. [rounding]
+inline constexpr int64_t kChunkSteps = 16;
+// The backward pass saves a state for each chunk. Its chunks grow with the state, so that this
+// takes at most so many values for each step and channel. [rounding]
+inline constexpr int64_t kMaxSavedValuesPerStep = 2;
+// The entries of a state that advance together, to hide the latency of each.
+inline constexpr int kStatesAtOnce = 4;
+// For one entry of a state and one step.
+inline constexpr int64_t kStateStepCost = 4;
+
 // ---- The threshold search, TopK and Sample (threshold_search.h, top_k.cpp, sample.cpp) ----
 //
 // The sampler sums its weights block by block of the candidates, so all that decides which keys
@@ -242,7 +257,27 @@ inline constexpr int64_t kTopKCost = 16;
 inline constexpr int64_t kSampleCost = 16;
 inline constexpr int64_t kRowCheckCost = 4;
 
-// ---- Sort and Search (sort.cpp, keys.cpp, counting_sort.h, search.cpp) ----
+// ---- Sort and Search (sort*.cpp, keys.cpp, counting_sort.h, search.cpp) ----
+
+// Rows are sorted side by side by a network up to this length for each lane of a vector. Its cost
+// for each key grows with the length, and that of a radix sort does not.
+inline constexpr int64_t kMaxNetworkLengthPerLane = 64;
+
+// A network takes this many of its stages at a time, on 2^stages vectors that stay in registers.
+inline constexpr int kNetworkStagesInRegisters = 3;
+
+// The values of one row are sorted by a network up to this length times the cube of the lanes. That
+// is about where three radix passes caught up with it, at 4, 8 and 16 lanes on x86.
+inline constexpr int64_t kMaxNetworkLengthPerCubedLane = 32;
+
+// Wide keys are sorted by as many leading bits as their count has and this many more, which leaves
+// few ties even among floats. Insertion settles those, unless it takes more moves than this for
+// each key.
+inline constexpr int kSpareLeadingBits = 12;
+inline constexpr int64_t kMaxInsertionMovesPerKey = 4;
+
+// With at least this many keys for each bin, sorted values are written a run at a time.
+inline constexpr int64_t kMinKeysPerFilledBin = 16;
 
 // Keys in a dense range are sorted in one counting pass. With more bins than this their counters
 // leave the cache, and with more for each key most are empty. Then a radix sort is quicker.
@@ -264,6 +299,10 @@ inline constexpr int kLandmarkVectors = 2;
 // keys stay in cache.
 inline constexpr int64_t kMaxConvertedKeysPerSearch = 8;
 inline constexpr int64_t kMaxConvertedKeys = 64 << 10;
+
+// Membership is looked up in a table if that has at most this many bytes for each element of the
+// sequence and the values, so that it takes no more memory than they do.
+inline constexpr int64_t kMaxMembershipBytesPerElement = 4;
 
 // Per element: for a whole sort, for reading its keys, for one counting pass, and for a search.
 inline constexpr int64_t kSortCost = 32;

@@ -77,7 +77,8 @@ struct ScatterParams {
   Fold fold;
   bool include_self = true;
   bool unique = false;
-  DimSet growing = 0;          // the dimensions along which `a` and the indices may be broadcast
+  DimSet growing = 0;       // the dimensions along which `a` and the indices may be broadcast
+  bool shares_ties = true;  // or else each tie for a minimum or maximum gets the whole derivative
   bool from_identity = false;  // `a` holds the fold's identity, so no pass need leave it out
   bool operator==(const ScatterParams&) const = default;
 };
@@ -107,6 +108,10 @@ struct PairedScanParams {
 // The operands are float32 or wider.
 array paired_scan(const ScanOperands& inner, const ScanOperands& outer,
                   const PairedScanParams& params, const Call& call);
+
+// The operands are those of SelectiveScanInputs before the cotangents. Each has its own dimensions,
+// after leading ones that broadcast. Gives y and the last state.
+Arrays selective_scan(const Operands& operands, const Call& call);
 
 array arange(uint64_t start, uint64_t step, int64_t size, mx::Dtype dtype, const Call& call);
 // Counts from `start` through the dimensions `dims` of `like`. The others have size 1.
@@ -195,8 +200,16 @@ struct SortParams {
 };
 Arrays sort(const array& x, const SortParams& params, const Call& call);
 
+// The sorted values or, with `gives_order`, only their positions.
+struct SortedParams {
+  bool gives_order, descending;
+  bool operator==(const SortedParams&) const = default;
+};
+array sorted(const array& x, const SortedParams& params, const Call& call);
+
 // The sequence's leading dimensions broadcast with the first ones of `values`.
-array search(const array& sequence, const array& values, bool right, const Call& call);
+enum class SearchOutput { left, right, membership };
+array search(const array& sequence, const array& values, SearchOutput output, const Call& call);
 
 struct SampleParams {
   SampleOptions options;

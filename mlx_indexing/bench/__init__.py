@@ -16,6 +16,8 @@ from . import (
     mask_cases,
     model_cases,
     ordering_cases,
+    recurrence_cases,
+    recurrent_layers,
     sampling_cases,
     scan_cases,
     scatter_cases,
@@ -33,6 +35,7 @@ FAMILIES = (
     ordering_cases,
     scan_cases,
     group_cases,
+    recurrence_cases,
     sampling_cases,
     model_cases,
 )
@@ -76,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--chart", type=Path, metavar="PATH", help="also draw a chart, as .svg or .png")
     add("--guards", action="store_true", help="instead, time reads with and without fault guards")
     add("--serving", action="store_true", help="instead, time mlx-lm's step, stock and patched")
+    add("--recurrent", action="store_true", help="instead, time mlx-lm's recurrent layers")
     return parser
 
 
@@ -89,8 +93,8 @@ def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         parser.error(f"--chart needs a name that ends in .svg or .png, not {args.chart}")
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib: pip install matplotlib")
-    if args.serving and importlib.util.find_spec("mlx_lm") is None:
-        parser.error("--serving needs mlx-lm: pip install mlx-lm")
+    if (args.serving or args.recurrent) and importlib.util.find_spec("mlx_lm") is None:
+        parser.error("--serving and --recurrent need mlx-lm: pip install mlx-lm")
     for path in (args.json, args.chart):
         if path and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"cannot write {path}")
@@ -116,6 +120,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if args.serving:
         serving.report(args.seed)
+        return 0
+    if args.recurrent:
+        recurrent_layers.report()
         return 0
     peers = args.peers or [p for p in INSTALLED_PEERS if p in ("mlx", "torch") or not on_gpu()]
 

@@ -163,12 +163,12 @@ MI_FUNC bool any_non_finite(V values) {
 // Lane i is from `x` if bit i is set, and otherwise from `y`. Lanes have 2 or 4 bytes.
 template <typename V>
 MI_FUNC V select_by_bits(uint32_t bits, V x, V y) {
-  using Lane = std::conditional_t<sizeof(x[0]) == 2, uint16_t, uint32_t>;
+  using Lane = std::conditional_t<sizeof(x[0]) == 2, int16_t, int32_t>;
 #if defined(__AVX512F__)
   if constexpr (sizeof(Lane) == 2) return V(_mm512_mask_blend_epi16(bits, __m512i(y), __m512i(x)));
   return V(_mm512_mask_blend_epi32(__mmask16(bits), __m512i(y), __m512i(x)));
 #else
-  Vector<Lane> own;
+  decltype(x == y) own;  // integer lanes of the same width
   for (size_t i = 0; i < sizeof(V) / sizeof(Lane); ++i) own[i] = Lane(1U << i);
   return (own & Lane(bits)) == own ? x : y;
 #endif
@@ -229,6 +229,20 @@ MI_FUNC Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 #else
   return vfmaq_f32(c, a, b);
+#endif
+}
+
+MI_FUNC Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
+
+MI_FUNC Floats clamp_keeping_nan(Floats x, Floats low, Floats high) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(high, _mm512_max_ps(low, x));
+#elif defined(__AVX2__)
+  return _mm256_min_ps(high, _mm256_max_ps(low, x));
+#elif defined(__x86_64__)
+  return _mm_min_ps(high, _mm_max_ps(low, x));
+#else
+  return vminq_f32(high, vmaxq_f32(low, x));
 #endif
 }
 

@@ -34,16 +34,41 @@ MI_FUNC Floats exp_nonpositive(Floats x) {
   return x < kUnderflowsBelow ? Floats{} : series * power;
 }
 
-// 2^x for x <= 0, to within 3e-7 of its value, in two thirds of the steps. It is 1 at 0, and 0
-// below -126.5. The polynomial is a minimax fit on [-1/2, 1/2].
+// 2^x from -1/2 to 1/2, by a minimax fit that is exactly 1 at 0.
+MI_FUNC Floats exp2_near_zero(Floats x) {
+  return polynomial(x, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
+                    0.00132647273f);
+}
+
+// An exponent of minus this gives the bits of 0, and one of this plus 1 those of infinity.
+inline constexpr float kExponentBias = 127;
+
+// 2^x = 2^exponent * 2^rest, for x from -kExponentBias to kExponentBias + 1.
+MI_FUNC Floats exp2_in_range(Floats x) {
+  Floats shifted = x + (kRounder + kExponentBias);
+  return exp2_near_zero(x - (shifted - (kRounder + kExponentBias))) * Floats(Words(shifted) << 23);
+}
+
+// 2^x for x <= 0, to within 3e-7 of its value, in two thirds of the steps of exp_nonpositive. It is
+// 1 at 0, and 0 below -126.5.
 MI_FUNC Floats exp2_nonpositive(Floats x) {
-  constexpr float kBias = 127;
-  x = larger_number(x, splat(-kBias));
-  Floats shifted = x + (kRounder + kBias);
-  Floats rest = x - (shifted - (kRounder + kBias));
-  Floats series = polynomial(rest, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
-                             0.00132647273f);
-  return series * Floats(Words(shifted) << 23);
+  return exp2_in_range(larger_number(x, splat(-kExponentBias)));
+}
+
+// For any x. Within half a power of two of the ends of the normal floats, the result may already be
+// 0 or infinite.
+MI_FUNC Floats exp2(Floats x) {
+#if defined(__AVX512F__)
+  Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  return _mm512_scalef_ps(exp2_near_zero(rest), x - rest);
+#else
+  return exp2_in_range(clamp_keeping_nan(x, splat(-kExponentBias), splat(kExponentBias + 1)));
+#endif
+}
+
+MI_FUNC Doubles exp2(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp2(x[i]);
+  return x;
 }
 
 // For finite x >= 1. With x = 2^exponent * mantissa and the mantissa in [sqrt(1/2), sqrt(2)),
