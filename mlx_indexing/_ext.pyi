@@ -51,6 +51,7 @@ class PeakOutput(enum.Enum):
     MIN = 3
 
     MAX = 4
+
 class SearchOutput(enum.Enum):
     LEFT = 0
 
@@ -83,7 +84,7 @@ class IndexMap:
 
 def gather(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], index_map: IndexMap, bounds: Bounds, *, fill: mlx.core.array | None = None, stream: object | None) -> mlx.core.array: ...
 
-def scatter(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], updates: mlx.core.array, index_map: IndexMap, bounds: Bounds, fold: Fold, *, include_self: bool = True, unique: bool = False, growing: int = 0, shares_ties: bool = True, stream: object | None) -> mlx.core.array: ...
+def scatter(op: str, a: mlx.core.array, indices: Sequence[mlx.core.array], updates: mlx.core.array, index_map: IndexMap, bounds: Bounds, fold: Fold, *, include_self: bool = True, unique: bool = False, growing: int = 0, shares_ties: bool = True, from_identity: bool = False, stream: object | None) -> mlx.core.array: ...
 
 def select(op: str, condition: mlx.core.array, x: mlx.core.array, y: mlx.core.array, *, stream: object | None) -> mlx.core.array: ...
 
