@@ -6,7 +6,6 @@ import pytest
 
 import mlx_indexing as mi
 from tests.support.arrays import BFLOAT16, FLOAT32, FLOAT64, INT32, lazy, to_mx, to_np, widen
-from tests.support.backends import BACKENDS, use
 from tests.support.tuning import around, tuning
 from tests.table import BY_NAME
 from tests.table.checks import assert_close, check
@@ -14,13 +13,6 @@ from tests.table.record import Call
 
 REDUCE, SOFTMAX, BAG = (BY_NAME[op] for op in ("group_reduce", "group_softmax", "embedding_bag"))
 INF, NAN = np.inf, np.nan
-
-
-@pytest.fixture(params=[each for each in BACKENDS if each.values[0] not in ("emulator", "gpu")])
-def cpu(request):
-    """Like `backend`, for sizes that mean nothing to the Metal kernels."""
-    with use(request.param):
-        yield
 
 
 @pytest.fixture
