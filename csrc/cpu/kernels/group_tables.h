@@ -31,23 +31,30 @@ struct EntryBlock {
   Line elements, tangents;
 };
 
+// Some neighbouring elements of a row.
+template <typename T, int kCount>
+using Columns = std::conditional_t<kCount == 1, T, Pack<T, kCount>>;
+
+template <typename A, int kCount, typename T>
+MI_FUNC Columns<A, kCount> load_columns(const T* from) {
+  Columns<T, kCount> loaded;
+  std::memcpy(&loaded, from, sizeof loaded);
+  if constexpr (kCount == 1 || std::is_same_v<T, A>) {
+    return loaded;
+  } else if constexpr (kCount == kLanes<A>) {
+    return widen<A, T>(loaded);
+  } else {
+    return __builtin_convertvector(loaded, Pack<A, kCount>);
+  }
+}
+
 // Combines each row of `items`, which are `columns` apart, into its group's row of `table`. Whole
 // vectors overshoot into the next item, and into the padding of the table's rows.
 template <int kCount, typename A, typename Item, typename Combine>
 void fold_block(const EntryBlock& block, const Item* items, int64_t columns, A* table,
                 int64_t pitch, Combine combine) {
-  using V = std::conditional_t<kCount == 1, A, Pack<A, kCount>>;
-  auto load_as = []<typename T>(const T* from) MI_INLINE -> V {
-    std::conditional_t<kCount == 1, T, Pack<T, kCount>> loaded;
-    std::memcpy(&loaded, from, sizeof loaded);
-    if constexpr (kCount == 1 || std::is_same_v<T, A>) {
-      return loaded;
-    } else if constexpr (kCount == kLanes<A>) {
-      return widen<A, T>(loaded);
-    } else {
-      return __builtin_convertvector(loaded, V);
-    }
-  };
+  using V = Columns<A, kCount>;
+  auto load_as = [](const auto* from) MI_INLINE { return load_columns<A, kCount>(from); };
   const int32_t* groups = block.groups;
   int64_t count = block.count;
   if constexpr (kCount == 1) columns = pitch = 1;
