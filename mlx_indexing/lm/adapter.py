@@ -84,7 +84,7 @@ PARTS = (
             "APIHandler.validate_model_parameters",
             "APIHandler.handle_completion",
         ),
-        fingerprints=("",),
+        fingerprints=("cda959e63c7f",),
         replacements=server.replacements,
     ),
     Part(
