@@ -5,8 +5,8 @@ set(CMAKE_OSX_DEPLOYMENT_TARGET
 project(mlx_indexing LANGUAGES CXX)
 
 set(MI_X86_LEVELS
-    ON
-    CACHE BOOL "On x86-64, also build the AVX2 and AVX-512 kernels")
+    native
+    CACHE STRING "On x86-64: 'all', or 'native' for the vector levels that suit this CPU")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -44,6 +44,9 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csr
 nanobind_add_module(_ext NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(_ext PRIVATE mlx Threads::Threads)
+# Parsing MLX's headers would otherwise be half of the work on each of these files.
+target_precompile_headers(_ext PRIVATE <mlx/ops.h> <mlx/primitives.h> <sstream>)
+set_source_files_properties(csrc/cpu/levels.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 set_target_properties(
   _ext PROPERTIES BUILD_WITH_INSTALL_RPATH ON
                   INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../mlx/lib")
@@ -55,16 +58,37 @@ function(add_level name)
   add_library(${name} OBJECT ${kernels})
   target_compile_definitions(${name} PRIVATE MI_LEVEL=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
+  target_precompile_headers(${name} PRIVATE csrc/cpu/kernels/kernels.h)
   target_link_libraries(_ext PRIVATE ${name})
 endfunction()
 
-add_level(baseline)
-if(MI_X86_LEVELS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
-  add_level(avx2 ${avx2})
-  add_level(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
-  target_compile_definitions(_ext PRIVATE MI_X86_LEVELS)
+set(levels baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+                   -mprefer-vector-width=512)
+  if(MI_X86_LEVELS STREQUAL "all")
+    set(levels baseline avx2 avx512)
+  elseif(MI_X86_LEVELS STREQUAL "native")
+    # Each level takes about a third of the build. AVX2 stays beside AVX-512, because a container
+    # that is built on the one often runs on the other.
+    execute_process(
+      COMMAND "${CMAKE_CXX_COMPILER}" -march=native -dM -E -x c++ /dev/null
+      OUTPUT_VARIABLE macros COMMAND_ERROR_IS_FATAL ANY)
+    if(macros MATCHES "__AVX512VL__")
+      set(levels avx2 avx512)
+    elseif(macros MATCHES "__AVX2__")
+      set(levels avx2)
+    endif()
+  else()
+    message(FATAL_ERROR "MI_X86_LEVELS must be 'all' or 'native', but is '${MI_X86_LEVELS}'")
+  endif()
 endif()
+foreach(level IN LISTS levels)
+  add_level(${level} ${${level}_flags})
+  string(TOUPPER ${level} name)
+  set_property(SOURCE csrc/cpu/levels.cpp APPEND PROPERTY COMPILE_DEFINITIONS MI_HAS_${name})
+endforeach()
 
 if(APPLE)
   # MLX names these by their paths inside Xcode.app, which the Command Line Tools lack.

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -20,6 +19,7 @@ _PROBE = Path(__file__).parents[1] / "mlx_indexing" / "_installed_mlx.py"
 # Importing it by name would import the package, which is not built yet.
 _installed_mlx = runpy.run_path(str(_PROBE))
 Mlx, RECORD_NAME = _installed_mlx["Mlx"], _installed_mlx["RECORD_NAME"]
+release_of = _installed_mlx["release_of"]
 
 
 class Target(NamedTuple):
@@ -28,7 +28,9 @@ class Target(NamedTuple):
 
     def nanobind(self) -> str:
         """A newer MLX is tried with the nanobind of the newest tested one."""
-        known = [each for each in NANOBIND_FOR_MLX if _numbers(each) <= _numbers(self.mlx.version)]
+        known = [
+            each for each in NANOBIND_FOR_MLX if release_of(each) <= release_of(self.mlx.version)
+        ]
         return f"nanobind=={NANOBIND_FOR_MLX[known[-1]]}"
 
     def build_requirements(self) -> list[str]:
@@ -46,10 +48,6 @@ class Target(NamedTuple):
         return str(found["folder"])
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
-
-
 def choose_target() -> Target:
     # pip hides the user's packages from a build by environment variables, which -E ignores.
     command = [os.environ.get(PYTHON_VARIABLE, sys.executable), "-E", "-P", str(_PROBE)]
@@ -57,7 +55,7 @@ def choose_target() -> Target:
     if found is None:
         return Target(Mlx(NEWEST, DEFAULT_BACKEND), None)
     version, backend, folder = found["version"], found["backend"], found["folder"]
-    if _numbers(version) < _numbers(OLDEST):
+    if release_of(version) < release_of(OLDEST):
         upgrade = " ".join(Mlx(NEWEST, backend).requirements())
         sys.exit(
             f"mlx_indexing needs MLX {OLDEST} or later, but {version} is installed. "

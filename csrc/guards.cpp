@@ -72,27 +72,38 @@ std::string message_of(const std::shared_ptr<Finding>& finding) {
   }
 }
 
+// The exception object that nanobind makes of a fault.
+nb::object exception_of(const std::shared_ptr<Finding>& finding) {
+  // Passing through a bound function translates it. It is fetched by hand, because in nanobind 2 a
+  // python_error may hold only the message.
+  nb::object thrower = nb::cpp_function([&] { std::rethrow_exception(finding->fault); });
+  PyObject_CallNoArgs(thrower.ptr());
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return nb::steal(value);
+}
+
 // Raises the first as a Python exception, with the others in its notes.
 void raise_faults(const Findings& faults, Guard guard) {
   if (faults.empty()) return;
-  try {
-    // Passing through a bound function translates the exception.
-    nb::cpp_function([&] { std::rethrow_exception(faults[0]->fault); })();
-  } catch (nb::python_error& error) {
-    std::vector<std::string> said = {message_of(faults[0])};
-    for (size_t i = 1; i < faults.size() && said.size() <= kMostNotes; ++i) {
-      std::string message = message_of(faults[i]);
-      if (std::count(said.begin(), said.end(), message)) continue;
-      error.value().attr("add_note")("The same value has another fault: " + message);
-      said.push_back(message);
-    }
-    if (guard == Guard::convert) {
-      undelivered.push_back({faults, nb::borrow(error.value()), std::this_thread::get_id()});
-    } else {
-      mark_raised(faults);
-    }
-    throw;
+  nb::object error = exception_of(faults[0]);
+  std::vector<std::string> said = {message_of(faults[0])};
+  for (size_t i = 1; i < faults.size() && said.size() <= kMostNotes; ++i) {
+    std::string message = message_of(faults[i]);
+    if (std::count(said.begin(), said.end(), message)) continue;
+    error.attr("add_note")("The same value has another fault: " + message);
+    said.push_back(message);
   }
+  if (guard == Guard::convert) {
+    undelivered.push_back({faults, error, std::this_thread::get_id()});
+  } else {
+    mark_raised(faults);
+  }
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
 }
 
 PyObject* call_guarded(PyObject* function, PyObject* const* args, size_t count, PyObject* names) {

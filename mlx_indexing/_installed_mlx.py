@@ -8,6 +8,7 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,10 @@ class Mlx(NamedTuple):
 
     def __str__(self) -> str:
         return f"MLX {self.version}" + (f" with {self.backend}" if self.backend else "")
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 
 
 def _has_its_own_library(backend: importlib.metadata.Distribution) -> bool:

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_indexing._cpu_quota import cpu_quota
 from mlx_indexing._metal_sources import library_source
-from mlx_indexing._mlx_check import check_mlx
+from mlx_indexing._mlx_check import check_mlx, rebuild_command
 
 SIMD_LEVELS = ("baseline", "neon", "avx2", "avx512")
 
@@ -36,6 +36,11 @@ ext.set_thread_count(min(ext.thread_count(), cpu_quota() or ext.thread_count()))
 def _cap_simd_level(cap: str) -> None:
     if cap not in SIMD_LEVELS:
         raise ImportError(f"MLX_INDEXING_SIMD must be one of {SIMD_LEVELS}, but is {cap!r}")
+    if not ext.simd_levels():
+        raise ImportError(
+            "mlx_indexing was built on a CPU with AVX2, which this one lacks. To build it for any "
+            f"CPU, run\n    CMAKE_ARGS=-DMI_X86_LEVELS=all {rebuild_command()}"
+        )
     lowest, *higher = ext.simd_levels()
     allowed = [level for level in higher if SIMD_LEVELS.index(level) <= SIMD_LEVELS.index(cap)]
     ext.set_simd_level([lowest, *allowed][-1])

@@ -22,17 +22,23 @@ struct Level {
   const Kernels* kernels;
 };
 
+// Those that were built, and that this CPU can run.
 std::vector<Level> supported_levels() {
 #if defined(__x86_64__)
-  std::vector<Level> levels = {{"baseline", &baseline::kKernels}};
-#ifdef MI_X86_LEVELS
   // These match the flags in CMakeLists.txt. Every CPU with AVX2 and BMI2 has F16C and POPCNT.
 #define HAS __builtin_cpu_supports
   __builtin_cpu_init();
-  if (!(HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2"))) return levels;
-  levels.push_back({"avx2", &avx2::kKernels});
-  if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return levels;
-  levels.push_back({"avx512", &avx512::kKernels});
+  [[maybe_unused]] bool has_avx2 = HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2");
+  std::vector<Level> levels;
+#if defined(MI_HAS_BASELINE) || !defined(MI_HAS_AVX2)
+  levels.push_back({"baseline", &baseline::kKernels});
+#endif
+#ifdef MI_HAS_AVX2
+  if (has_avx2) levels.push_back({"avx2", &avx2::kKernels});
+#endif
+#ifdef MI_HAS_AVX512
+  if (has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
+    levels.push_back({"avx512", &avx512::kKernels});
 #endif
   return levels;
 #else
@@ -40,9 +46,10 @@ std::vector<Level> supported_levels() {
 #endif
 }
 
-// Never freed: a stream's thread may still run kernels while the process exits.
+// The import fails if there is none. Never freed: a stream's thread may still run kernels while the
+// process exits.
 const std::vector<Level>& levels = *new std::vector<Level>(supported_levels());
-std::atomic<const Level*> current = &levels.back();
+std::atomic<const Level*> current = levels.empty() ? nullptr : &levels.back();
 
 }  // namespace
 

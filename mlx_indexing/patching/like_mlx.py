@@ -10,7 +10,8 @@ import mlx.core as mx
 import mlx_indexing as mi
 from mlx_indexing._arguments import as_int, axis_of
 from mlx_indexing._conversion import as_array
-from mlx_indexing._native import ext
+from mlx_indexing._installed_mlx import release_of
+from mlx_indexing._native import INSTALLED_MLX, ext
 from mlx_indexing._tracing import may_change_shape
 from mlx_indexing._types import Mode, Stream
 from mlx_indexing.ops._index_maps import TooManyAxesError
@@ -20,6 +21,8 @@ Function = Callable[..., Any]
 SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
 REFUSALS = (TypeError, ValueError, IndexError)
 _MLX_OPERANDS = (mx.array, bool, int, float, complex, list, tuple)
+# That of MLX's take_along_axis, which flattened until 0.32.3.
+_DEFAULT_AXIS = None if release_of(INSTALLED_MLX.version) < (0, 32, 3) else -1
 
 stock_getitem = mx.array.__getitem__
 _stock_arange: Function = mx.arange
@@ -74,6 +77,10 @@ def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> mx.array:
     return checked_if_empty(a, mi.take(a, indices, axis, **options))
 
 
+def _take_along_axis(a: Any, indices: Any, axis: Any = _DEFAULT_AXIS, **options: Any) -> mx.array:
+    return mi.take_along_axis(a, indices, axis, **options)
+
+
 def _flipped(op: str, a: mx.array, axis: int) -> mx.array:
     if not may_change_shape(a):
         return mx.flip(a, axis)
@@ -115,7 +122,7 @@ def indexed_ops(mode: Mode) -> dict[str, Function]:
     """The ops that check indices, by their names in MLX."""
     ops: dict[str, Function] = {
         "take": _take,
-        "take_along_axis": mi.take_along_axis,
+        "take_along_axis": _take_along_axis,
         "put_along_axis": mi.put_along_axis,
     }
     return {name: functools.partial(op, mode=mode) for name, op in ops.items()}

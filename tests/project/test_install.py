@@ -17,7 +17,7 @@ import pytest
 
 import mlx_indexing as mi
 from build_support.mlx_target import DEFAULT_BACKEND, NEWEST, OLDEST
-from mlx_indexing import _mlx_check
+from mlx_indexing import _mlx_check, _native
 from mlx_indexing._native import INSTALLED_MLX
 from mlx_indexing.patching import routing
 from tests.support.process import run
@@ -189,3 +189,9 @@ def test_the_patch_adds_no_name_that_mlx_lacks(monkeypatch):
     monkeypatch.delattr(mx, "unique", raising=False)
     with mi.patch():
         assert not hasattr(mx, "unique")
+
+
+def test_a_build_for_another_cpu_is_refused(monkeypatch):
+    monkeypatch.setattr(_native.ext, "simd_levels", list)
+    with pytest.raises(ImportError, match="CMAKE_ARGS=-DMI_X86_LEVELS=all "):
+        _native._cap_simd_level("avx512")
