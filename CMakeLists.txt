@@ -58,7 +58,6 @@ function(add_level name)
   add_library(${name} OBJECT ${kernels})
   target_compile_definitions(${name} PRIVATE MI_LEVEL=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
-  target_precompile_headers(${name} PRIVATE csrc/cpu/kernels/kernels.h)
   target_link_libraries(_ext PRIVATE ${name})
 endfunction()
 
