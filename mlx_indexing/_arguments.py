@@ -7,7 +7,7 @@ from typing import SupportsIndex
 import mlx.core as mx
 
 from mlx_indexing._ext import Bounds, BoundsMode, Fold
-from mlx_indexing._types import MAX_SIZE
+from mlx_indexing._types import INTEGERS, MAX_SIZE
 
 DROP = Bounds(BoundsMode.FILL, wrap_negative=False)
 # For ids, of which a negative one is a mistake.
@@ -49,6 +49,10 @@ def as_int(op: str, name: str, value: SupportsIndex) -> int:
     try:
         return operator.index(value)
     except (TypeError, ValueError):
+        # Arrays have no __index__ in MLX 0.32.2.
+        is_scalar = isinstance(value, mx.array) and value.ndim == 0 and value.dtype in INTEGERS
+        if is_scalar and not hasattr(value, "__index__"):
+            return int(value)
         raise TypeError(f"[{op}] {name} must be an integer, but is {value!r}") from None
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 import mlx.core as mx
 import numpy as np
 
+from mlx_indexing._arguments import as_int
 from mlx_indexing._conversion import as_array, as_indices
 from mlx_indexing._ext import IndexMap
 from mlx_indexing._native import ext
@@ -59,6 +60,10 @@ def within(op: str, window: slice, size: int) -> slice:
     """The same slice with both ends on the axis, where MLX and NumPy read it alike."""
     if window.start is None and window.stop is None and window.step is None:
         return WHOLE
+    bounds = window.start, window.stop, window.step
+    if mx.array in map(type, bounds):
+        name = "a slice's bound"
+        window = slice(*(as_int(op, name, x) if type(x) is mx.array else x for x in bounds))
     try:
         steps = range(*window.indices(size))
     except (TypeError, ValueError) as error:

@@ -83,7 +83,8 @@ def _take_along_axis(a: Any, indices: Any, axis: Any = _DEFAULT_AXIS, **options:
 
 def _flipped(op: str, a: mx.array, axis: int) -> mx.array:
     if not may_change_shape(a):
-        return mx.flip(a, axis)
+        # Before MLX 0.32.4, flipping a single element loses its gradient.
+        return mx.flip(a, axis) if a.shape[axis] > 1 else a
     # MLX's slices cannot be compiled without shapes.
     return mi.take(a, -1 - mx.flatten(ext.iota(op, a, dims=1 << axis, stream=None)), axis)
 

@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 
-from tests.support.arrays import ALL_DTYPES, FLOAT32, INT32, INTEGERS, NUMBERS
+from tests.support.arrays import ALL_DTYPES, FLOAT32, INT32, INTEGERS, NUMBERS, is_inexact
+from tests.support.marks import IS_OLDER_MLX
 from tests.table.record import Call
 
 SHAPES = ((), (4,), (1, 4), (2, 3), (2, 1, 3), (0,), (2, 0))
@@ -112,3 +113,18 @@ CALLS = {
     "arange": arange_calls,
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"), scan_calls),
 }
+
+
+def can_stock_judge(name, call):
+    """False for the calls on which an older MLX crashes, or is plainly wrong."""
+    if not IS_OLDER_MLX:
+        return True
+    arrays = list(call.arrays)
+    first = call.args[0] if call.args else None
+    is_integral = isinstance(first, np.ndarray) and not is_inexact(first.dtype)
+    return not (
+        any(x.size == 0 for x in arrays)
+        or (CALLS.get(name) is scan_calls and np.ndim(first) == 0)
+        or (name == "logcumsumexp" and is_integral)
+        or (name == "where" and isinstance(first, complex))
+    )

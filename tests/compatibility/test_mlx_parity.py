@@ -6,8 +6,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from tests.compatibility.mlx_calls import CALLS
+from tests.compatibility.mlx_calls import CALLS, can_stock_judge
 from tests.support.arrays import mx_dtype, to_mx, to_np
+from tests.support.marks import IS_OLDER_MLX
 from tests.table import for_ops
 from tests.table.checks import assert_close, fetch, leaves, naming
 
@@ -21,10 +22,16 @@ def _on_the_cpu():
         yield
 
 
-@for_ops(lambda op: op.in_mlx)
+@for_ops(lambda op: op.in_mlx and (hasattr(mx, op.name) or not IS_OLDER_MLX))
 def test_every_call_that_mlx_accepts(op):
     accepted = 0
     for call in CALLS[op.name]():
+        # Ours has the newer default axis. The patch keeps the older.
+        lacks_axis = (
+            op.name == "take_along_axis" and len(call.args) < 3 and "axis" not in call.kwargs
+        )
+        if not can_stock_judge(op.name, call) or (IS_OLDER_MLX and lacks_axis):
+            continue
         operands = list(map(to_mx, call.arrays))
         try:
             stock = call.apply(getattr(mx, op.name), operands)

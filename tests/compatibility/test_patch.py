@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 
 import mlx_indexing as mi
+from tests.support.marks import IS_OLDER_MLX
 from tests.support.subscripts import arrays_and_keys, generated, in_mlx
 
 X = mx.array([[3.0, -1.0, 4.0, 1.5], [-5.0, 9.0, 2.0, 6.0]])
@@ -112,7 +113,12 @@ CALLS = [
 
 @pytest.mark.parametrize("call", CALLS)
 def test_calls_give_what_stock_mlx_gives(call):
-    expected = eval(call)
+    try:
+        expected = eval(call)
+    except (AttributeError, TypeError, ValueError):
+        if not IS_OLDER_MLX:
+            raise
+        pytest.skip("this MLX refuses the call")
     with mi.patch():
         actual = eval(call)
         mx.eval(actual)
@@ -216,7 +222,7 @@ def test_a_value_that_mlx_wraps_does_not_lift_the_bounds_check():
     [
         lambda x: mx.repeat(x, 64, 1),
         lambda x: mx.repeat(x, 1, 0),
-        lambda x: mx.take(x, -1, 0),
+        lambda x: mx.take(x, 1 if IS_OLDER_MLX else -1, 0),
         lambda x: mx.topk(x, 1, 1),
         lambda x: mx.compile(lambda y: mx.repeat(y, 64, 1))(x),
     ],

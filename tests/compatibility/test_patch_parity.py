@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
-from tests.compatibility.mlx_calls import CALLS, scan_calls
+from tests.compatibility.mlx_calls import CALLS, can_stock_judge, scan_calls
 from tests.compatibility.patched_calls import Typed, op_calls, subscript_calls, update_calls
 from tests.support.arrays import FLOAT32, is_inexact, mx_dtype, to_mx, to_np, widen
 from tests.table import BY_NAME
@@ -227,10 +227,12 @@ def difference(name, call):
 
 @pytest.mark.parametrize("name", ALLOWED)
 def test_the_patch_differs_only_as_the_manual_says(name):
+    if name == "unique" and not hasattr(mx, name):
+        pytest.skip("this MLX has no unique")
     calls = op_calls if name in CALLS else update_calls if name in UPDATES else subscript_calls
     same = 0
     with mx.stream(mx.cpu):
-        for call in calls(name):
+        for call in filter(partial(can_stock_judge, name), calls(name)):
             try:
                 found = difference(name, call)
                 assert found in (None, MORE_CALLS, *ALLOWED[name])

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import io
 import operator
+import os
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,7 +56,7 @@ READS = {
     "int": int,
     "float": float,
     "complex": complex,
-    "index": operator.index,
+    **({"index": operator.index} if hasattr(mx.array, "__index__") else {}),
     "str": str,
     "repr": repr,
     "format": "{:3d}".format,
@@ -459,7 +461,7 @@ class TestWorkers:
                 print(good.get(), bad.successful())
                 bad.get()
         """
-        result = process.run(script, "", PYTHONPATH=str(tmp_path))
+        result = process.run(script, "", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
         assert result.stdout == "[2, 3] False\n"
         assert "IndexError: [take] index 3 (at position 1)" in result.stderr
 
