@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_indexing._arguments import bounds_of, check_broadcasts
 from mlx_indexing._composition import with_rank
 from mlx_indexing._conversion import as_array, as_indices, cast
 from mlx_indexing._ext import Bounds, BoundsMode
-from mlx_indexing._native import ext
+from mlx_indexing._installed_mlx import release_of
+from mlx_indexing._native import INSTALLED_MLX, ext
 from mlx_indexing._tracing import evaluated
 from mlx_indexing._types import INEXACT, ArrayLike, Mode, Reduce, Stream
 from mlx_indexing.ops._index_maps import slices_map
@@ -37,6 +39,9 @@ _COMBINATIONS: dict[Reduce, Callable[[mx.array, mx.array], mx.array]] = {
     "min": mx.minimum,
     "max": mx.maximum,
 }
+
+# MLX's own slice assignment then misplaces values that are not mapped, also in its gradient.
+_VMAP_SPOILS_SLICE_UPDATES = release_of(INSTALLED_MLX.version) < (0, 32, 5)
 
 
 def _picks_rows(a: mx.array, key: Any) -> bool:
@@ -185,8 +190,12 @@ def _write_window(a: mx.array, window: tuple[Entry, ...], values: mx.array) -> m
     values = mx.squeeze(values, [i for i, entry in enumerate(kept) if entry is None])
     axes = [entry for entry in window if entry is not None]
     values = mx.expand_dims(values, [i for i, entry in enumerate(axes) if isinstance(entry, int)])
+    slices: list[Any] = [slice(i, i + 1) if isinstance(i, int) else i for i in axes]
+    if _VMAP_SPOILS_SLICE_UPDATES and slices and (ext.is_tracer(a) or ext.is_tracer(values)):
+        rows = mx.array(np.arange(len(a), dtype=np.int32)[slices[0]])
+        return write("setitem", a, (rows, *slices[1:]), values, "raise", wrap_negative=False)
     result = a[...]
-    result[tuple(slice(i, i + 1) if isinstance(i, int) else i for i in axes)] = values
+    result[tuple(slices)] = values
     return result
 
 

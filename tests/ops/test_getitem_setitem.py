@@ -165,3 +165,8 @@ def test_vmap_over_array_and_key():
     rows, cols = np.array([[0, 2], [1, 1]]), np.array([[3, 0], [1, 2]])
     mapped = mx.vmap(lambda a, i, j: mi.getitem(a, (i, j)))(*map(mx.array, (A, rows, cols)))
     assert_same(mapped, A[[[0], [1]], rows, cols])
+
+
+def test_a_slice_is_assigned_in_every_mapped_example():
+    assigned = mx.vmap(lambda a: mi.setitem(a, np.s_[1::2], mx.array([7, 8])))(mx.zeros((2, 4)))
+    assert assigned.tolist() == [[0, 7, 0, 8]] * 2
