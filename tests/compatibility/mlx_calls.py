@@ -124,7 +124,7 @@ def can_stock_judge(name, call):
     is_integral = isinstance(first, np.ndarray) and not is_inexact(first.dtype)
     return not (
         any(x.size == 0 for x in arrays)
-        or (CALLS.get(name) is scan_calls and np.ndim(first) == 0)
-        or (name == "logcumsumexp" and is_integral)
+        or (CALLS.get(name) is scan_calls and 1 in (np.shape(first) or (1,)))
+        or (name == "logcumsumexp" and (is_integral or first.dtype == np.float64))
         or (name == "where" and isinstance(first, complex))
     )

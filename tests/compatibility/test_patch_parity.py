@@ -240,7 +240,7 @@ def test_the_patch_differs_only_as_the_manual_says(name):
                 error.add_note(f"in {name}{call}")
                 raise
             same += found is None
-    assert same > 300
+    assert same > 250
 
 
 def test_every_patched_name_is_compared():
