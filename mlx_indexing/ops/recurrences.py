@@ -184,7 +184,7 @@ def associative_scan(
             raise ValueError(
                 f"[{op}] fn must return a tree of the form and shapes of its arguments"
             )
-        return results
+        return [as_array(op, result) for result in results]
 
     def directed(arrays: list[mx.array]) -> list[mx.array]:
         return _sliced(arrays, axis, np.s_[::-1]) if reverse else arrays
