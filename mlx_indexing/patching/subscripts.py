@@ -152,6 +152,8 @@ class ArrayAt:
     """`a.at`, and `a.at[key]`."""
 
     __slots__ = ("_array", "_key", "_mode")
+    # MLX's class cannot be made from Python, so `isinstance` is answered this way.
+    __class__ = mx.ArrayAt  # type: ignore[assignment]
 
     def __init__(self, array: mx.array, mode: Mode, key: Any = _NO_KEY) -> None:
         self._array, self._mode, self._key = array, mode, key

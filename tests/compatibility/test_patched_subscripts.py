@@ -53,6 +53,13 @@ def test_a_negative_integer_after_none_counts_on_its_own_axis():
     assert update(a).tolist() == assigned(a, (None, -1), 1).tolist() == expected
 
 
+@pytest.mark.parametrize("name", ["maximum", "minimum"])
+def test_extremes_keep_a_nan_wherever_it_stands(backend, name):
+    at = mx.array([mx.nan, 0, 0]).at[mx.array([0, 1, 1, 2, 2])]
+    assert isinstance(at, mx.ArrayAt)
+    assert np.isnan(getattr(at, name)(mx.array([1, mx.nan, 3, 3, mx.nan]))).all()
+
+
 def test_arrays_as_slice_bounds():
     a, start = mx.arange(6), mx.array(1) + 1
     window = np.s_[start : start + 3 : mx.array(2)]

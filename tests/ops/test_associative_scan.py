@@ -42,6 +42,10 @@ class Extremes(NamedTuple):
     high: mx.array
 
 
+def test_a_function_that_returns_numpy_arrays():
+    assert mi.associative_scan(np.add, np.ones(3)).tolist() == [1, 2, 3]
+
+
 def test_a_tree_keeps_its_form():
     def combine(earlier, later):
         (low, high), (next_low, next_high) = earlier["extremes"], later["extremes"]
