@@ -26,7 +26,8 @@ def _read_python_setting(config_settings: dict[str, Any] | None) -> None:
         # To guess would be to replace whichever MLX is there.
         sys.exit(
             "uv hides your environment from the build, so it cannot tell which MLX you have. "
-            'Add -C python="$(uv python find)" to the command.'
+            'Add -C python="$(uv python find)" to `uv pip install`. In a project, name your MLX in '
+            "[tool.uv.extra-build-dependencies], as docs/install.md shows."
         )
 
 
