@@ -1,7 +1,7 @@
 """setuptools' build backend, with requirements that depend on the user's MLX.
 
-`-C python=PATH` names the interpreter of the environment to build for. pip needs no such setting,
-because it builds with that interpreter.
+`-C python=PATH` names the interpreter of the environment to build for. By default pip needs no such
+setting, because it builds with that interpreter.
 """
 
 import functools
@@ -28,6 +28,11 @@ def _read_python_setting(config_settings: dict[str, Any] | None) -> None:
             "uv hides your environment from the build, so it cannot tell which MLX you have. "
             'Add -C python="$(uv python find)" to `uv pip install`. In a project, name your MLX in '
             "[tool.uv.extra-build-dependencies], as docs/install.md shows."
+        )
+    elif "pip-build-env-" in sys.prefix:
+        sys.exit(
+            "pip's venv-isolation hides your environment from the build, so it cannot tell which "
+            'MLX you have. Add -C python="$(command -v python)" to the command.'
         )
 
 

@@ -9,13 +9,14 @@ import importlib.metadata
 import importlib.util
 import json
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 # MLX's library and headers come in one of these, which all install the same files.
 BACKENDS = ("mlx-metal", "mlx-cpu", "mlx-cuda-12", "mlx-cuda-13")
-# Written beside the extension by the build.
-RECORD_NAME = "_built_for.json"
+# Written beside the extension by the build. A checkout may hold one of each for several Pythons.
+RECORD_NAME = f"_built_for.{sys.implementation.cache_tag}.json"
 
 
 class Mlx(NamedTuple):
@@ -38,7 +39,15 @@ def _has_its_own_library(backend: importlib.metadata.Distribution) -> bool:
     return any(Path(file.locate()).stat().st_size == file.size for file in libraries)
 
 
+def _needs_a_backend() -> bool:
+    """PyPI's MLX does. One built from source has its own library, whatever else is there."""
+    mlx = next(iter(importlib.metadata.distributions(name="mlx")), None)
+    return mlx is not None and any(line.startswith(BACKENDS) for line in mlx.requires or ())
+
+
 def installed_backend() -> importlib.metadata.Distribution | None:
+    if not _needs_a_backend():
+        return None
     found = [each for name in BACKENDS for each in importlib.metadata.distributions(name=name)]
     if len(found) > 1:
         # One has overwritten the others.
@@ -64,7 +73,7 @@ def describe() -> dict[str, object] | None:
         "version": mlx.version,
         "backend": name_of(backend),
         "folder": folders[0] if folders and is_current else None,
-        "is_from_pypi": any(line.startswith(BACKENDS) for line in mlx.requires or ()),
+        "is_from_pypi": _needs_a_backend(),
     }
 
 

@@ -34,16 +34,22 @@ def rebuild_command() -> str:
     source = _source(package.read_text("direct_url.json") if package else None)
     python = sys.executable
     if installer.strip() == "uv":
-        command = ["uv", "pip", "install", "--python", python, "-C", f"python={python}"]
+        command = ["uv", "pip", "install", "--python", python]
     else:
         command = [python, "-m", "pip", "install"]
-    return shlex.join([*command, "--force-reinstall", "--no-deps", "--no-cache-dir", *source])
+    options = [
+        f"--config-settings=python={python}",
+        "--force-reinstall",
+        "--no-deps",
+        "--no-cache-dir",
+    ]
+    return shlex.join([*command, *options, *source])
 
 
 def check_mlx(loaded_version: str) -> Mlx:
     """MLX's ABI changes between patch releases. A mismatch loads, then hangs or corrupts memory."""
     installed = Mlx(loaded_version, name_of(installed_backend()))
-    record = Path(__file__).with_name(RECORD_NAME)
+    record = Path(__file__).resolve().with_name(RECORD_NAME)
     built_for = Mlx(**json.loads(record.read_text())) if record.exists() else None
     if installed != built_for:
         state = f"was built for {built_for}" if built_for else "has not been built"

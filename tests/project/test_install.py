@@ -121,6 +121,7 @@ class TestTheBuild:
         assert environment.requirements() == (["nanobind==3.1.0", *pins], pins)
 
     def test_adds_no_backend_to_an_mlx_built_from_source(self, environment):
+        add_distribution(environment.site, "mlx-metal", NEWEST)  # left from an earlier install
         version = "0.32.5.dev20270101+abc"
         environment.add_mlx(version, is_from_pypi=False, has_headers=True)
         assert environment.requirements() == (["nanobind==3.1.0"], [f"mlx=={version}"])
@@ -136,6 +137,10 @@ class TestTheBuild:
 
     def test_does_not_guess_under_uv(self, environment):
         assert "-C python=" in environment.run_hooks(has_setting=False, UV="uv").stderr
+
+    def test_nor_in_a_venv_of_pips_own(self, tmp_path):
+        hidden = Environment(tmp_path / "pip-build-env-x")
+        assert "-C python=" in hidden.run_hooks(has_setting=False).stderr
 
     @pytest.mark.parametrize("page", ["README.md", "docs/install.md"])
     def test_the_manual_has_the_tested_range(self, page):
