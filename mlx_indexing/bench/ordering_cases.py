@@ -19,7 +19,7 @@ def unique(d: Draw, counts: bool = False) -> Job:
     return Job(
         (ids,),
         ours=lambda a: mi.unique(a, size, return_counts=counts),
-        mlx=lambda a: mx.unique(a, size, return_counts=counts),
+        mlx=stock and (lambda a: stock(a, size, return_counts=counts)),
         torch=lambda a: torch.unique(a, return_counts=counts),
         # Asking for counts makes NumPy sort, which is faster than its hash table.
         numpy=lambda a: np.unique(a, return_counts=True)[: 1 + counts],

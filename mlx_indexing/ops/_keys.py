@@ -60,10 +60,9 @@ def within(op: str, window: slice, size: int) -> slice:
     """The same slice with both ends on the axis, where MLX and NumPy read it alike."""
     if window.start is None and window.stop is None and window.step is None:
         return WHOLE
-    bounds = window.start, window.stop, window.step
+    bounds: Any = window.start, window.stop, window.step
     if mx.array in map(type, bounds):
-        name = "a slice's bound"
-        window = slice(*(as_int(op, name, x) if type(x) is mx.array else x for x in bounds))
+        window = slice(*(x if x is None else as_int(op, "a slice's bound", x) for x in bounds))
     try:
         steps = range(*window.indices(size))
     except (TypeError, ValueError) as error:
