@@ -16,6 +16,7 @@ def unique(d: Draw, counts: bool = False) -> Job:
     count = d.n // 16
     ids = d.indices(count // 4, count).astype(np.int32)
     size = len(np.unique(ids))
+    stock = getattr(mx, "unique", None)  # new in MLX 0.32.4
     return Job(
         (ids,),
         ours=lambda a: mi.unique(a, size, return_counts=counts),

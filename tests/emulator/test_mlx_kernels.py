@@ -9,7 +9,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support.marks import METAL_TOOLING
+from tests.support.marks import METAL_TOOLING, NEEDS_NEWEST_KERNELS
 from tools.emulator import Violation
 from tools.emulator.samples import dispatch, inline, reads, run, writes
 from tools.msl.build import package_directory
@@ -87,6 +87,7 @@ def cumsum(values, axis, inclusive, reverse):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("inclusive", [True, False])
 @pytest.mark.parametrize("reverse", [False, True])
+@NEEDS_NEWEST_KERNELS
 def test_mlx_scans(dtype, inclusive, reverse):
     source = mlx_source("scan.h", dtype, inclusive, reverse)
     for length in (1, 33, 4096, 9001):
@@ -113,6 +114,7 @@ def test_mlx_argsort(dtype, length):
 
 
 @pytest.mark.parametrize("barrier", range(5))
+@NEEDS_NEWEST_KERNELS
 def test_mlx_row_scan_needs_each_of_its_barriers(barrier):
     source = mlx_source("scan.h", np.int32)
     call = list(re.finditer(r"threadgroup_barrier\(.*\)", source))[barrier]

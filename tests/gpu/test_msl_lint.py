@@ -4,7 +4,7 @@ import pytest
 
 from mlx_indexing import _ext
 from mlx_indexing._metal_sources import library_source
-from tests.support.marks import METAL_TOOLING
+from tests.support.marks import METAL_TOOLING, NEEDS_NEWEST_KERNELS
 from tools.msl.lint import lint, problems_in
 from tools.msl.lint.evidence import EVIDENCE
 from tools.msl.lint.mlx_kernels import kernel_folder, mlx_constructs, mlx_source
@@ -13,6 +13,7 @@ from tools.msl.lint.survey import Survey
 pytestmark = METAL_TOOLING
 
 
+@NEEDS_NEWEST_KERNELS
 def test_shipped_libraries_are_clean_and_need_all_the_evidence():
     problems, used = {}, set()
     for library in _ext.metal_libraries():
