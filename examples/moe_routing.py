@@ -40,7 +40,7 @@ class Mixture(nn.Module):
         order = mx.argsort(chosen.flatten())
         offsets = mx.zeros(len(self.experts) + 1, mx.int32).at[chosen + 1].add(1).cumsum()
         tokens = order // ACTIVE
-        gates = mx.softmax(mx.take_along_axis(logits, chosen), axis=-1).flatten()[order]
+        gates = mx.softmax(mx.take_along_axis(logits, chosen, -1), axis=-1).flatten()[order]
         outputs = self.run_experts(x[tokens], offsets)
         return mx.zeros_like(x).at[tokens].add(gates[:, None] * outputs)
 

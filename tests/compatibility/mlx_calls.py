@@ -126,5 +126,5 @@ def can_stock_judge(name, call):
         any(x.size == 0 for x in arrays)
         or (CALLS.get(name) is scan_calls and 1 in (np.shape(first) or (1,)))
         or (name == "logcumsumexp" and (is_integral or first.dtype == np.float64))
-        or (name == "where" and isinstance(first, complex))
+        or (name == "where" and np.iscomplexobj(first))
     )

@@ -4,7 +4,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from tests.compatibility.mlx_calls import can_stock_judge
 from tests.support.arrays import COMPLEX64, FLOAT32, INT32, to_mx, to_np
+from tests.support.marks import IS_OLDER_MLX
 from tests.table import BY_NAME, for_ops
 from tests.table.checks import assert_matches, leaves, naming
 from tests.table.record import ORDINARY, with_axis
@@ -15,6 +17,8 @@ def beyond_mlx(op, call):
     return (
         {"initial", "resets", "descending"} & call.kwargs.keys()
         or op.missing_size(call)
+        or (IS_OLDER_MLX and not hasattr(mx, op.name))
+        or not can_stock_judge(op.name, call)
         or (op.name == "put_along_axis" and len(call.arrays) == 2)
         or (op.name == "unique" and "axis" in call.kwargs)
         or (op.name == "repeat" and len(call.arrays) == 2)

@@ -47,13 +47,21 @@ def smooth(outputs):
     return [mx.tanh(mx.clip(x, -9, 9)) for x in outputs if is_float(x)]
 
 
+def example(batch, i):
+    """By a slice: in MLX 0.32.2, the gradient of `batch[i]` crashes if that is empty."""
+    return batch[i : i + 1].squeeze(0)
+
+
 def vmap(f, places, plain):
     def arguments(n):
         versions = [f.arguments(n * BATCH + i) for i in range(BATCH)]
         return replaced(versions[0], places, (mx.stack([v[p] for v in versions]) for p in places))
 
     def loop(*arrays):
-        runs = [f.run(*replaced(arrays, places, (arrays[p][i] for p in places))) for i in range(2)]
+        runs = [
+            f.run(*replaced(arrays, places, (example(arrays[p], i) for p in places)))
+            for i in range(2)
+        ]
         return [mx.stack(outputs) for outputs in zip(*runs, strict=True)]
 
     axes = tuple(0 if place in places else None for place in range(len(f.arguments(0))))
