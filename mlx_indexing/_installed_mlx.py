@@ -39,9 +39,13 @@ def _has_its_own_library(backend: importlib.metadata.Distribution) -> bool:
     return any(Path(file.locate()).stat().st_size == file.size for file in libraries)
 
 
+def _mlx_distribution() -> importlib.metadata.Distribution | None:
+    return next(iter(importlib.metadata.distributions(name="mlx")), None)
+
+
 def _needs_a_backend() -> bool:
     """PyPI's MLX does. One built from source has its own library, whatever else is there."""
-    mlx = next(iter(importlib.metadata.distributions(name="mlx")), None)
+    mlx = _mlx_distribution()
     return mlx is not None and any(line.startswith(BACKENDS) for line in mlx.requires or ())
 
 
@@ -63,7 +67,7 @@ def name_of(backend: importlib.metadata.Distribution | None) -> str | None:
 def describe() -> dict[str, object] | None:
     """What the build needs to know, or None if there is no MLX."""
     spec = importlib.util.find_spec("mlx")
-    mlx = next(iter(importlib.metadata.distributions(name="mlx")), None)
+    mlx = _mlx_distribution()
     if mlx is None or spec is None or not spec.submodule_search_locations:
         return None
     backend = installed_backend()

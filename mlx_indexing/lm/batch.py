@@ -10,7 +10,7 @@ from mlx_indexing.lm.batch_processors import BatchProcessors
 from mlx_indexing.lm.batch_samplers import AnySampler, BatchSamplers
 from mlx_indexing.lm.logprobs import RowLogprobs, ScoredDraws
 from mlx_indexing.lm.replacements import Replacements
-from mlx_indexing.lm.sampler import Sampler, make_sampler
+from mlx_indexing.lm.sampler import GREEDY, Sampler
 
 
 def _settings_of(batch: Any) -> tuple[Any, ...]:
@@ -35,7 +35,7 @@ class _Tail:
         ]
         self._draw = BatchSamplers(
             [
-                make_sampler(temp=0) if error or sampler is stock_greedy else sampler
+                GREEDY if error or sampler is stock_greedy else sampler
                 for sampler, error in zip(samplers, self._errors, strict=True)
             ]
         )

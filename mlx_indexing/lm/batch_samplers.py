@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_indexing.lm.logprobs import Draws, log_softmax
-from mlx_indexing.lm.sampler import Randomness, Sampler, Settings, Xtc, draw
+from mlx_indexing.lm.sampler import GREEDY, Randomness, Sampler, Settings, Xtc, draw
 from mlx_indexing.ops._sampler_arguments import NO_TOKEN, random_keys
 from mlx_indexing.ops.gather import take
 from mlx_indexing.ops.masks import masked_fill
@@ -65,7 +65,7 @@ def _foreign(sampler: AnySampler) -> AnySampler:
     """It never sees a row that cannot be sampled: an error would spoil the whole batch's tokens."""
 
     def guarded(logits: mx.array) -> mx.array:
-        likeliest = Draws(Sampler(Settings())(logits, "fill"))
+        likeliest = Draws(GREEDY(logits, "fill"))
         logprobs = masked_fill(log_softmax(logits), likeliest.failed[:, None], 0)
         return masked_fill(sampler(logprobs).astype(mx.uint32), likeliest.failed, NO_TOKEN)
 

@@ -118,6 +118,9 @@ class Sampler:
         return draw(logits, self.settings, self.next_randomness(logits, logits.shape[:-1]), mode)
 
 
+GREEDY = Sampler(Settings())
+
+
 def unsampleable_error() -> ValueError:
     return ValueError(
         "[sample] the next token cannot be sampled: after any bias, penalty or grammar, the logits "

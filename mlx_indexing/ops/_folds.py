@@ -24,7 +24,7 @@ def peak_output(op: str, reduce: GroupReduce, return_indices: bool) -> PeakOutpu
     return _WINNERS[reduce]
 
 
-def as_logits(op: str, data: mx.array, stream: Stream) -> mx.array:
+def as_real_floats(op: str, data: mx.array, stream: Stream) -> mx.array:
     if data.dtype == mx.complex64:
         raise TypeError(f"[{op}] needs real numbers, but got dtype {data.dtype}")
     return data if data.dtype in INEXACT else cast(op, data, mx.float32, stream)

@@ -13,7 +13,7 @@ from mlx_indexing._ext import Bounds, BoundsMode, PeakOutput
 from mlx_indexing._native import ext
 from mlx_indexing._tracing import concrete
 from mlx_indexing._types import INEXACT, ArrayLike, GroupReduce, Mode, Scalar, Stream
-from mlx_indexing.ops._folds import as_logits, as_seed, folded_dtype, peak_output, value_first
+from mlx_indexing.ops._folds import as_real_floats, as_seed, folded_dtype, peak_output, value_first
 from mlx_indexing.ops._index_maps import dims, slices_map
 
 
@@ -157,7 +157,7 @@ def group_reduce(
     data, output = as_array(op, data), peak_output(op, reduce, return_indices)
     axis, bounds = axis_of(op, axis, data), bounds_of(op, mode, wrap_negative)
     ids, groups = _grouping(op, data, ids, num_groups, axis, stream)
-    data = as_logits(op, data, stream) if reduce == "logsumexp" else data
+    data = as_real_floats(op, data, stream) if reduce == "logsumexp" else data
     seed = as_seed(op, initial, data, reduce, axis, groups, stream)
     if output is None:
         return _fold(op, data, ids, groups, reduce, axis, bounds, seed, stream)
@@ -199,7 +199,7 @@ def group_softmax(
     [0.731, 1.0, 0.269]
     """
     op = "group_softmax"
-    data = as_logits(op, as_array(op, data), stream)
+    data = as_real_floats(op, as_array(op, data), stream)
     axis, bounds = axis_of(op, axis, data), bounds_of(op, mode, wrap_negative)
     ids, groups = _grouping(op, data, ids, num_groups, axis, stream)
     return ext.from_peaks(

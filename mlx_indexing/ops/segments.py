@@ -14,7 +14,7 @@ from mlx_indexing._conversion import as_array, as_vector, cast, kind_of
 from mlx_indexing._ext import Bounds, BoundsMode, Fold
 from mlx_indexing._native import ext
 from mlx_indexing._types import INEXACT, ArrayLike, GroupReduce, Mode, Reduce, Stream
-from mlx_indexing.ops._folds import as_logits, as_seed, peak_output, value_first
+from mlx_indexing.ops._folds import as_real_floats, as_seed, peak_output, value_first
 from mlx_indexing.ops._index_maps import slices_map
 from mlx_indexing.ops.gather import gather
 
@@ -158,7 +158,7 @@ def segment_reduce(
         )
         flags = flags if flags.ndim == 1 else with_rank(flags, data.ndim, stream)
     offsets = _offsets(op, offsets, data, axis, mode, stream)
-    data = as_logits(op, data, stream) if reduce == "logsumexp" else data
+    data = as_real_floats(op, data, stream) if reduce == "logsumexp" else data
     seed = as_seed(op, initial, data, reduce, axis, offsets.size - 1, stream)
     if output is None:
         return _reduce(op, data, offsets, reduce, axis, stream, mask=flags, seed=seed)
@@ -269,7 +269,7 @@ def segment_softmax(
     [0.731, 0.269, 1.0]
     """
     op = "segment_softmax"
-    data = as_logits(op, as_array(op, data), stream)
+    data = as_real_floats(op, as_array(op, data), stream)
     axis = axis_of(op, axis, data)
     offsets = _offsets(op, offsets, data, axis, mode, stream)
     return ext.segment_softmax(op, data, offsets, axis=axis, stream=stream)

@@ -8,13 +8,22 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
-from tests.support.process import output_of
+from tests.support.process import PRELUDE, output_of
 from tests.table.checks import leaves
 
 pytestmark = pytest.mark.resources
 
 ROWS, WIDTH = 4096, 128
 SHAPE = (ROWS, WIDTH)
+# Gives a script `peak()`: the most bytes that its process has held.
+WITH_PEAK = (
+    PRELUDE
+    + """
+def peak():
+    with open("/proc/self/status") as lines:
+        return 1024 * next(int(line.split()[1]) for line in lines if "VmHWM" in line)
+"""
+)
 
 
 @pytest.fixture(autouse=True)
@@ -150,10 +159,6 @@ def test_the_gradient_of_a_bag_is_not_refused_for_rows_that_it_never_stores():
 def test_groups_need_no_memory_for_each_entry(shape):
     """The kernels' tables are not MLX's memory, so this reads the peak of a whole process."""
     script = f"""
-        def peak():
-            lines = open("/proc/self/status")
-            return 1024 * next(int(line.split()[1]) for line in lines if "VmHWM" in line)
-
         mx.set_default_device(mx.cpu)
         mx.set_cache_limit(0)
         mi.set_num_threads(8)
@@ -171,7 +176,7 @@ def test_groups_need_no_memory_for_each_entry(shape):
         print((peak() - before) / x.nbytes)
     """
     # A fixed threshold makes malloc give freed tables back.
-    printed = output_of(script, MALLOC_MMAP_THRESHOLD_="65536")
+    printed = output_of(script, WITH_PEAK, MALLOC_MMAP_THRESHOLD_="65536")
     reduced, softmax, both_passes = map(float, printed.split())
     # Each figure includes the results: a little, one array like the data, and two.
     assert reduced < 0.6
@@ -192,11 +197,6 @@ def test_the_backward_pass_of_linear_scan_needs_linear_memory():
 def test_a_selective_scan_never_holds_all_its_states(dtype, state):
     """By the process's own peak, since MLX does not count a kernel's working memory."""
     script = f"""
-        from pathlib import Path
-
-        def peak():
-            return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-
         signal, projection, rates = (1, 2048, 1536), (1, 2048, {state}), (1536, {state})
         start = peak()
         shapes = signal, signal, rates, projection, projection
@@ -208,7 +208,7 @@ def test_a_selective_scan_never_holds_all_its_states(dtype, state):
         mx.eval(held)
         print((peak() - start) / sum(a.nbytes for a in held))
     """
-    forward, backward = map(float, output_of(script).split())
+    forward, backward = map(float, output_of(script, WITH_PEAK).split())
     assert 0.9 < forward < 1.5
     assert 0.9 < backward < 2.5
 
