@@ -66,6 +66,18 @@ class PlanExecutor : public PlanBackend {
   int64_t displacement_;
 };
 
+// Does all of the host's work short of Metal's encoder, so that it can be timed. Results hold
+// whatever their memory did.
+class PlanDiscarder : public PlanBackend {
+ protected:
+  void build(const std::string&, const std::string&) override {}
+
+  void encode(const gpu::Plan&, std::vector<mx::array>, mx::Stream,
+              std::function<void()> done) override {
+    if (done) done();
+  }
+};
+
 // For an executor of whole jobs, such as the CPU kernels in another process.
 class JobExecutor : public Backend {
  public:
@@ -97,6 +109,7 @@ void define_stand_ins(nb::module_ module) {
   });
   module.def("send_jobs_to",
              [use](nb::handle executor) { use(std::make_shared<JobExecutor>(executor)); });
+  module.def("discard_plans", [use] { use(std::make_shared<PlanDiscarder>()); });
   module.def("pose_as_cuda_build", [use] { use(std::make_shared<AbsentBackend>()); });
   module.def("use_cpu_kernels", [use] { use(nullptr); });
 }

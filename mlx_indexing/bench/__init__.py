@@ -13,6 +13,7 @@ from . import (
     gather_cases,
     group_cases,
     guards,
+    host,
     mask_cases,
     model_cases,
     ordering_cases,
@@ -78,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="PATH", help="also write every figure to PATH")
     add("--chart", type=Path, metavar="PATH", help="also draw a chart, as .svg or .png")
     add("--guards", action="store_true", help="instead, time reads with and without fault guards")
+    add("--host", action="store_true", help="instead, time building ops, and planning them for a GPU")
     add("--serving", action="store_true", help="instead, time mlx-lm's step, stock and patched")
     add("--recurrent", action="store_true", help="instead, time mlx-lm's recurrent layers")
     return parser
@@ -117,6 +119,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         mx.set_cache_limit(args.cache_limit * 2**20)
     if args.guards:
         guards.report(with_models=importlib.util.find_spec("mlx_lm") is not None)
+        return 0
+    if args.host:
+        host.report()
         return 0
     if args.serving:
         serving.report(args.seed)
