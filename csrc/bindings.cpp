@@ -31,6 +31,18 @@ Call begin(std::string op, nb::handle stream) {
   return {std::move(op), mx::to_stream(where)};
 }
 
+// Whether an op would take the GPU's path. What is not a stream is for the op to refuse.
+bool is_on_gpu(nb::handle stream) {
+  mx::Device device = mx::default_device();
+  if (!stream.is_none()) {
+    mx::StreamOrDevice where;
+    if (!nb::try_cast(stream, where)) return false;
+    device = mx::to_stream(where).device;
+  }
+  const std::shared_ptr<Backend>& backend = backend_for(device.type);
+  return backend && backend->is_gpu();
+}
+
 // Raises now if the op's indices are already computed, and are bad.
 array checked(array result) {
   Node::check_now(result);
@@ -298,7 +310,15 @@ NB_MODULE(_ext, m) {
     checked_shape(op, shape, dtype);
   });
   m.def("evaluate_now", Node::evaluate_now);
+  m.def("dispatches_between", Node::dispatches_between);
+  m.def("is_on_gpu", is_on_gpu, "stream"_a.none());
   m.def("is_ready", is_ready);
+  m.def(
+      "holds_integers",
+      [](nb::handle a) {
+        return nb::isinstance<array>(a) && mx::issubdtype(nb::cast<array&>(a).dtype(), mx::integer);
+      },
+      nb::arg().none());
   m.def("is_tracer", [](const array& a) { return a.is_tracer(); });
   m.def("is_tracing_shapeless", is_tracing_shapeless);
 

@@ -22,9 +22,8 @@ _MODES = {
 }
 # Made once, because every call needs one.
 _BOUNDS = {
-    (name, wraps): Bounds(mode, wrap_negative=wraps)
+    name: (Bounds(mode, wrap_negative=False), Bounds(mode, wrap_negative=True))
     for name, mode in _MODES.items()
-    for wraps in (False, True)
 }
 _FOLDS = {"sum": Fold.SUM, "prod": Fold.PROD, "min": Fold.MIN, "max": Fold.MAX, "mean": Fold.SUM}
 
@@ -34,9 +33,10 @@ class AxisError(ValueError, IndexError):
 
 
 def bounds_of(op: str, mode: str, wrap_negative: bool) -> Bounds:
-    if mode not in _MODES:
-        raise ValueError(f"[{op}] mode must be one of {tuple(_MODES)}, but is {mode!r}")
-    return _BOUNDS[mode, bool(wrap_negative)]
+    try:
+        return _BOUNDS[mode][1 if wrap_negative else 0]
+    except KeyError:
+        raise ValueError(f"[{op}] mode must be one of {tuple(_MODES)}, but is {mode!r}") from None
 
 
 def fold_of(op: str, reduce: str) -> Fold:
@@ -57,7 +57,7 @@ def as_int(op: str, name: str, value: SupportsIndex) -> int:
 
 
 def as_size(op: str, name: str, value: SupportsIndex) -> int:
-    size = as_int(op, name, value)
+    size = value if type(value) is int else as_int(op, name, value)
     if not 0 <= size <= MAX_SIZE:
         raise ValueError(f"[{op}] {name} must be between 0 and {MAX_SIZE}, but is {size}")
     return size

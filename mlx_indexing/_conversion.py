@@ -26,6 +26,8 @@ def as_array(op: str, value: Any, dtype: mx.Dtype | None = None) -> mx.array:
     """`value` as an array. `dtype` applies only to what is not an MLX array yet, which must fit."""
     if isinstance(value, mx.array):
         return value
+    if type(value) is float and dtype in FLOATS:
+        return mx.array(value, dtype)
     if hasattr(value, "__mlx_array__"):
         return as_array(op, value.__mlx_array__())
     try:
@@ -182,6 +184,8 @@ def _beside(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
 
 def as_indices(op: str, value: Any, name: str = "indices", *, any_empty: bool = False) -> mx.array:
     """An integer array. With `any_empty`, also an empty one of another dtype, as `mx.array([])`."""
+    if ext.holds_integers(value):
+        return value  # type: ignore[no-any-return]
     if not isinstance(value, mx.array):
         if isinstance(value, int) and abs(value) < _INT64_END:
             return mx.array(int(value))

@@ -36,15 +36,14 @@ MTL::ComputePipelineState* built_pipeline(MTL::Library* library, const std::stri
 
 class MetalBackend : public PlanBackend {
  protected:
-  void build(const std::string& library, const std::string& kernel) override {
+  void* build(const std::string& library, const std::string& kernel) override {
     auto pool = autorelease_pool();
-    MTL::ComputePipelineState* pipeline = built_pipeline(compiled_library(library), kernel);
-    std::scoped_lock lock(pipelines_mutex_);
-    pipelines_[{library, kernel}] = pipeline;
+    return built_pipeline(compiled_library(library), kernel);
   }
 
-  void encode(const gpu::Plan& plan, std::vector<mx::array> arrays, mx::Stream stream,
+  void encode(const Program& program, std::vector<mx::array> arrays, mx::Stream stream,
               std::function<void()> done) override {
+    const gpu::Plan& plan = program.plan;
     auto& encoder = mx::metal::get_command_encoder(stream);
     // MLX keeps an op's inputs and outputs alive, but it does not know of the fault flag.
     encoder.add_temporary(arrays.back());
@@ -54,8 +53,10 @@ class MetalBackend : public PlanBackend {
       arrays.emplace_back(mx::allocator::malloc(size_t(shape[0]) * 1024), shape, mx::uint8);
       encoder.add_temporary(arrays.back());
     }
-    for (const gpu::Dispatch& dispatch : plan.dispatches) {
-      encoder.set_compute_pipeline_state(pipeline_of(dispatch));
+    for (size_t step = 0; step < plan.dispatches.size(); ++step) {
+      const gpu::Dispatch& dispatch = plan.dispatches[step];
+      encoder.set_compute_pipeline_state(
+          static_cast<MTL::ComputePipelineState*>(program.kernels[step]));
       // MLX places its barriers by these bindings, so each dispatch repeats all of them.
       for (int index = 0; index < int(dispatch.bindings.size()); ++index) {
         const gpu::Binding& binding = dispatch.bindings[index];
@@ -74,15 +75,6 @@ class MetalBackend : public PlanBackend {
       encoder.get_command_buffer()->addCompletedHandler([done](MTL::CommandBuffer*) { done(); });
     }
   }
-
- private:
-  MTL::ComputePipelineState* pipeline_of(const gpu::Dispatch& dispatch) {
-    std::scoped_lock lock(pipelines_mutex_);
-    return pipelines_.at({dispatch.library, dispatch.kernel});
-  }
-
-  std::mutex pipelines_mutex_;
-  std::map<std::pair<std::string, std::string>, MTL::ComputePipelineState*> pipelines_;
 };
 
 }  // namespace

@@ -36,7 +36,8 @@ struct Unsupported : std::runtime_error {
 };
 
 // `slots` counts the job's arrays and the fault flag. A job needs no data to be planned, and
-// whether it is Unsupported depends on its shapes alone.
+// whether it is Unsupported depends on its shapes alone. A plan is used again for other arrays of
+// the same layout, so it may depend on their addresses only modulo kVectorBytes.
 Plan plan(const Job& job, int slots);
 
 }  // namespace mi::gpu

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <bit>
+#include <unordered_set>
 
 #include "cpu/levels.h"
 #include "cpu/pages.h"
@@ -17,6 +18,8 @@ namespace {
 
 // More computed indices than this would keep a GPU waiting while the host checks them.
 constexpr size_t kMostCheckedBeforeGpu = 1 << 20;
+// Larger results are held against the process's memory, whose limit may change between calls.
+constexpr size_t kMostBytesUnchecked = 1 << 26;
 
 // What a Tensor needs of an array. Unlike a Tensor, it is copied without allocating.
 struct Layout {
@@ -78,7 +81,7 @@ std::string text_of(const Dims& shape) {
 mx::Shape checked_shape(const std::string& op, const Dims& shape, mx::Dtype dtype) {
   double bytes = dtype.size();
   for (int64_t size : shape) bytes *= double(size);
-  if (bytes > 1 << 26) {
+  if (bytes > kMostBytesUnchecked) {
     rlimit limit;
     getrlimit(RLIMIT_AS, &limit);
     double memory = std::min(double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE)),
@@ -103,46 +106,91 @@ void Node::set_defers_check(bool defers) {
   deferring_nodes_ += int(defers) - int(std::exchange(defers_check_, defers));
 }
 
+Signature signature_of(const Operands& operands, const std::vector<mx::Dtype>& dtypes) {
+  Signature signature;
+  signature.add(int64_t(operands.size()));
+  for (const Maybe& operand : operands) {
+    signature.add(operand ? int64_t(operand->dtype().val()) : -1);
+    if (operand) signature.add_list(operand->shape());
+  }
+  for (mx::Dtype dtype : dtypes) signature.add(int64_t(dtype.val()));
+  return signature;
+}
+
 Arrays Node::apply(const std::function<std::shared_ptr<Node>(const Call&)>& make,
-                   const Operands& operands, const std::vector<mx::Dtype>& dtypes,
-                   const Call& call) {
+                   const Operands& operands, std::shared_ptr<Outline> outline, const Call& call) {
   std::shared_ptr<Node> node = make(call);
   Arrays inputs, outputs;
   inputs.reserve(operands.size());
-  node->dtypes_ = dtypes;
+  node->outline_ = outline;
   for (const Maybe& operand : operands) {
     node->present_ |= uint32_t(operand.has_value()) << node->operands_++;
     if (operand) inputs.push_back(*operand);
   }
-  std::vector<mx::Shape> shapes = node->output_shapes(inputs);
-  if (dtypes.size() == 1) {
-    outputs.emplace_back(std::move(shapes[0]), dtypes[0], node, std::move(inputs));
-  } else {
-    outputs = array::make_arrays(shapes, dtypes, node, inputs);
+  if (outline->must_find_shapes) {
+    // An earlier call may be reading the suspects, as it is evaluated in another thread.
+    if (outline->shapes.empty()) outline->suspects = node->suspects();
+    outline->shapes = node->output_shapes(inputs);
   }
+  if (outline->dtypes.size() == 1) {
+    outputs.emplace_back(outline->shapes[0], outline->dtypes[0], node, std::move(inputs));
+  } else {
+    outputs = array::make_arrays(outline->shapes, outline->dtypes, node, inputs);
+  }
+  outline->must_find_shapes = std::any_of(outputs.begin(), outputs.end(), [](const array& out) {
+    return out.nbytes() > kMostBytesUnchecked;
+  });
 
   // The stream is fixed when the graph is built, so a job that the GPU cannot do moves now.
-  if (std::shared_ptr<Backend> backend = backend_for(call.stream.device.type)) {
-    const Arrays& held = outputs[0].inputs();
-    std::vector<Layout> layouts = layouts_of(held, outputs);
-    Job job = node->job(node->tensors(held), output_views(layouts, outputs.size()));
-    if (backend->accepts(call.op, job, int(layouts.size()))) {
-      node->backend_ = std::move(backend);
+  if ((node->backend_ = backend_for(call.stream.device.type))) {
+    Request request = node->request(outputs[0].inputs(), outputs);
+    if (std::optional<int> dispatches = node->backend_->accept(call.op, request)) {
+      node->dispatches_ = *dispatches;
     } else if (call.stream.device == mx::Device::gpu) {
-      return apply(make, operands, dtypes,
+      return apply(make, operands, outline,
                    {call.op, mx::default_stream(mx::Device::cpu), call.origin});
+    } else {
+      node->backend_ = nullptr;
     }
   }
   node->first_output_id_ = outputs[0].id();
-  node->set_defers_check(!node->suspects().empty());
+  node->set_defers_check(!outline->suspects.empty());
   return outputs;
+}
+
+Request Node::request(const Arrays& inputs, const Arrays& outputs) const {
+  auto describe = [this, &inputs, &outputs] {
+    Tensors in = tensors(inputs), out = output_views(layouts_of(inputs, outputs), outputs.size());
+    for (Tensor& view : in) view.origin = view ? backend_->address_of(inputs[view.slot]) : 0;
+    for (size_t i = 0; i < out.size(); ++i) out[i].origin = backend_->address_of(outputs[i]);
+    return job(in, out);
+  };
+  return {inputs, outputs, outline_->programs, describe};
+}
+
+std::optional<int> Node::dispatches_between(const Arrays& sources, const array& result) {
+  std::unordered_set<uintptr_t> seen;
+  for (const array& source : sources) seen.insert(source.id());
+  int total = 0;
+  for (Arrays to_visit = {result}; !to_visit.empty();) {
+    array a = std::move(to_visit.back());
+    to_visit.pop_back();
+    if (!a.has_primitive() || !seen.insert(a.id()).second) continue;
+    for (const array& sibling : a.siblings()) seen.insert(sibling.id());
+    if (auto* node = dynamic_cast<const Node*>(&a.primitive())) {
+      if (!node->backend_) return std::nullopt;
+      total += node->dispatches_;
+    }
+    to_visit.insert(to_visit.end(), a.inputs().begin(), a.inputs().end());
+  }
+  return total;
 }
 
 void Node::check_now(const array& result) {
   auto& node = static_cast<Node&>(result.primitive());
   if (!node.defers_check_) return;
   size_t limit = node.backend_ ? kMostCheckedBeforeGpu : SIZE_MAX;
-  for (int i : node.suspects()) {
+  for (int i : node.outline_->suspects) {
     const array& input = result.inputs()[node.input_index(i)];
     if (!is_ready(input) || input.size() > limit) return;
   }
@@ -155,7 +203,8 @@ void Node::evaluate_now(array result) {
   auto* node = result.has_primitive() ? dynamic_cast<Node*>(&result.primitive()) : nullptr;
   const Arrays& inputs = result.inputs();
   bool can_run = node && !node->backend_ && result.status() == array::Status::unscheduled &&
-                 !result.is_tracer() && node->dtypes_.size() == 1 && node->suspects().empty() &&
+                 !result.is_tracer() && node->dtypes().size() == 1 &&
+                 node->outline_->suspects.empty() &&
                  std::all_of(inputs.begin(), inputs.end(), is_ready);
   if (!can_run) return;
   node->allocate_new(result);
@@ -175,7 +224,7 @@ void Node::evaluate(const Arrays& inputs, Arrays& outputs) {
   if (defers_check_) {
     check = Evaluation::start_check(outputs[0]);
     check->subject = {call_.origin, this, outputs[0].id() != first_output_id_,
-                      inputs[input_index(suspects()[0])].data_shared_ptr()};
+                      inputs[input_index(outline_->suspects[0])].data_shared_ptr()};
   }
   try {
     backend_ ? run_on_backend(inputs, outputs, check) : run_on_cpu(inputs, outputs, check);
@@ -194,7 +243,7 @@ void Node::run_on_cpu(const Arrays& inputs, const Arrays& outputs, std::shared_p
     try {
       Tensors in = operand_views(layouts.data(), self->present_, self->operands_);
       bool is_suspect =
-          cpu::kernels().run(self->job(in, output_views(layouts, self->dtypes_.size())));
+          cpu::kernels().run(self->job(in, output_views(layouts, self->dtypes().size())));
       if (is_suspect && check) found = self->diagnose(in);
     } catch (const std::bad_alloc&) {
       found = fault<OutOfMemory>(self->call_.op, "ran out of working memory");
@@ -206,8 +255,6 @@ void Node::run_on_cpu(const Arrays& inputs, const Arrays& outputs, std::shared_p
 
 void Node::run_on_backend(const Arrays& inputs, const Arrays& outputs,
                           std::shared_ptr<Check> check) {
-  Tensors in = tensors(inputs);
-  Job work = job(in, output_views(layouts_of(inputs, outputs), outputs.size()));
   // Each op has a flag of its own. Metal would run ops that share one strictly in turn.
   array flag(uint32_t(0));
   std::function<void()> done;
@@ -215,17 +262,16 @@ void Node::run_on_backend(const Arrays& inputs, const Arrays& outputs,
     // A kernel only sets the flag. The CPU then finds the fault in the same memory, which `held`
     // keeps from being freed or donated.
     std::vector<std::shared_ptr<array::Data>> held;
-    for (int i : suspects()) held.push_back(inputs[input_index(i)].data_shared_ptr());
-    check->inspect_later([self = shared_from_this(), held, in, flag] {
-      return *flag.data<uint32_t>() != 0 ? self->diagnose(in) : nullptr;
+    for (int i : outline_->suspects) held.push_back(inputs[input_index(i)].data_shared_ptr());
+    check->inspect_later([self = shared_from_this(), held = std::move(held),
+                          layouts = layouts_of(inputs, {}), flag]() -> Fault {
+      if (*flag.data<uint32_t>() == 0) return nullptr;
+      return self->diagnose(operand_views(layouts.data(), self->present_, self->operands_));
     });
     done = [check] { check->conclude(); };
   }
-  Arrays arrays = inputs;
-  arrays.insert(arrays.end(), outputs.begin(), outputs.end());
-  arrays.push_back(flag);
   try {
-    backend_->run(work, std::move(arrays), stream(), std::move(done));
+    backend_->run(request(inputs, outputs), flag, stream(), std::move(done));
   } catch (const gpu::Unsupported& refusal) {
     throw error<std::runtime_error>(call_.op, "cannot run on the GPU: ", refusal.what());
   }
@@ -234,7 +280,7 @@ void Node::run_on_backend(const Arrays& inputs, const Arrays& outputs,
 std::vector<mx::Shape> Node::output_shapes(const Arrays& inputs) {
   std::vector<mx::Shape> result;
   for (const Dims& shape : shapes(tensors(inputs))) {
-    result.push_back(checked_shape(call_.op, shape, dtypes_[result.size()]));
+    result.push_back(checked_shape(call_.op, shape, dtypes()[result.size()]));
   }
   return result;
 }
@@ -243,7 +289,7 @@ Arrays Node::vjp(const Arrays& primals, const Arrays& cotangents, const std::vec
                  const Arrays& outputs) {
   note_transform();
   Operands gradients;
-  if (is_inexact(type_of(dtypes_.back())))
+  if (is_inexact(type_of(dtypes().back())))
     gradients = vjp_rule(spread(primals), cotangents, outputs);
   gradients.resize(operands_);
   Operands by_input;
@@ -270,12 +316,13 @@ Arrays Node::jvp(const Arrays& primals, const Arrays& tangents, const std::vecto
                    ? zeros_like(primal, call_)
                    : mx::astype(tangents[found - argnums.begin()], primal.dtype(), call_);
   }
-  if (is_inexact(type_of(dtypes_.back()))) result = jvp_rule(spread(primals), moved);
-  result.resize(dtypes_.size());
-  Arrays outputs = array::make_arrays(output_shapes(primals), dtypes_, shared_from_this(), primals);
+  if (is_inexact(type_of(dtypes().back()))) result = jvp_rule(spread(primals), moved);
+  result.resize(dtypes().size());
+  Arrays outputs =
+      array::make_arrays(output_shapes(primals), dtypes(), shared_from_this(), primals);
   for (size_t i = 0; i < outputs.size(); ++i) {
     outputs[i] =
-        result[i] ? mx::astype(*result[i], dtypes_[i], call_) : zeros_like(outputs[i], call_);
+        result[i] ? mx::astype(*result[i], dtypes()[i], call_) : zeros_like(outputs[i], call_);
   }
   return outputs;
 }
@@ -360,8 +407,8 @@ void Node::allocate_like(const array& model, array& out) const {
 
 bool Node::is_same_call(const Node& other) const {
   // mx.compile may merge twins with several outputs into the later one, after their first use.
-  return dtypes_.size() == 1 && call_.op == other.call_.op && call_.stream == other.call_.stream &&
-         present_ == other.present_ && dtypes_ == other.dtypes_;
+  return dtypes().size() == 1 && call_.op == other.call_.op && call_.stream == other.call_.stream &&
+         present_ == other.present_ && dtypes() == other.dtypes();
 }
 
 Operands Node::spread(const Arrays& inputs) const {

@@ -25,15 +25,28 @@ struct Call {
   operator mx::StreamOrDevice() const { return stream; }
 };
 
+// What the calls of a primitive share if they have the same parameters, shapes and dtypes. The
+// first of them fills it in, under the GIL.
+struct Outline {
+  std::vector<mx::Dtype> dtypes;  // of the outputs
+  std::vector<mx::Shape> shapes;
+  bool must_find_shapes = true;
+  std::vector<int> suspects;
+  Programs programs;
+};
+
 class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
  public:
   explicit Node(const Call& call);
   ~Node() override { set_defers_check(false); }
 
-  // `make(call)` builds the primitive, whose outputs have `dtypes`.
+  // `make(call)` builds the primitive.
   static Arrays apply(const std::function<std::shared_ptr<Node>(const Call&)>& make,
-                      const Operands& operands, const std::vector<mx::Dtype>& dtypes,
-                      const Call& call);
+                      const Operands& operands, std::shared_ptr<Outline> outline, const Call& call);
+
+  // How many dispatches a GPU has planned for our primitives between `sources` and `result`. There
+  // is no answer if one of them runs on the CPU.
+  static std::optional<int> dispatches_between(const Arrays& sources, const array& result);
 
   // Raises now what the kernel of `result` would find later, if its indices are already computed.
   static void check_now(const array& result);
@@ -56,7 +69,8 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) final;
 
  protected:
-  // Also rejects operands whose shapes do not fit together.
+  // Also rejects operands whose shapes do not fit together. What these two give is used again for
+  // later calls, so it may depend only on the parameters and the tensors, and not on their data.
   virtual std::vector<Dims> shapes(const Tensors& in) const = 0;
   virtual Job job(const Tensors& in, const Tensors& out) const = 0;
   // Gives the outputs their memory: by default, new and row-major.
@@ -108,6 +122,8 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
  private:
   Operands spread(const Arrays& inputs) const;
   Tensors tensors(const Arrays& inputs) const;
+  Request request(const Arrays& inputs, const Arrays& outputs) const;
+  const std::vector<mx::Dtype>& dtypes() const { return outline_->dtypes; }
   void evaluate(const Arrays& inputs, Arrays& outputs);
   void run_on_cpu(const Arrays& inputs, const Arrays& outputs, std::shared_ptr<Check> check);
   void run_on_backend(const Arrays& inputs, const Arrays& outputs, std::shared_ptr<Check> check);
@@ -119,10 +135,11 @@ class Node : public mx::Primitive, public std::enable_shared_from_this<Node> {
 
   int operands_ = 0;
   uint32_t present_ = 0;  // bit i stands for operand i
-  std::vector<mx::Dtype> dtypes_;
+  std::shared_ptr<Outline> outline_;
   bool defers_check_ = false, was_transformed_ = false;
   uintptr_t first_output_id_ = 0;
   std::shared_ptr<Backend> backend_;  // null for the CPU kernels
+  int dispatches_ = 0;                // that it planned during the call
 };
 
 // A Node whose behaviour is fixed by a comparable struct.
@@ -140,11 +157,30 @@ class NodeWith : public Node {
   const Params params_;
 };
 
+Signature signature_of(const Operands& operands, const std::vector<mx::Dtype>& dtypes);
+
+// The outputs have `dtypes`.
 template <typename Primitive, typename Params>
 Arrays make(const Params& params, const Operands& operands, const std::vector<mx::Dtype>& dtypes,
             const Call& call) {
+  // A step of a model, with its gradient, has far fewer kinds of call to one primitive.
+  constexpr size_t kMostOutlines = 32;
+  struct Known {
+    Signature signature;
+    Params params;
+    std::shared_ptr<Outline> outline;
+  };
+  static auto& recent = *new Recent<Known, kMostOutlines>;  // guarded by the GIL
+
+  Signature signature = signature_of(operands, dtypes);
+  const Known* known = recent.find(
+      [&](const Known& other) { return other.signature == signature && other.params == params; });
+  if (!known) {
+    known = &recent.add({std::move(signature), params, std::make_shared<Outline>()});
+    known->outline->dtypes = dtypes;
+  }
   return Node::apply([&](const Call& where) { return std::make_shared<Primitive>(where, params); },
-                     operands, dtypes, call);
+                     operands, known->outline, call);
 }
 
 std::string text_of(const Dims& shape);

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "gpu/backend.h"
+#include "mlx/primitives.h"
 #include "testing/plan_json.h"
 #include "testing/wire.h"
 
@@ -41,24 +42,25 @@ class PlanExecutor : public PlanBackend {
   PlanExecutor(nb::handle executor, int64_t displacement)
       : executor_(executor), displacement_(displacement) {}
 
-  void run(const Job& job, std::vector<mx::array> arrays, mx::Stream stream,
-           std::function<void()> done) override {
-    PlanBackend::run(wire::displaced(job, displacement_), std::move(arrays), stream, done);
+  int64_t address_of(const mx::array& a) const override {
+    int64_t address = Backend::address_of(a);
+    return address ? address + displacement_ : 0;
   }
 
  protected:
-  void build(const std::string& library, const std::string& kernel) override {
+  void* build(const std::string& library, const std::string& kernel) override {
     if (PyGILState_Check()) throw std::logic_error("A kernel is being built under the GIL.");
     nb::gil_scoped_acquire gil;
     if (nb::object rejection = executor_.attr("build")(library, kernel); !rejection.is_none())
       throw std::runtime_error(nb::cast<std::string>(rejection));
+    return nullptr;
   }
 
-  void encode(const gpu::Plan& plan, std::vector<mx::array> arrays, mx::Stream stream,
+  void encode(const Program& program, std::vector<mx::array> arrays, mx::Stream stream,
               std::function<void()> done) override {
     std::vector<Memory> memory = memory_of(arrays, stream);
     nb::gil_scoped_acquire gil;
-    executor_.attr("run")(gpu::to_json(plan), memory, done);
+    executor_.attr("run")(gpu::to_json(program.plan), memory, done);
   }
 
  private:
@@ -70,9 +72,9 @@ class PlanExecutor : public PlanBackend {
 // whatever their memory did.
 class PlanDiscarder : public PlanBackend {
  protected:
-  void build(const std::string&, const std::string&) override {}
+  void* build(const std::string&, const std::string&) override { return nullptr; }
 
-  void encode(const gpu::Plan&, std::vector<mx::array>, mx::Stream,
+  void encode(const Program&, std::vector<mx::array>, mx::Stream,
               std::function<void()> done) override {
     if (done) done();
   }
@@ -83,22 +85,29 @@ class JobExecutor : public Backend {
  public:
   explicit JobExecutor(nb::handle executor) : executor_(executor) {}
 
-  void run(const Job& job, std::vector<mx::array> arrays, mx::Stream stream,
+  bool is_gpu() const override { return false; }
+
+  void run(const Request& request, const mx::array& flag, mx::Stream stream,
            std::function<void()> done) override {
-    std::vector<Memory> memory = memory_of(arrays, stream);
+    std::vector<Memory> memory = memory_of(request.arrays(flag), stream);
     {
       nb::gil_scoped_acquire gil;
-      executor_.attr("run")(wire::encode(job), memory);
+      executor_.attr("run")(wire::encode(request.job()), memory);
     }
     if (done) done();
   }
 
  protected:
-  void prepare(const Job&, int) override {}
+  int prepare(const Request&) override { return 0; }
 
  private:
   nb::handle executor_;
 };
+
+// For walking a lazy graph: an array's id, and the name and the inputs of its primitive, if any.
+std::tuple<uintptr_t, std::string, std::vector<mx::array>> step_of(const mx::array& a) {
+  return {a.id(), a.has_primitive() ? a.primitive().name() : "", a.inputs()};
+}
 
 }  // namespace
 
@@ -110,6 +119,8 @@ void define_stand_ins(nb::module_ module) {
   module.def("send_jobs_to",
              [use](nb::handle executor) { use(std::make_shared<JobExecutor>(executor)); });
   module.def("discard_plans", [use] { use(std::make_shared<PlanDiscarder>()); });
+  module.def("plans_made", PlanBackend::plans_made);
+  module.def("step_of", step_of);
   module.def("pose_as_cuda_build", [use] { use(std::make_shared<AbsentBackend>()); });
   module.def("use_cpu_kernels", [use] { use(nullptr); });
 }

@@ -75,17 +75,6 @@ inline Dims encode(Job job) {
   return writer.words;
 }
 
-// The same job as it would be if every array lay `bytes` further on.
-inline Job displaced(Job job, int64_t bytes) {
-  struct {
-    int64_t bytes;
-    int64_t operator()(int64_t word) { return word; }
-    void locate(Tensor& tensor) { tensor.origin += bytes; }
-  } mover{bytes};
-  std::visit([&](auto& kind) { visit(kind, mover); }, job);
-  return job;
-}
-
 // `arrays` holds the address of each slot's first element.
 template <size_t kIndex = 0>
 Job decode(const int64_t* words, char* const* arrays) {

@@ -79,7 +79,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="PATH", help="also write every figure to PATH")
     add("--chart", type=Path, metavar="PATH", help="also draw a chart, as .svg or .png")
     add("--guards", action="store_true", help="instead, time reads with and without fault guards")
-    add("--host", action="store_true", help="instead, time building ops, and planning them for a GPU")
+    add(
+        "--host",
+        action="store_true",
+        help="instead, time building ops, and planning them for a GPU",
+    )
     add("--serving", action="store_true", help="instead, time mlx-lm's step, stock and patched")
     add("--recurrent", action="store_true", help="instead, time mlx-lm's recurrent layers")
     return parser

@@ -12,8 +12,8 @@ import mlx.core as mx
 import mlx_indexing as mi
 from mlx_indexing._native import ext
 
-ROUNDS, CALLS_PER_ROUND = 15, 200
-# Each call in MLX's names, and in ours.
+ROUNDS, CALLS_PER_ROUND = 25, 200
+# Each call in MLX's names, and in ours. The view shows what MLX spends on evaluating any op.
 CALLS = {
     "mx.take(table, ids, 0)": "mi.take(table, ids, 0)",
     "table[ids]": "mi.embedding(table, ids)",
@@ -76,9 +76,8 @@ def _round(stock: str, ours: str | None) -> dict[str, float]:
                 seconds[f"patched, {path}"] = _building(stock)
             if ours:
                 seconds[f"mi, {path}"] = _building(ours)
-    if ours:
-        with _planning_only():
-            seconds["mi, GPU, eval"] = _evaluating(ours)
+    with _planning_only():
+        seconds["mi, GPU, eval"] = _evaluating(ours or stock)
     return seconds
 
 
@@ -90,10 +89,10 @@ def report() -> None:
         for stock, ours in CALLS.items():
             # The contestants take turns, so that a noisy machine disturbs them alike.
             rounds = [_round(stock, ours) for _ in range(ROUNDS)]
-            median = {name: statistics.median(x[name] for x in rounds) * 1e6 for name in rounds[0]}
-            cells = (f"{median[name]:.2f}" if name in median else "" for name in columns)
+            least = {name: min(x[name] for x in rounds) * 1e6 for name in rounds[0]}
+            cells = (f"{least[name]:.2f}" if name in least else "" for name in columns)
             print(f"{stock:<42}" + "".join(f"{cell:>15}" for cell in cells), flush=True)
-            for name in extra.keys() & median.keys():
-                extra[name].append(median[name] - median["stock"])
+            for name in extra.keys() & least.keys():
+                extra[name].append(least[name] - least["stock"])
     means = (statistics.mean(differences) for differences in extra.values())
     print(f"{'mean beyond stock':<57}" + "".join(f"{mean:>15.2f}" for mean in means))

@@ -39,12 +39,12 @@ def outer_map(rank: int, indexed_axes: int, index_dims: int) -> IndexMap:
     )
 
 
-# These four are cached, because looking a map up is quicker than making it.
+# These four are cached, because looking a map up is quicker than checking and making it.
 @functools.cache
-def _flat_map(array_rank: int, index_rank: int) -> IndexMap:
+def _flat_map(op: str, array_rank: int, index_rank: int) -> IndexMap:
     return IndexMap(
-        rank=index_rank,
-        indexed_axes=dims(0, array_rank),
+        rank=_checked(op, index_rank),
+        indexed_axes=dims(0, _checked(op, array_rank)),
         array_dims=0,
         index_dims=dims(0, index_rank),
         flat=True,
@@ -52,13 +52,14 @@ def _flat_map(array_rank: int, index_rank: int) -> IndexMap:
 
 
 @functools.cache
-def _slices_map(rank: int, index_rank: int, axis: int) -> IndexMap:
+def _slices_map(op: str, array_rank: int, index_rank: int, axis: int) -> IndexMap:
+    rank = _checked(op, array_rank - 1 + _checked(op, index_rank))
     return outer_map(rank, indexed_axes=1 << axis, index_dims=dims(axis, axis + index_rank))
 
 
 @functools.cache
-def _elements_map(rank: int, axis: int) -> IndexMap:
-    every, indexed = dims(0, rank), 1 << axis
+def _elements_map(op: str, rank: int, axis: int) -> IndexMap:
+    every, indexed = dims(0, _checked(op, rank)), 1 << axis
     return IndexMap(rank=rank, indexed_axes=indexed, array_dims=every ^ indexed, index_dims=every)
 
 
@@ -76,22 +77,24 @@ def positions_map(rank: int, axis: int, per_row: bool) -> IndexMap:
 
 def slices_map(op: str, a: mx.array, indices: mx.array, axis: int | None) -> IndexMap:
     """Each index picks a whole slice, as in `take`."""
-    index_rank = _checked(op, indices.ndim)
+    rank = a.ndim
     if axis is None:
-        return _flat_map(_checked(op, a.ndim), index_rank)
-    axis = axis_of(op, axis, a)
-    return _slices_map(_checked(op, a.ndim - 1 + index_rank), index_rank, axis)
+        return _flat_map(op, rank, indices.ndim)
+    if type(axis) is not int or not 0 <= axis < rank:
+        axis = axis_of(op, axis, a)
+    return _slices_map(op, rank, indices.ndim, axis)
 
 
 def elements_map(op: str, a: mx.array, indices: mx.array, axis: int | None) -> IndexMap:
     """Each index picks one element, as in `take_along_axis`."""
     if axis is None:
-        index_map = _flat_map(_checked(op, a.ndim), 1)
+        rank, index_map = 1, _flat_map(op, a.ndim, 1)
     else:
-        index_map = _elements_map(_checked(op, a.ndim), axis_of(op, axis, a))
-    if indices.ndim != index_map.rank:
+        rank = a.ndim
+        index_map = _elements_map(op, rank, axis_of(op, axis, a))
+    if indices.ndim != rank:
         raise ValueError(
-            f"[{op}] indices of shape {indices.shape} need {index_map.rank} dimensions "
+            f"[{op}] indices of shape {indices.shape} need {rank} dimensions "
             f"for axis={axis} of an array of shape {a.shape}"
         )
     return index_map

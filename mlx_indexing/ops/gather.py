@@ -19,6 +19,9 @@ from mlx_indexing.ops._index_maps import (
     slices_map,
 )
 
+# Looking up a member of an enum takes as long as a call.
+_FILL = BoundsMode.FILL
+
 
 def gather(
     op: str,
@@ -30,7 +33,7 @@ def gather(
     stream: Stream,
 ) -> mx.array:
     """The Gather primitive, with a `fill_value` of any kind."""
-    if bounds.mode is not BoundsMode.FILL:
+    if bounds.mode is not _FILL:
         return ext.gather(op, a, indices, index_map, bounds, stream=stream)
     fill = cast(op, fill_value, a.dtype, stream)
     if is_constant(fill_value, fill):

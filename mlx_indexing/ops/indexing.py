@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +14,7 @@ from mlx_indexing._ext import Bounds, BoundsMode
 from mlx_indexing._installed_mlx import release_of
 from mlx_indexing._native import INSTALLED_MLX, ext
 from mlx_indexing._tracing import evaluated
-from mlx_indexing._types import INEXACT, ArrayLike, Mode, Reduce, Stream
+from mlx_indexing._types import ArrayLike, Mode, Reduce, Stream
 from mlx_indexing.ops._index_maps import slices_map
 from mlx_indexing.ops._keys import (
     WHOLE,
@@ -31,7 +30,7 @@ from mlx_indexing.ops.gather import gather
 from mlx_indexing.ops.masks import count_true, masked_scatter, masked_select, nonzero
 from mlx_indexing.ops.scatter import scatter
 
-_NOT_INDICES = INEXACT | {mx.bool_}
+_NUMPY = Rules.NUMPY
 # What an update does to its old value where no two can meet.
 _COMBINATIONS: dict[Reduce, Callable[[mx.array, mx.array], mx.array]] = {
     "sum": mx.add,
@@ -44,26 +43,34 @@ _COMBINATIONS: dict[Reduce, Callable[[mx.array, mx.array], mx.array]] = {
 _VMAP_SPOILS_SLICE_UPDATES = release_of(INSTALLED_MLX.version) < (0, 32, 5)
 
 
-def _picks_rows(a: mx.array, key: Any) -> bool:
-    """Whether the key is one integer array. It is the commonest, and needs no parsing."""
-    return isinstance(key, mx.array) and key.dtype not in _NOT_INDICES and a.ndim > 0
-
-
-def _read_one_axis(a: mx.array, key: tuple[Any, ...]) -> tuple[mx.array, mx.array, int] | None:
-    """For one integer array among slices, as in `a[:, ids]`: the view, the array and its axis."""
-    shape, windows, found = a.shape, list(key), None
-    if len(key) > len(shape):
+def _one_axis(op: str, a: mx.array, key: Any) -> tuple[mx.array, int, tuple[slice, ...]] | None:
+    """For one integer array among slices, as in `a[ids]` or `a[:, ids]`: the array, its axis, and
+    the slices unless all are whole. Such keys are the commonest, and need little parsing.
+    """
+    if ext.holds_integers(key):
+        return (key, 0, ()) if a.ndim else None
+    if type(key) is not tuple:
         return None
+    rank, found, is_whole = a.ndim, -1, True
+    if key and key[0] is Ellipsis and len(key) <= rank + 1:
+        key = (WHOLE,) * (rank + 1 - len(key)) + key[1:]
     for axis, entry in enumerate(key):
         if type(entry) is slice:
-            windows[axis] = within("getitem", entry, shape[axis])
-        elif found is None and _picks_rows(a, entry):
-            windows[axis], found = WHOLE, axis
+            is_whole = is_whole and entry.start is entry.stop is entry.step is None
+        elif found < 0 and ext.holds_integers(entry):
+            found = axis
         else:
             return None
-    if found is None:
+    if found < 0 or len(key) > rank:
         return None
-    return a if windows.count(WHOLE) == len(key) else a[tuple(windows)], key[found], found
+    if is_whole:
+        return key[found], found, ()
+    sizes = enumerate(a.shape[: len(key)])
+    return (
+        key[found],
+        found,
+        tuple(WHOLE if d == found else within(op, key[d], n) for d, n in sizes),
+    )
 
 
 def _entries(op: str, a: mx.array, key: Any, bounds: Bounds) -> list[tuple[int, Entry]]:
@@ -115,10 +122,9 @@ def read(
 ) -> mx.array:
     """`getitem`, by the `rules` of NumPy or of MLX."""
     op = "getitem"
-    if _picks_rows(a, key):
-        return gather(op, a, [key], slices_map(op, a, key, 0), bounds, fill_value, None)
-    if type(key) is tuple and (simple := _read_one_axis(a, key)):
-        view, indices, axis = simple
+    if simple := _one_axis(op, a, key):
+        indices, axis, window = simple
+        view = a[window] if window else a
         index_map = slices_map(op, view, indices, axis)
         return gather(op, view, [indices], index_map, bounds, fill_value, None)
     placed = _entries(op, a, key, bounds)
@@ -211,9 +217,13 @@ def write(
 ) -> mx.array:
     """`setitem`, by the `rules` of NumPy or of MLX. With `reduce`, it combines instead."""
     bounds = bounds_of(op, mode, wrap_negative)
-    update = partial(scatter, op, stream=None, reduce=reduce, shares_ties=rules is Rules.NUMPY)
-    if _picks_rows(a, key):
-        return update(a, [key], values, slices_map(op, a, key, 0), bounds)
+    shares_ties = rules is _NUMPY
+    if (simple := _one_axis(op, a, key)) and not simple[2]:
+        ids, axis, _ = simple
+        index_map = slices_map(op, a, ids, axis)
+        return scatter(
+            op, a, [ids], values, index_map, bounds, None, reduce=reduce, shares_ties=shares_ties
+        )
     values = cast(op, values, a.dtype, None)
     while values.ndim and values.shape[0] == 1:
         values = values.squeeze(0)
@@ -239,7 +249,9 @@ def write(
     values = mx.squeeze(_fitted(op, values, shape), advanced.new_axes)
     # Slices become index arrays too, so that the scatter can work in place.
     indices, index_map = advanced.addressing(op, target.shape)
-    result = update(target, indices, values, index_map, bounds)
+    result = scatter(
+        op, target, indices, values, index_map, bounds, None, reduce=reduce, shares_ties=shares_ties
+    )
     return result if target is a else result.reshape(a.shape)
 
 

@@ -1,7 +1,5 @@
 """Finding entries by their order. NaN is larger than every number."""
 
-from collections.abc import Callable
-
 import mlx.core as mx
 
 from mlx_indexing._arguments import DROP, as_int, as_size, axis_of
@@ -21,37 +19,31 @@ _SHORTEST_SELECTED_AXIS = 8192
 _LARGEST_SELECTED_SHARE = 1 / 128
 
 
-def _with_axis(op: str, a: ArrayLike, axis: int | None, stream: Stream) -> tuple[mx.array, int]:
+def with_axis(op: str, a: ArrayLike, axis: int | None, stream: Stream) -> tuple[mx.array, int]:
     a = as_array(op, a)
     return (mx.flatten(a, stream=stream), 0) if axis is None else (a, axis_of(op, axis, a))
 
 
-def _along(
-    a: mx.array, axis: int, stream: Stream, primitive: Callable[[mx.array], mx.array]
-) -> mx.array:
-    """Applies a primitive of the last axis along any."""
-    if axis == a.ndim - 1:
-        return primitive(a)
-    lines = mx.swapaxes(a, axis, -1, stream=stream)
-    return mx.swapaxes(primitive(lines), axis, -1, stream=stream)
+def _swapped(a: mx.array, axis: int, stream: Stream) -> mx.array:
+    """The primitives work along the last axis."""
+    return a if axis == a.ndim - 1 else mx.swapaxes(a, axis, -1, stream=stream)
 
 
 def _positions(
     op: str, a: mx.array, axis: int, k: int, stream: Stream, *, largest: bool, partition: bool
 ) -> mx.array:
-    def find(lines: mx.array) -> mx.array:
-        return ext.top_k(op, lines, k, largest=largest, partition=partition, stream=stream)
-
-    return _along(a, axis, stream, find)
+    lines = _swapped(a, axis, stream)
+    found = ext.top_k(op, lines, k, largest=largest, partition=partition, stream=stream)
+    return found if lines is a else _swapped(found, axis, stream)
 
 
 def _sorted(
     op: str, a: ArrayLike, axis: int | None, stream: Stream, *, gives_order: bool, descending: bool
 ) -> mx.array:
-    def sort_lines(lines: mx.array) -> mx.array:
-        return ext.sorted(op, lines, gives_order=gives_order, descending=descending, stream=stream)
-
-    return _along(*_with_axis(op, a, axis, stream), stream, sort_lines)
+    a, axis = with_axis(op, a, axis, stream)
+    lines = _swapped(a, axis, stream)
+    found = ext.sorted(op, lines, gives_order=gives_order, descending=descending, stream=stream)
+    return found if lines is a else _swapped(found, axis, stream)
 
 
 def sort(
@@ -95,7 +87,7 @@ def argsort(
 def _best(
     op: str, a: ArrayLike, k: int, axis: int | None, stream: Stream, *, largest: bool
 ) -> tuple[mx.array, mx.array]:
-    (a, axis), k = _with_axis(op, a, axis, stream), as_size(op, "k", k)
+    (a, axis), k = with_axis(op, a, axis, stream), as_size(op, "k", k)
     indices = _positions(op, a, axis, k, stream, largest=largest, partition=False)
     values = ext.gather(op, a, [indices], elements_map(op, a, indices, axis), DROP, stream=stream)
     return values, indices
@@ -140,8 +132,8 @@ def topk(a: ArrayLike, k: int, axis: int | None = -1, *, stream: Stream = None) 
 
 
 def _as_kth(op: str, kth: int, a: mx.array, axis: int) -> int:
-    kth = as_int(op, "kth", kth)
-    if not -a.shape[axis] <= kth < a.shape[axis]:
+    kth, length = as_int(op, "kth", kth), a.shape[axis]
+    if not -length <= kth < length:
         raise ValueError(f"[{op}] kth={kth} does not fit axis {axis} of shape {a.shape}")
     return kth
 
@@ -169,7 +161,7 @@ def argpartition(
     [1, 2, 0]
     """
     op = "argpartition"
-    a, axis = _with_axis(op, a, axis, stream)
+    a, axis = with_axis(op, a, axis, stream)
     return _partitioned(op, a, axis, _as_kth(op, kth, a, axis), stream)
 
 
@@ -190,7 +182,7 @@ def partition(a: ArrayLike, kth: int, axis: int | None = -1, *, stream: Stream =
     [10, 20, 30]
     """
     op = "partition"
-    a, axis = _with_axis(op, a, axis, stream)
+    a, axis = with_axis(op, a, axis, stream)
     kth, length = _as_kth(op, kth, a, axis), a.shape[axis]
     from_end = min(abs(kth), length - abs(kth))
     if length < _SHORTEST_SELECTED_AXIS or from_end > length * _LARGEST_SELECTED_SHARE:
@@ -351,7 +343,7 @@ def unique_consecutive(
     """
     op = "unique_consecutive"
     a = as_array(op, a)
-    items, along = _with_axis(op, a, axis, stream)
+    items, along = with_axis(op, a, axis, stream)
     with mx.stream(stream or mx.default_device()):
         firsts, length = _run_starts(op, mx.stop_gradient(items), along), items.shape[along]
         size = result_size(op, firsts, size, None)

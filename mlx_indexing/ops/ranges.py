@@ -1,5 +1,6 @@
 """Counting up and repeating."""
 
+import functools
 import math
 import numbers
 import struct
@@ -18,8 +19,8 @@ from mlx_indexing.ops._index_maps import slices_map
 from mlx_indexing.ops.gather import gather, take_slices
 
 _WORD = 2**64
-# Up to this length, a list is quicker to make than a broadcast is to evaluate.
-_LONGEST_LIST = 64
+# The sources of short repetitions, as of a model's heads, are kept: one gather then does it all.
+_MOST_KEPT_SOURCES, _KEPT_REPETITIONS = 256, 16
 _NUMPY_FLOATS: dict[mx.Dtype, Any] = {
     mx.float16: np.float16,
     mx.float32: np.float32,
@@ -85,6 +86,9 @@ def arange(
     >>> mi.arange(1, 2, 0.25).tolist()
     [1.0, 1.25, 1.5, 1.75]
     """
+    if type(start) is int and stop is step is dtype is None and 0 <= start <= MAX_SIZE:
+        # The commonest call has nothing to work out.
+        return ext.arange("arange", 0, 1, start, mx.int32, stream=stream)
     if isinstance(step, mx.Dtype):
         # MLX's other signature: arange(stop, step, dtype).
         stop, step, dtype = None, stop, step
@@ -128,6 +132,11 @@ def _stretched(a: mx.array, axis: int, times: int, stream: Stream) -> mx.array:
     return cast(mx.array, function(a))
 
 
+@functools.lru_cache(_KEPT_REPETITIONS)
+def _sources(length: int, times: int) -> mx.array:
+    return mx.array([i // times for i in range(length * times)], mx.int32)
+
+
 def repeat(
     a: ArrayLike,
     repeats: ArrayLike,
@@ -158,16 +167,16 @@ def repeat(
     op = "repeat"
     a = as_array(op, a)
     a, axis = (mx.flatten(a, stream=stream), 0) if axis is None else (a, axis_of(op, axis, a))
-    if isinstance(repeats, int | np.integer) and size is None:
+    if isinstance(repeats, (int, np.integer)) and size is None:
         times = as_size(op, "repeats", repeats)
-        as_size(op, "the result's size", times * a.shape[axis])
-        if (times == 1 or a.shape[axis] == 1) and not may_change_shape(a):
-            return _stretched(a, axis, times, stream)
-        zeros = (
-            mx.array([0] * times)
-            if 0 < times <= _LONGEST_LIST
-            else mx.broadcast_to(mx.array(0), (times,), stream=stream)
-        )
+        length = a.shape[axis]
+        total = as_size(op, "the result's size", times * length)
+        if not may_change_shape(a):
+            if times == 1 or length == 1:
+                return _stretched(a, axis, times, stream)
+            if total <= _MOST_KEPT_SOURCES:
+                return take_slices(op, a, _sources(length, times), axis, stream)
+        zeros = mx.broadcast_to(mx.array(0), (times,), stream=stream)
         copies = take_slices(
             op, mx.expand_dims(a, axis + 1, stream=stream), zeros, axis + 1, stream
         )

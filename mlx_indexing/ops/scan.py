@@ -9,6 +9,9 @@ from mlx_indexing._ext import Fold
 from mlx_indexing._native import ext
 from mlx_indexing._types import INEXACT, ArrayLike, Stream
 
+# Looking up a member of an enum takes as long as a call.
+_SUM = Fold.SUM
+
 
 def _scan(
     op: str,
@@ -92,7 +95,7 @@ def cumsum(
     >>> mi.cumsum([1, 2, 3, 4], initial=10, resets=[0, 0, 1, 0]).tolist()
     [11, 13, 3, 7]
     """
-    return _scan("cumsum", Fold.SUM, a, axis, reverse, inclusive, initial, resets, stream, dtype)
+    return _scan("cumsum", _SUM, a, axis, reverse, inclusive, initial, resets, stream, dtype)
 
 
 def cumprod(

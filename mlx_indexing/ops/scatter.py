@@ -12,8 +12,9 @@ from mlx_indexing._ext import Bounds, BoundsMode, Fold, IndexMap
 from mlx_indexing._native import ext
 from mlx_indexing._tracing import concrete
 from mlx_indexing._types import ArrayLike, Mode, Reduce, Stream
-from mlx_indexing.ops._index_maps import coordinates_map, dims, elements_map, slices_map
+from mlx_indexing.ops._index_maps import coordinates_map, elements_map, slices_map
 
+_ASSIGN = Fold.ASSIGN
 # What mx.sum gives, where it widens.
 _SUM_DTYPES = {
     **dict.fromkeys((mx.bool_, mx.int8, mx.int16), mx.int32),
@@ -55,7 +56,7 @@ def scatter(
         return _scatter_mean(
             op, a, indices, updates, index_map, bounds, stream, include_self, broadcasts
         )
-    fold = Fold.ASSIGN if reduce is None else fold_of(op, reduce)
+    fold = _ASSIGN if reduce is None else fold_of(op, reduce)
     return ext.scatter(
         op,
         a,
@@ -66,7 +67,7 @@ def scatter(
         fold,
         include_self=bool(include_self),
         unique=unique,
-        growing=dims(0, rank) if broadcasts else 0,
+        growing=(1 << rank) - 1 if broadcasts else 0,
         shares_ties=shares_ties,
         stream=stream,
     )

@@ -9,20 +9,20 @@ import mlx.core as mx
 
 import mlx_indexing as mi
 from mlx_indexing._arguments import as_int, axis_of
-from mlx_indexing._conversion import as_array
 from mlx_indexing._installed_mlx import release_of
 from mlx_indexing._native import INSTALLED_MLX, ext
 from mlx_indexing._tracing import may_change_shape
 from mlx_indexing._types import Mode, Stream
 from mlx_indexing.ops._index_maps import TooManyAxesError
+from mlx_indexing.ops.ordering import with_axis
 
 Function = Callable[..., Any]
 
 SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
 REFUSALS = (TypeError, ValueError, IndexError)
+MLX_REFUSALS = (*REFUSALS, RuntimeError, OverflowError)
 _MLX_OPERANDS = (mx.array, bool, int, float, complex, list, tuple)
-# That of MLX's take_along_axis, which flattened until 0.32.3.
-_DEFAULT_AXIS = None if release_of(INSTALLED_MLX.version) < (0, 32, 3) else -1
+_FLATTENS_ALONG_AXIS_BY_DEFAULT = release_of(INSTALLED_MLX.version) < (0, 32, 3)
 
 stock_getitem = mx.array.__getitem__
 _stock_arange: Function = mx.arange
@@ -48,7 +48,7 @@ def after_refusal(error: Exception, stock: Callable[[], Any], is_indexed: bool) 
     """What becomes of a call that our op has refused: MLX's result, or an error like MLX's."""
     try:
         result = stock()
-    except (*REFUSALS, RuntimeError, OverflowError) as refusal:
+    except MLX_REFUSALS as refusal:
         raise_also_as(error, type(refusal))
     if not is_indexed or isinstance(error, TooManyAxesError):
         return result
@@ -74,30 +74,31 @@ def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> mx.array:
             # MLX gives a view.
             view: mx.array = _stock_take(a, indices % size, axis, stream=options.get("stream"))
             return view
-    return checked_if_empty(a, mi.take(a, indices, axis, **options))
+    result = mi.take(a, indices, axis, **options) if options else mi.take(a, indices, axis)
+    return checked_if_empty(a, result)
 
 
-def _take_along_axis(a: Any, indices: Any, axis: Any = _DEFAULT_AXIS, **options: Any) -> mx.array:
+def _take_along_flattened(a: Any, indices: Any, axis: Any = None, **options: Any) -> mx.array:
     return mi.take_along_axis(a, indices, axis, **options)
 
 
-def _flipped(op: str, a: mx.array, axis: int) -> mx.array:
+def _flipped(op: str, a: mx.array, axis: int, stream: Stream) -> mx.array:
     if not may_change_shape(a):
         # Before MLX 0.32.4, flipping a single element loses its gradient.
-        return mx.flip(a, axis) if a.shape[axis] > 1 else a
+        return mx.flip(a, axis, stream=stream) if a.shape[axis] > 1 else a
     # MLX's slices cannot be compiled without shapes.
-    return mi.take(a, -1 - mx.flatten(ext.iota(op, a, dims=1 << axis, stream=None)), axis)
+    positions = mx.flatten(ext.iota(op, a, dims=1 << axis, stream=stream), stream=stream)
+    return mi.take(a, mx.subtract(-1, positions, stream=stream), axis, stream=stream)
 
 
 def _topk(a: Any, k: int, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
     """The end of a stable ascending sort, so `[..., 0]` is the k-th largest, as in MLX."""
     op = "topk"
-    a = as_array(op, a)
-    with mx.stream(stream or mx.default_device()):
-        a, axis = (mx.flatten(a), 0) if axis is None else (a, axis_of(op, axis, a))
-        if as_int(op, "k", k) == a.shape[axis] and not may_change_shape(a):
-            return stock_getitem(a, ...)
-        return _flipped(op, mi.topk(_flipped(op, a, axis), k, axis), axis)
+    a, axis = with_axis(op, a, axis, stream)
+    if as_int(op, "k", k) == a.shape[axis] and not may_change_shape(a):
+        return stock_getitem(a, ...)
+    largest = mi.topk(_flipped(op, a, axis, stream), k, axis, stream=stream)
+    return _flipped(op, largest, axis, stream)
 
 
 def _where(*args: Any, **kwargs: Any) -> Any:
@@ -123,9 +124,13 @@ def indexed_ops(mode: Mode) -> dict[str, Function]:
     """The ops that check indices, by their names in MLX."""
     ops: dict[str, Function] = {
         "take": _take,
-        "take_along_axis": _take_along_axis,
+        "take_along_axis": (
+            _take_along_flattened if _FLATTENS_ALONG_AXIS_BY_DEFAULT else mi.take_along_axis
+        ),
         "put_along_axis": mi.put_along_axis,
     }
+    if mode == "raise":  # the default, and quicker not to pass
+        return ops
     return {name: functools.partial(op, mode=mode) for name, op in ops.items()}
 
 

@@ -9,10 +9,12 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_indexing._arguments import bounds_of
-from mlx_indexing._types import Mode
+from mlx_indexing._native import ext
+from mlx_indexing._types import Mode, Stream
 from mlx_indexing.lm import adapter
 from mlx_indexing.patching import like_mlx, subscripts
 from mlx_indexing.patching.like_mlx import Function
+from mlx_indexing.patching.on_gpu import LEFT_TO_MLX
 
 _stock_export_function: Function = mx.export_function
 
@@ -55,13 +57,32 @@ def _export_function(file_or_callback: Any, fun: Function, *args: Any, **kwargs:
         _stock_export_function(file_or_callback, fun, *args, **kwargs)
 
 
+def _without_gradient_if_whole(result: mx.array, stream: Stream) -> mx.array:
+    """As from our ops, positions need no `stop_gradient`."""
+    return mx.stop_gradient(result, stream=stream) if ext.holds_integers(result) else result
+
+
 def _routed(owner: object, name: str, ours: Function, is_indexed: bool = False) -> Function:
     stock = _replaced.get((owner, name)) or getattr(owner, name)
+    mlx_serves = LEFT_TO_MLX[name]
+    # That op is MLX's under every transform.
+    is_where = name == "where"
 
     @functools.wraps(stock)
     def route(*args: Any, **kwargs: Any) -> Any:
         if _thread.exporting:
             return stock(*args, **kwargs)
+        if mlx_serves and ext.is_on_gpu(kwargs.get("stream")):
+            try:
+                if mlx_serves(*args, **kwargs):
+                    result = stock(*args, **kwargs)
+                    if is_where or not ext.is_tracer(result):
+                        return result
+                    # Some of MLX's ops keep the shapes that they were traced with.
+                    if not ext.is_tracing_shapeless():
+                        return _without_gradient_if_whole(result, kwargs.get("stream"))
+            except like_mlx.MLX_REFUSALS:
+                pass  # Ours takes more calls, and explains the others.
         try:
             return ours(*args, **kwargs)
         except like_mlx.REFUSALS as error:
@@ -128,7 +149,8 @@ def patch(mode: Mode = "raise", *, mlx_lm: bool = False) -> Patch:
     """Routes `mlx.core`'s ops of the same names, `a[key]` and `a.at[key]` through this package.
 
     It takes effect at once, in every thread, and lasts until `unpatch()` or the end of a `with`
-    block. Where MLX runs on CUDA, it only warns.
+    block. On a GPU stream, a call keeps MLX's op unless ours is safer, more accurate or fewer
+    dispatches. Where MLX runs on CUDA, it only warns.
 
     Args:
         mode: What an index out of bounds does, as in `take`.

@@ -20,6 +20,7 @@ from mlx_indexing.ops._index_maps import TooManyAxesError
 from mlx_indexing.ops._keys import Rules, read_key
 from mlx_indexing.ops.indexing import read, write
 from mlx_indexing.patching.like_mlx import (
+    MLX_REFUSALS,
     REFUSALS,
     Function,
     after_refusal,
@@ -30,6 +31,9 @@ from mlx_indexing.patching.like_mlx import (
 )
 
 _ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
+
+# Looking up a member of an enum takes as long as a call.
+_READ, _WRITE = Rules.MLX_READ, Rules.MLX_WRITE
 
 _stock_setitem = mx.array.__setitem__
 _stock_at = vars(mx.array)["at"].__get__
@@ -43,6 +47,8 @@ def _is_plain_and_inside(a: mx.array, key: Any) -> bool:
     """Every subscript of a patched program pays for this, so it makes few calls."""
     if type(key) is slice or key is Ellipsis:
         return True
+    if type(key) is mx.array:
+        return False
     entries: Iterable[Any] = key if isinstance(key, tuple) else (key,)
     # The entries after an Ellipsis are visited in a second round, from the end.
     axis, step = 0, 1
@@ -128,7 +134,7 @@ def _term(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
     if isinstance(value, mx.array):
         return value
     if dtype not in INEXACT and (dtype == mx.bool_ or type(value) is not int):
-        with contextlib.suppress(*REFUSALS, RuntimeError, OverflowError):
+        with contextlib.suppress(*MLX_REFUSALS):
             return _converted_by_mlx(value, dtype)
     return _operand(op, value, dtype)
 
@@ -138,7 +144,7 @@ def _written(
 ) -> mx.array | None:
     """The array after a write, or None if the key is beyond our limits."""
     try:
-        return checked_if_empty(a, write(op, a, key, values, mode, True, Rules.MLX_WRITE, reduce))
+        return checked_if_empty(a, write(op, a, key, values, mode, True, _WRITE, reduce))
     except TooManyAxesError:
         return None
     except REFUSALS as error:
@@ -209,7 +215,7 @@ def members(mode: Mode, thread: ThreadState) -> dict[str, Any]:
                 if thread.exporting or not _has_array_bounds(key):
                     raise
         try:
-            return checked_if_empty(a, read(a, key, bounds, rules=Rules.MLX_READ))
+            return checked_if_empty(a, read(a, key, bounds, 0, _READ))
         except TooManyAxesError:
             return stock_getitem(a, key)
         except REFUSALS as error:
@@ -224,7 +230,8 @@ def members(mode: Mode, thread: ThreadState) -> dict[str, Any]:
                     raise
         elif thread.exporting:
             return _stock_setitem(a, key, values)
-        values = _operand("setitem", values, a.dtype)
+        if not isinstance(values, mx.array):
+            values = _operand("setitem", values, a.dtype)
         result = _written("setitem", a, key, values, mode)
         if result is None:
             return _stock_setitem(a, key, values)

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 
 import mlx_indexing as mi
+from mlx_indexing import _ext
 from tests.support.marks import IS_OLDER_MLX
 from tests.support.subscripts import arrays_and_keys, generated, in_mlx
 
@@ -23,6 +24,12 @@ SORTED = mx.array([1.0, 2.0, 2.0, 5.0])
 def unpatched():
     yield
     mi.unpatch()
+
+
+@pytest.fixture
+def always_ours(monkeypatch):
+    """Also for the calls that a GPU stream leaves to MLX."""
+    monkeypatch.setattr(_ext, "is_on_gpu", lambda stream: False)
 
 
 def namespaces():
@@ -169,7 +176,7 @@ def test_patched_results_are_more_right():
 
 
 @pytest.mark.parametrize("experts", [64, 256, 1000])
-def test_a_router_picks_the_experts_that_mlx_picks(backend, experts):
+def test_a_router_picks_the_experts_that_mlx_picks(backend, always_ours, experts):
     gates = mx.sigmoid(mx.random.normal((40, experts), key=mx.random.key(0))).astype(mx.bfloat16)
 
     def chosen():
@@ -182,7 +189,7 @@ def test_a_router_picks_the_experts_that_mlx_picks(backend, experts):
         assert chosen() == expected
 
 
-def test_topk_starts_with_the_threshold_as_in_mlx(backend):
+def test_topk_starts_with_the_threshold_as_in_mlx(backend, always_ours):
     with mi.patch():
         assert mx.topk(X, 3).tolist() == [[1.5, 3, 4], [2, 6, 9]]
         compiled = mx.compile(lambda x: mx.topk(x, 2), shapeless=True)

@@ -8,7 +8,8 @@ import pytest
 
 import mlx_indexing as mi
 from mlx_indexing import bench
-from mlx_indexing.bench import guards, recurrent_layers, serving
+from mlx_indexing._ext import _testing
+from mlx_indexing.bench import guards, host, recurrent_layers, serving
 from mlx_indexing.bench.case import Case, Job, Variant
 from mlx_indexing.bench.measure import Result, measure
 from mlx_indexing.bench.report import summarise
@@ -105,6 +106,16 @@ def test_the_guards_are_timed_both_ways_and_put_back(monkeypatch, capsys):
     with pytest.raises(IndexError):
         mx.eval()
     assert raises()
+
+
+def test_the_hosts_time_is_measured_and_the_cpu_kernels_put_back(monkeypatch, capsys):
+    monkeypatch.setattr(host, "ROUNDS", 1)
+    monkeypatch.setattr(host, "CALLS_PER_ROUND", 2)
+    before = _testing.plans_made()
+    assert bench.main(["--host"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == len(host.CALLS) + 2
+    assert _testing.plans_made() > before
+    assert mi.cumsum([1, 2], stream=mx.cpu).tolist() == [1, 3]
 
 
 def test_the_recurrent_layers_are_measured_stock_and_patched(monkeypatch, capsys):
