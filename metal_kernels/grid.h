@@ -13,6 +13,7 @@
 namespace mi {
 
 // Named one by one, so that nothing which a later Metal adds can clash with a name of ours.
+using metal::atomic_compare_exchange_weak_explicit;
 using metal::atomic_fetch_add_explicit;
 using metal::atomic_fetch_max_explicit;
 using metal::atomic_load_explicit;
@@ -96,6 +97,12 @@ inline long location_of(constant Walk& walk, int operand, long position) {
 
 // Field by field, since the lint allows no copy of a whole struct out of `constant` memory.
 inline Bounds bounds_of(constant Bounds& bounds) { return {bounds.mode, bounds.wrap_negative}; }
+
+// Most bids lose, and a load tells so without waiting for other threads.
+inline void raise_to(device atomic_uint* word, uint bid) {
+  if (bid != 0 && bid > atomic_load_explicit(word, memory_order_relaxed))
+    atomic_fetch_max_explicit(word, bid, memory_order_relaxed);
+}
 
 // Says that the job may have met a fault, which the CPU then looks for.
 inline void raise_flag(device atomic_uint* flag) {

@@ -117,12 +117,6 @@ kernel void clear_cells(device uint* peaks [[buffer(0)]], device uint* second [[
     raise_flag(flag);
 }
 
-// Most bids lose, and a load tells so without waiting for other threads.
-inline void raise_to(device atomic_uint* cell, uint bid) {
-  if (bid != 0 && bid > atomic_load_explicit(cell, memory_order_relaxed))
-    atomic_fetch_max_explicit(cell, bid, memory_order_relaxed);
-}
-
 // An entry bids one word: of its key, or after those its rank, which is its position with the bits
 // inverted. Only entries that equal their cell in all earlier words bid.
 kernel void raise_peaks(

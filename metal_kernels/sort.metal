@@ -13,6 +13,8 @@
 //   count_digits   makes a histogram of each span
 //   sum_digits     turns those into running sums, if the row has many spans
 //   sort_by_digit  moves each key to its place
+// With few spans, sort_by_digit also makes the next digit's histograms, which follow its own. Only
+// the first digit then needs count_digits.
 //
 // Three kernels read sorted rows:
 //   take_sorted    copies the values in their order
@@ -196,6 +198,8 @@ kernel void sort_by_rank(device Key* sorted_keys [[buffer(0)]],
 
 inline uint digit_of(Key key, constant SortArgs& args) { return uint(key >> args.shift) % kBins; }
 
+inline long words_of_histograms(constant SortArgs& args) { return args.rows * args.spans * kBins; }
+
 kernel void count_digits(device uint* histograms [[buffer(0)]],
                          const device Key* keys [[buffer(1)]],
                          constant SortArgs& args [[buffer(2)]],
@@ -217,8 +221,10 @@ kernel void count_digits(device uint* histograms [[buffer(0)]],
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  histograms[(long(group.y) * args.spans + group.x) * kBins + tid] =
-      atomic_load_explicit(bins + tid, memory_order_relaxed);
+  histograms += (long(group.y) * args.spans + group.x) * kBins + tid;
+  *histograms = atomic_load_explicit(bins + tid, memory_order_relaxed);
+  for (uint pass = 1; pass <= args.counted_ahead; ++pass)
+    histograms[pass * words_of_histograms(args)] = 0;
 }
 
 // Threadgroup (d, y) adds to each span's count of digit d those of the spans before it in row y.
@@ -267,14 +273,17 @@ inline uint rank_in_simdgroup(uint digit, bool is_key, threadgroup ushort* digit
 kernel void sort_by_digit(
     device Key* sorted_keys [[buffer(0)]], device uint* sorted_positions [[buffer(1)]],
     const device Key* keys [[buffer(2)]], const device uint* positions [[buffer(3)]],
-    constant SortArgs& args [[buffer(4)]], const device uint* histograms [[buffer(5)]],
+    constant SortArgs& args [[buffer(4)]], device uint* histograms [[buffer(5)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
   threadgroup ushort digit_counts[kSimdgroups * kBins];
   threadgroup uint tile_to_row[kBins];
   threadgroup Key tile_keys[kTile];
   threadgroup uint tile_positions[kTile];
-  histograms += long(group.y) * args.spans * kBins + tid;
+  histograms += long(group.y) * args.spans * kBins;
+  device atomic_uint* next_histograms =
+      reinterpret_cast<device atomic_uint*>(histograms + words_of_histograms(args));
+  histograms += tid;
   // Thread d keeps the row's next free place for digit d. Before it come all smaller digits, and
   // digit d of the earlier spans.
   uint next = count_before(histograms, args, group.x) +
@@ -330,6 +339,9 @@ kernel void sort_by_digit(
       uint place = tile_to_row[digit_of(key, args)] + i;
       sorted_keys[row_start + place] = key;
       sorted_positions[row_start + place] = tile_positions[i];
+      if (args.counted_ahead == 0) continue;
+      uint bin = place / args.span * kBins + digit_of(key >> kDigitBits, args);
+      atomic_fetch_add_explicit(next_histograms + bin, 1U, memory_order_relaxed);
     }
   }
 }

@@ -69,6 +69,11 @@ def one_hot_slot(count, size):
     return mx.where(ints(20, count) == 0, ids(size, count), 1)
 
 
+def into(op, slots, count, width, **options):
+    """A scatter of `count` rows, some of which are out of bounds."""
+    return op(floats(slots, width), ids(slots, count), floats(count, width), mode="drop", **options)
+
+
 def winners(op, *args, reduce="max", **options):
     return op(*args, reduce=reduce, return_indices=True, **options)
 
@@ -110,21 +115,32 @@ CASES = {
         floats(9, 3), lazy([8, 9, 8]), floats(3, 3), mode="drop"
     ),
     "index_put, many": lambda: mi.index_put(floats(30, 3), ids(30, 41), floats(41, 3), mode="drop"),
-    "index_add": lambda: mi.index_add(floats(30, 3), ids(30, 43), floats(43, 3), mode="drop"),
+    "index_put, tallies": lambda: into(mi.index_put, 30, 301, 3),
+    "index_put, hashed": lambda: into(mi.index_put, 2000, 301, 4),
+    "put_along_axis, lines": lambda: mi.put_along_axis(
+        floats(53, 6), ids(6, 53, 5), floats(53, 5), 1, mode="drop"
+    ),
+    "index_add": lambda: into(mi.index_add, 30, 43, 3),
     "index_add, last axis": lambda: mi.index_add(
         floats(3, 9), ids(9, 43), floats(3, 43), 1, mode="drop"
     ),
     "index_add, quads": lambda: mi.index_add(
-        floats(5, 8), one_hot_slot(203, 5), floats(203, 8), mode="drop"
+        floats(5, 8), one_hot_slot(603, 5), floats(603, 8), mode="drop"
     ),
-    "index_add, slot 0": lambda: mi.index_add(floats(3), lazy([0, 0, 0]), floats(3)),
-    "index_add, whole runs": lambda: mi.index_add(floats(3), ints(3, 64), floats(64)),
+    "index_add, sorted": lambda: into(mi.index_add, 300, 1101, 5),
+    "index_add, slot 0": lambda: mi.index_add(floats(3, 5), lazy([0] * 259), floats(259, 5)),
+    "index_add, whole runs": lambda: mi.index_add(floats(3, 5), ints(3, 264), floats(264, 5)),
     "index_add, hot": lambda: mi.index_add(
-        floats(300), one_hot_slot(4501, 300), floats(4501), mode="drop"
+        floats(300, 5), one_hot_slot(4501, 300), floats(4501, 5), mode="drop"
     ),
+    "index_add, tallies": lambda: into(mi.index_add, 700, 2501, 1),
+    "index_add, hashed": lambda: into(mi.index_add, 2000, 301, 2),
+    "index_add, fault": lambda: mi.index_add(floats(3), lazy([0] * 300 + [3]), floats(301)),
+    "bincount": lambda: mi.bincount(ints(1500, 2501), length=1400),
     "index_reduce": lambda: mi.index_reduce(
         floats(5), lazy([2, 0, 2]), floats(3) - 9, reduce="max", include_self=False
     ),
+    "index_reduce, tallies": lambda: into(mi.index_reduce, 1500, 2501, 1, reduce="min"),
     "where": lambda: mi.where(flags(3, 7), floats(3, 7), floats(7)),
     "where, transposed": lambda: mi.where(floats(5, 19), floats(19, 5, dtype=mx.int8).T, 3),
     "where, unaligned": lambda: mi.where(flags(43), floats(44)[1:], 3),

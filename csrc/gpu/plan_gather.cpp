@@ -18,11 +18,6 @@ int alignment_of(const Indexing& at, const IndexedRows& rows, int widest) {
   return 1 << std::countr_zero(bits);
 }
 
-uint64_t repeated_through_64_bits(uint64_t element, int width) {
-  for (int bits = 8 * width; bits < 64; bits *= 2) element |= element << bits;
-  return element;
-}
-
 }  // namespace
 
 IndexedRows rows_of(const Indexing& at, int widest) {
@@ -63,10 +58,8 @@ void bind_indices(Launch launch, int first, int count, const Indexing& at) {
 void add_move(Planner& planner, const Indexing& at, Move move, uint64_t fill) {
   require_supported(at.dense);
   IndexedRows rows = rows_of(at, kVectorBytes);
-  Space units = std::move(rows.positions);
-  units.push_back(rows.row);
   bool scatters = move == Move::scatter;
-  IndexArgs args = index_args(at, units, rows.unit);
+  IndexArgs args = index_args(at, rows.units(), rows.unit);
   args.fill = repeated_through_64_bits(fill, at.dense.width());
   args.scatters = scatters;
 

@@ -11,6 +11,12 @@ struct IndexedRows {
   Space positions;
   Dim row;   // counted in units
   int unit;  // the bytes that move at a time
+
+  Space units() const {
+    Space all = positions;
+    all.push_back(row);
+    return all;
+  }
 };
 
 // Takes the widest unit, up to `widest` bytes, that the rows' size and alignment allow.

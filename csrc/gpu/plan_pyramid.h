@@ -27,11 +27,16 @@ struct Pyramid {
   int64_t base_size() const { return shape.tiles * shape.lines; }
 };
 
-inline Pyramid pyramid_of(Planner& planner, int64_t lines, int64_t entries, int value_bytes) {
-  int64_t tile =
-      round_up(std::max(kShortestPyramidTile, ceil_div(lines * entries, kMostPyramidTiles)), kRun);
+// With `has_two_levels`, the tiles grow instead of the pyramid, and it takes at most two
+// dispatches.
+inline Pyramid pyramid_of(Planner& planner, int64_t lines, int64_t entries, int value_bytes,
+                          bool has_two_levels = false) {
+  int64_t tile = std::max(kShortestPyramidTile, ceil_div(lines * entries, kMostPyramidTiles));
+  if (has_two_levels) tile = std::max(tile, ceil_div(entries, kMostTopTiles * kFanIn));
+  tile = round_up(tile, kRun);
   PyramidArgs shape{.lines = lines, .tile = tile, .tiles = entries / tile};
   for (int64_t tiles = shape.tiles; tiles >= 2; tiles /= kFanIn) ++shape.levels;
+  if (has_two_levels) shape.levels = std::min<int64_t>(shape.levels, 2);
   if (shape.levels == 0) return {.shape = shape};
   int64_t tiles_of_all_levels = shape.tiles * kFanIn / (kFanIn - 1);
   int64_t partial_bytes = value_bytes + kPartialExtraBytes;

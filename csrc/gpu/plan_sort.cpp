@@ -13,6 +13,7 @@ struct SortRequest {
   int64_t rows, length;
   int64_t kept;           // how many of a row's sorted positions are wanted
   int low_bit, high_bit;  // bits [low_bit, high_bit) of the keys decide their order
+  int64_t most_spans = kMostSpansPerRow;
 
   int64_t size() const { return rows * length; }
 };
@@ -36,16 +37,24 @@ Buffer add_radix_sort(Planner& planner, const SortRequest& request, SortArgs arg
   int passes = std::max(1, int(ceil_div(request.high_bit - request.low_bit, kDigitBits)));
   Buffer keys = request.keys, positions = request.positions;
   Buffer next_keys = planner.scratch(request.size() * width_of(request.key_type));
-  Buffer histograms = planner.scratch_of<uint32_t>(args.rows * args.spans * kBins);
+  bool counts_ahead = args.rows * args.spans <= kMostSpansCountedAhead;
+  args.has_running_sums = !counts_ahead && args.spans > kMostSpansSummedByEach;
+  int64_t histogram_bytes = args.rows * args.spans * kBins * sizeof(uint32_t);
+  Buffer histograms = planner.scratch(histogram_bytes * (counts_ahead ? passes : 1));
   Buffer spare_positions = passes > 1 ? planner.scratch_of<uint32_t>(request.size()) : Buffer{};
   for (int pass = 0; pass < passes; ++pass) {
     // The positions alternate between two buffers so that they end in the one asked for.
     Buffer next_positions = (passes - pass) % 2 ? request.sorted_positions : spare_positions;
     args.shift = request.low_bit + kDigitBits * pass;
-    planner.per_span(library, "count_digits", args.spans, args.rows)
-        .output(0, histograms)
-        .input(1, keys)
-        .constants(2, args);
+    args.counted_ahead = counts_ahead ? passes - 1 - pass : 0;
+    if (counts_ahead && pass > 0) {
+      histograms.shift += histogram_bytes;
+    } else {
+      planner.per_span(library, "count_digits", args.spans, args.rows)
+          .output(0, histograms)
+          .input(1, keys)
+          .constants(2, args);
+    }
     if (args.has_running_sums) {
       planner.per_span(library, "sum_digits", kBins, args.rows)
           .output(0, histograms)
@@ -57,7 +66,7 @@ Buffer add_radix_sort(Planner& planner, const SortRequest& request, SortArgs arg
         .input(2, keys)
         .input(3, positions)
         .constants(4, args)
-        .input(5, histograms);
+        .output(5, histograms);
     std::swap(keys, next_keys);
     positions = next_positions;
     args.makes_positions = false;
@@ -66,7 +75,7 @@ Buffer add_radix_sort(Planner& planner, const SortRequest& request, SortArgs arg
 }
 
 Buffer add_sort(Planner& planner, const SortRequest& request) {
-  Spans spans = spans_of(request.rows, request.length, kTile, kMostSpansPerRow);
+  Spans spans = spans_of(request.rows, request.length, kTile, request.most_spans);
   bool has_few_keys = request.size() <= kFewKeys;
   SortArgs args{.rows = request.rows,
                 .length = uint32_t(request.length),
@@ -74,7 +83,6 @@ Buffer add_sort(Planner& planner, const SortRequest& request) {
                 .spans = uint32_t(spans.count),
                 .kept = uint32_t(request.kept),
                 .makes_positions = !request.positions,
-                .has_running_sums = spans.count > kMostSpansSummedByEach,
                 .threads_per_key = has_few_keys ? kSimdWidth : 1};
   int64_t longest_ranked = has_few_keys ? kLongestRankedRowOfFewKeys : kLongestRankedRow;
   return request.length <= longest_ranked ? add_sort_by_rank(planner, request, args)
@@ -123,8 +131,8 @@ void add_grouping(Planner& planner, const SortJob& job, const RowArgs& args) {
       .constants(2, args)
       .constants(3, GroupArgs{.groups = job.groups(), .bounds = job.bounds})
       .output(4, planner.fault_flag());
-  Buffer sorted_ids =
-      add_sort_of_ids(planner, ids, job.groups(), buffer_of(job.order), args.rows, args.length);
+  Buffer sorted_ids = add_sort_of_ids(planner, ids, job.groups(), buffer_of(job.order), args.rows,
+                                      args.length, kMostSpansPerRow);
   // A search with no values looks for 0, 1, 2 and so on, which finds where each group starts.
   add(planner,
       SearchJob{.sequence = view_of(sorted_ids, Type::u32, job.order), .out = job.offsets});
@@ -156,7 +164,7 @@ Buffer add_sort_of_keys(Planner& planner, Type type, Buffer keys, Buffer positio
 }
 
 Buffer add_sort_of_ids(Planner& planner, Buffer ids, int64_t limit, Buffer order, int64_t rows,
-                       int64_t length) {
+                       int64_t length, int64_t most_spans) {
   // With enough bits for `limit` itself, an id that has all of them set exceeds every other.
   return add_sort(planner, {.key_type = Type::u32,
                             .keys = ids,
@@ -165,7 +173,8 @@ Buffer add_sort_of_ids(Planner& planner, Buffer ids, int64_t limit, Buffer order
                             .length = length,
                             .kept = length,
                             .low_bit = 0,
-                            .high_bit = int(std::bit_width(uint64_t(limit)))});
+                            .high_bit = int(std::bit_width(uint64_t(limit))),
+                            .most_spans = most_spans});
 }
 
 void add(Planner& planner, const SortJob& job) {

@@ -14,8 +14,9 @@ Buffer add_keys(Planner& planner, const Tensor& data, const RowArgs& args);
 Buffer add_sort_of_keys(Planner& planner, Type type, Buffer keys, Buffer positions,
                         const Tensor& order, int64_t rows, int64_t length);
 
-// Sorts rows of 32-bit ids, which are below `limit` or have all bits set. Those go last.
+// Sorts rows of 32-bit ids, which are below `limit` or have all bits set. Those go last. A row is
+// cut into at most `most_spans`.
 Buffer add_sort_of_ids(Planner& planner, Buffer ids, int64_t limit, Buffer order, int64_t rows,
-                       int64_t length);
+                       int64_t length, int64_t most_spans);
 
 }  // namespace mi::gpu

@@ -35,6 +35,9 @@ inline constexpr int64_t kLongestRankedRowOfFewKeys = 2 * kLongestRankedRow;
 // Each threadgroup of a radix sort needs the sum of the histograms before its own. Beyond this many
 // spans, one more dispatch takes those sums for all of them.
 inline constexpr int64_t kMostSpansSummedByEach = 32;
+// With up to this many spans in all, a digit takes one dispatch: each threadgroup sums the
+// histograms itself, and counts the next digit with an atomic for each key.
+inline constexpr int64_t kMostSpansCountedAhead = 128;
 
 // Scan.
 
@@ -58,6 +61,17 @@ inline constexpr int64_t kWholeLineSpans = 8 * kFullGrid;
 inline constexpr int64_t kManySelectiveScanThreads = kFullGridThreads / 4;
 // A span costs a state in scratch, and a step of the one dispatch that takes spans in order.
 inline constexpr int64_t kShortestSelectiveSpan = 32;
+
+// Scatter.
+
+// A threadgroup of this many updates a line takes enough lines to read whole cache lines of their
+// rows. Longer lines, up to a threadgroup, serve only where rows are single elements or few.
+inline constexpr int64_t kLongestLineOfManyRows = 32;
+// A float sum through tallies costs several atomics for each element, and a sort about as much for
+// each row.
+inline constexpr int64_t kWidestTalliedFloatRow = 4;
+// The top level of a sorted scatter's pyramid, of which one thread may read all.
+inline constexpr int64_t kMostTopTiles = 256;
 
 // SegmentReduce, and Scatter's folds.
 

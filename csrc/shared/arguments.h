@@ -64,22 +64,45 @@ struct IndexArgs {
   Type index_type[kMaxIndexedAxes];
   Bounds bounds;
   int32_t indexed_axes;
-  int32_t unit;        // the bytes that move at a time
-  uint64_t fill;       // repeated through all 64 bits
-  int64_t scatters;    // whether bytes move from the dense operand, and not to it
-  int64_t slot_bytes;  // only for find_slots
+  int32_t unit;          // the bytes that move at a time
+  uint64_t fill;         // repeated through all 64 bits
+  int32_t scatters;      // whether bytes move from the dense operand, and not to it
+  int32_t scalar_width;  // unless 0, a copy repeats one element of this width
 };
 
-// A scatter's updates, as `positions` rows of `columns` units of `unit` bytes.
+MI_FUNC uint64_t repeated_through_64_bits(uint64_t element, int width) {
+  for (int bits = 8 * width; bits < 64; bits *= 2) element |= element << bits;
+  return element;
+}
+
+// How a scatter's updates go into its output, which may be of a wider type.
+struct FoldArgs {
+  Fold operation;
+  Type type, out_type;
+  int32_t out_unit;  // the bytes of the output that a thread writes at a time
+  int64_t include_self;
+};
+
+// A scatter's updates, as `positions` rows of `columns` units.
 struct UpdateArgs {
   Walk walk;  // from one row to the next. Its only operand is the updates.
   int64_t positions, columns, column_step;
-  int32_t unit;
-  Type type;
-  int32_t out_unit;  // in a fold, whose output may be of a wider type than the updates
-  Type out_type;
-  int64_t include_self;
-  int64_t slots;  // how many the output has, if that is fewer than `positions`, and otherwise 0
+  FoldArgs fold;
+};
+
+// See short_lines.h.
+struct ShortLineArgs {
+  uint32_t length, per_group;
+  uint32_t is_interleaved;  // whether neighbouring threads take neighbouring lines
+};
+
+// `count` tallies of `words` words each. See tallies.h.
+struct TallyArgs {
+  FoldArgs fold;
+  int64_t span;  // the updates that a threadgroup takes
+  uint32_t count, words;
+  uint32_t first_word;  // of those that this pass changes
+  uint32_t is_hashed;
 };
 
 // Scan.
@@ -182,7 +205,9 @@ struct SortArgs {
   uint32_t kept;              // how many of a row's sorted positions are written
   uint32_t makes_positions;   // the positions count up from 0, and are not read
   uint32_t has_running_sums;  // sum_digits has run on the histograms
+  uint32_t counted_ahead;     // how many later passes get their histograms from the one before
   uint32_t threads_per_key;   // in sort_by_rank: 1, or a simdgroup
+  uint32_t unused;
 };
 
 struct GroupArgs {

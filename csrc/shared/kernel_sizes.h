@@ -36,6 +36,15 @@ MI_CONSTANT uint32_t kLinkBytes = 28;
 MI_CONSTANT uint32_t kSpanBlock = 32;
 MI_CONSTANT uint32_t kMostSpanBlocks = 64;
 
+// Tallies. See tallies.h.
+
+// The words of the widest sum, which is a float's in fixed point.
+MI_CONSTANT uint32_t kMostSumWords = 3;
+// A threadgroup's cache of them. At 8 KB, several threadgroups still fit on a core.
+MI_CONSTANT uint32_t kTallyCacheWords = 2048;
+// A hash table keeps this many neighbouring slots together, so that a simdgroup's row stays whole.
+MI_CONSTANT uint32_t kProbeStep = kSimdWidth;
+
 // Pyramids. See pyramid.h.
 
 // Each partial result above the lowest level folds this many of the level below.

@@ -234,6 +234,14 @@ MSL_FUNC void atomic_store_explicit(atomic<T>* object, typename atomic<T>::Word 
   }
 MSL_FETCH(add, atomicAdd) MSL_FETCH(sub, atomicSub) MSL_FETCH(max, atomicMax)
 MSL_FETCH(min, atomicMin) MSL_FETCH(or, atomicOr) MSL_FETCH(and, atomicAnd)
+template <typename T>
+MSL_FUNC bool atomic_compare_exchange_weak_explicit(atomic<T>* object, T* expected,
+                                                    typename atomic<T>::Word value, memory_order,
+                                                    memory_order) {
+  T wanted = *expected;
+  *expected = atomicCAS(&object->word, wanted, value);
+  return *expected == wanted;
+}
 // clang-format on
 
 }  // namespace metal

@@ -88,6 +88,9 @@ EXPORT char* emu_atomic(uint64_t pointer, uint32_t operation, bool reads, bool w
   return resolve(pointer, 4, 4, Kind(kAtomic + operation), {reads, writes});
 }
 
+// A weak compare-and-exchange may fail although the word matches.
+EXPORT bool emu_fails_spuriously() { return random_below(4) == 0; }
+
 EXPORT void emu_enter(uint64_t key, uint32_t line) {
   current->path += key;
   if (line) current->line = line;
