@@ -199,3 +199,6 @@ def test_a_step_takes_no_more_dispatches_than_stock(step):
     rows = [row for row in rows_of(step) if row.op != "gradient of `a[ids]`"]
     patched, stock = model_dispatches.totals(rows)
     assert 0 < patched <= stock
+    # The manual says what each of these buys.
+    most = {"gradient of `a[ids]`": 8, "`put_along_axis`": 4, "`cumsum`": 2}
+    assert [row for row in rows_of(step) if row.patched > most.get(row.op, row.stock)] == []
