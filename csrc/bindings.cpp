@@ -320,6 +320,12 @@ NB_MODULE(_ext, m) {
       },
       nb::arg().none());
   m.def("is_tracer", [](const array& a) { return a.is_tracer(); });
+  m.def("is_tracing", [] {
+    // MLX does not export this state, but only then does a marked array count as a tracer.
+    static array& probe = *new array(mx::Shape{}, mx::bool_, nullptr, {});
+    probe.set_tracer(true);
+    return probe.is_tracer();
+  });
   m.def("is_tracing_shapeless", is_tracing_shapeless);
 
   m.def("thread_count", cpu::thread_count);

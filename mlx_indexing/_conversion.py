@@ -173,7 +173,7 @@ def kind_of(dtype: mx.Dtype) -> int:
 
 def _beside(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
     if type(value) is float:
-        return as_array(op, value, dtype if dtype in FLOATS else None)
+        return mx.array(value, dtype if dtype in FLOATS else None)
     if type(value) is int:
         return as_array(op, value, None if dtype == mx.bool_ else dtype)
     array = as_array(op, value)

@@ -18,6 +18,8 @@ from mlx_indexing._types import INEXACT, MAX_SIZE, ArrayLike, Stream
 from mlx_indexing.ops._index_maps import slices_map
 from mlx_indexing.ops.gather import gather, take_slices
 
+_stock_repeat = mx.repeat
+
 _WORD = 2**64
 # The sources of short repetitions, as of a model's heads, are kept: one gather then does it all.
 _MOST_KEPT_SOURCES, _KEPT_REPETITIONS = 256, 16
@@ -118,6 +120,9 @@ def _stretched(a: mx.array, axis: int, times: int, stream: Stream) -> mx.array:
     shape = (*a.shape[:axis], times * a.shape[axis], *a.shape[axis + 1 :])
 
     def stretch(x: mx.array) -> mx.array:
+        if times > 1 and ext.is_tracer(x):
+            # mx.compile would fuse a bare broadcast into a slow strided loop.
+            return _stock_repeat(x, times, axis, stream=stream)
         return mx.broadcast_to(x, shape, stream=stream)
 
     def vjp_in_float32(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:

@@ -14,6 +14,7 @@ from mlx_indexing._native import INSTALLED_MLX, ext
 from mlx_indexing._tracing import may_change_shape
 from mlx_indexing._types import Mode, Stream
 from mlx_indexing.ops._index_maps import TooManyAxesError
+from mlx_indexing.ops._keys import WHOLE
 from mlx_indexing.ops.ordering import with_axis
 
 Function = Callable[..., Any]
@@ -21,7 +22,9 @@ Function = Callable[..., Any]
 SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
 REFUSALS = (TypeError, ValueError, IndexError)
 MLX_REFUSALS = (*REFUSALS, RuntimeError, OverflowError)
-_MLX_OPERANDS = (mx.array, bool, int, float, complex, list, tuple)
+_MLX_OPERANDS = (mx.array, float, int, complex, list, tuple)
+# Up to this many elements, a sort and a slice take less time than the four ops of a selection.
+_MOST_SORTED_FOR_TOPK = 512
 _FLATTENS_ALONG_AXIS_BY_DEFAULT = release_of(INSTALLED_MLX.version) < (0, 32, 3)
 
 stock_getitem = mx.array.__getitem__
@@ -95,22 +98,24 @@ def _topk(a: Any, k: int, axis: int | None = -1, *, stream: Stream = None) -> mx
     """The end of a stable ascending sort, so `[..., 0]` is the k-th largest, as in MLX."""
     op = "topk"
     a, axis = with_axis(op, a, axis, stream)
-    if as_int(op, "k", k) == a.shape[axis] and not may_change_shape(a):
-        return stock_getitem(a, ...)
+    k, length = as_int(op, "k", k), a.shape[axis]
+    if not may_change_shape(a):
+        if k == length:
+            return stock_getitem(a, ...)
+        if stream is None and 0 < k < length and a.size <= _MOST_SORTED_FOR_TOPK:
+            end = (WHOLE,) * axis + (slice(length - k, None),)
+            return stock_getitem(mi.sort(a, axis), end)
     largest = mi.topk(_flipped(op, a, axis, stream), k, axis, stream=stream)
     return _flipped(op, largest, axis, stream)
 
 
 def _where(*args: Any, **kwargs: Any) -> Any:
-    if len(args) == 3:
-        for x in args:
-            # mx.compile fuses the stock op with its neighbours, and no extension's.
-            if isinstance(x, mx.array) and ext.is_tracer(x):
-                return stock_where(*args, **kwargs)
-        if not (isinstance(args[1], _MLX_OPERANDS) and isinstance(args[2], _MLX_OPERANDS)):
-            # MLX truncates NumPy's floats beside an integer array, where ours promotes.
-            with contextlib.suppress(*REFUSALS, RuntimeError):
-                return stock_where(*args, **kwargs)
+    if len(args) == 3 and not (
+        isinstance(args[1], _MLX_OPERANDS) and isinstance(args[2], _MLX_OPERANDS)
+    ):
+        # MLX truncates NumPy's floats beside an integer array, where ours promotes.
+        with contextlib.suppress(*REFUSALS, RuntimeError):
+            return stock_where(*args, **kwargs)
     return mi.where(*args, **kwargs)
 
 

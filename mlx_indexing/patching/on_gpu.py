@@ -81,9 +81,12 @@ def _is_by_a_number(array: Any, repeats: Any, axis: Any = None, *, stream: Strea
     return type(repeats) is int
 
 
-def _has_no_wide_number(condition: Any, x: Any, y: Any, *, stream: Stream = None) -> bool:
-    """MLX cuts such a number to 32 bits beside a bool array."""
-    return not ((type(x) is int and abs(x) > MAX_SIZE) or (type(y) is int and abs(y) > MAX_SIZE))
+def _keeps_numbers_whole(condition: Any, x: Any, y: Any, *, stream: Stream = None) -> bool:
+    """MLX cuts a Python int to 32 bits beside a bool array."""
+    number, other = (x, y) if type(x) is int else (y, x)
+    if type(number) is not int or abs(number) <= MAX_SIZE:
+        return True
+    return type(other) is mx.array and other.dtype != mx.bool_
 
 
 def _counts_exactly(
@@ -111,6 +114,6 @@ LEFT_TO_MLX: dict[str, Rule | None] = {
     "topk": _selecting,
     "searchsorted": _has_one_dtype,
     "repeat": _is_by_a_number,
-    "where": _has_no_wide_number,
+    "where": _keeps_numbers_whole,
     "arange": _counts_exactly,
 }

@@ -65,14 +65,17 @@ def _without_gradient_if_whole(result: mx.array, stream: Stream) -> mx.array:
 def _routed(owner: object, name: str, ours: Function, is_indexed: bool = False) -> Function:
     stock = _replaced.get((owner, name)) or getattr(owner, name)
     mlx_serves = LEFT_TO_MLX[name]
-    # That op is MLX's under every transform.
+    # mx.compile fuses MLX's `where` with its neighbours, on a CPU too, and no extension's op.
     is_where = name == "where"
 
     @functools.wraps(stock)
     def route(*args: Any, **kwargs: Any) -> Any:
         if _thread.exporting:
             return stock(*args, **kwargs)
-        if mlx_serves and ext.is_on_gpu(kwargs.get("stream")):
+        if mlx_serves and (
+            ext.is_on_gpu(kwargs.get("stream") if kwargs else None)
+            or (is_where and ext.is_tracing())
+        ):
             try:
                 if mlx_serves(*args, **kwargs):
                     result = stock(*args, **kwargs)

@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_indexing._arguments import bounds_of
-from mlx_indexing._conversion import as_array, cast
+from mlx_indexing._conversion import as_array
 from mlx_indexing._types import INEXACT, Mode, Reduce
 from mlx_indexing.ops._index_maps import TooManyAxesError
 from mlx_indexing.ops._keys import Rules, read_key
@@ -50,6 +50,11 @@ def _is_plain_and_inside(a: mx.array, key: Any) -> bool:
     if type(key) is mx.array:
         return False
     entries: Iterable[Any] = key if isinstance(key, tuple) else (key,)
+    for entry in entries:
+        if type(entry) is not slice and entry is not Ellipsis and entry is not None:
+            break
+    else:
+        return True
     # The entries after an Ellipsis are visited in a second round, from the end.
     axis, step = 0, 1
     while True:
@@ -131,8 +136,6 @@ def _operand(op: str, values: Any, dtype: mx.Dtype) -> mx.array:
 
 def _term(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
     """As `_operand`, but a number of a higher kind keeps it, as 0.5 does beside integers."""
-    if isinstance(value, mx.array):
-        return value
     if dtype not in INEXACT and (dtype == mx.bool_ or type(value) is not int):
         with contextlib.suppress(*MLX_REFUSALS):
             return _converted_by_mlx(value, dtype)
@@ -168,38 +171,40 @@ class ArrayAt:
         return ArrayAt(self._array, self._mode, key)
 
     def add(self, value: Any) -> mx.array:
-        return self._updated("add", value, "sum")
+        return self._updated("at.add", value, "sum")
 
     def subtract(self, value: Any) -> mx.array:
-        return self._updated("subtract", value, "sum", mx.negative)
+        return self._updated("at.subtract", value, "sum", mx.negative)
 
     def multiply(self, value: Any) -> mx.array:
-        return self._updated("multiply", value, "prod")
+        return self._updated("at.multiply", value, "prod")
 
     def divide(self, value: Any) -> mx.array:
-        return self._updated("divide", value, "prod", mx.reciprocal)
+        return self._updated("at.divide", value, "prod", mx.reciprocal)
 
     def maximum(self, value: Any) -> mx.array:
-        return self._updated("maximum", value, "max")
+        return self._updated("at.maximum", value, "max")
 
     def minimum(self, value: Any) -> mx.array:
-        return self._updated("minimum", value, "min")
+        return self._updated("at.minimum", value, "min")
 
     def _updated(
-        self, name: str, value: Any, reduce: Reduce, inverse: Function | None = None
+        self, op: str, value: Any, reduce: Reduce, inverse: Function | None = None
     ) -> mx.array:
         """As in MLX, an `inverse` is taken before the value is cast to the array's dtype."""
-        a, key, op = self._array, self._key, f"at.{name}"
+        a, key = self._array, self._key
         if key is _NO_KEY:
-            raise ValueError(f"[{op}] needs a key, as in a.at[0].{name}(4)")
+            raise ValueError(f"[{op}] needs a key, as in a.at[0].{op.removeprefix('at.')}(4)")
         if _is_plain_and_inside(a, key) and not _has_array_bounds(key):
             key = _for_mlx_to_write(op, a, key)
         else:
-            terms = _term(op, value, a.dtype)
-            terms = cast(op, inverse(terms) if inverse else terms, a.dtype, None)
+            dtype = a.dtype
+            terms = value if isinstance(value, mx.array) else _term(op, value, dtype)
+            terms = inverse(terms) if inverse else terms
+            terms = terms if terms.dtype == dtype else terms.astype(dtype)
             if (result := _written(op, a, key, terms, self._mode, reduce)) is not None:
                 return result
-        stock: mx.array = getattr(_stock_at(a)[key], name)(value)
+        stock: mx.array = getattr(_stock_at(a)[key], op.removeprefix("at."))(value)
         return stock
 
 

@@ -191,7 +191,8 @@ def test_a_router_picks_the_experts_that_mlx_picks(backend, always_ours, experts
 
 def test_topk_starts_with_the_threshold_as_in_mlx(backend, always_ours):
     with mi.patch():
-        assert mx.topk(X, 3).tolist() == [[1.5, 3, 4], [2, 6, 9]]
+        for rows in (1, 100):
+            assert mx.topk(mx.tile(X, (rows, 1)), 3).tolist() == [[1.5, 3, 4], [2, 6, 9]] * rows
         compiled = mx.compile(lambda x: mx.topk(x, 2), shapeless=True)
         assert compiled(mx.array([2, 1])).tolist() == [1, 2]
         assert compiled(mx.array([2, 1, 5, 0])).tolist() == [2, 5]
@@ -288,9 +289,13 @@ def test_plain_slices_keep_the_stock_path():
         assert "SliceUpdate" in graph()
 
 
-def test_where_still_fuses_under_compile():
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: mx.where(x > 0, x * 2, x) + 1, lambda x: x + mx.where(X > 0, 0.0, -mx.inf)],
+)
+def test_where_still_fuses_under_compile(function):
     with mi.patch():
-        graph = graph_of(mx.compile(lambda x: mx.where(x > 0, x * 2, x) + 1)(X))
+        graph = graph_of(mx.compile(function)(X))
     assert graph.count("shape=rectangle") == 1, graph
 
 
