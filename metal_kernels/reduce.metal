@@ -6,33 +6,9 @@
 //
 // Short lines need only the last step. fold_plain_tiles and fold_plain_segments do the same for a
 // job without rows, weights or a mask, in fewer registers.
-#include "offsets.h"
-#include "pyramid.h"
+#include "segment_folds.h"
 
-using namespace operand::segment;
-
-// One line of the data.
-struct PlainEntries {
-  const device char* data;
-  constant SegmentArgs* args;
-  long location;
-  bool loads_vectors;
-};
-
-inline PlainEntries plain_entries(const device char* data, constant SegmentArgs& args, long line) {
-  constant Strand& strand = args.lines.strand[kData];
-  return {data, &args, location_of(args.lines.walk, kData, line), strand.step == strand.width};
-}
-
-inline Batch batch_at(thread const PlainEntries& entries, long first, uint wanted) {
-  constant Strand& strand = entries.args->lines.strand[kData];
-  // Entries outside the range load too, so that the run stays a vector.
-  uint loaded = entries.loads_vectors ? within<kRun>(entries.args->entries - first) : wanted;
-  return {Cell::load_along(entries.data, strand, entries.location + first * strand.step, loaded),
-          wanted};
-}
-
-// The same with rows, weights or a mask.
+// One line of the data, with rows, weights or a mask.
 struct SegmentEntries {
   PlainEntries plain;
   const device char* rows;
@@ -75,35 +51,6 @@ inline Batch batch_at(thread const SegmentEntries& entries, long first, uint wan
   return batch;
 }
 
-// A tile that reaches past the end of a segment is never read, so it is not folded.
-template <typename Entries>
-inline Partial fold_tile(thread const Entries& entries, const device char* offsets,
-                         constant SegmentArgs& args, constant PyramidArgs& shape, long line,
-                         long tile) {
-  constant Strand& strand = args.lines.strand[kOffsets];
-  offsets += location_of(args.lines.walk, kOffsets, line);
-  long begin = tile * shape.tile;
-  long next = offsets_up_to(offsets, strand, 0, args.lines.length, begin);
-  if (load<long>(offsets, strand, next) < begin + shape.tile) return nothing();
-  return fold_entries(entries, begin, begin + shape.tile);
-}
-
-kernel void fold_plain_tiles(device Partial* pyramid [[buffer(0)]],
-                             const device char* data [[buffer(1)]],
-                             const device char* offsets [[buffer(2)]],
-                             constant SegmentArgs& args [[buffer(6)]],
-                             constant PyramidArgs& shape [[buffer(7)]],
-                             uint2 group [[threadgroup_position_in_grid]],
-                             uint tid [[thread_index_in_threadgroup]]) {
-  long number = thread_number(group, tid);
-  Split item = split(number, shape.lines);
-  long tile = item.quotient;
-  long line = item.remainder;
-  if (tile >= shape.tiles) return;
-  PlainEntries entries = plain_entries(data, args, line);
-  pyramid[number] = fold_tile(entries, offsets, args, shape, line, tile);
-}
-
 kernel void fold_segment_tiles(
     device Partial* pyramid [[buffer(0)]], const device char* data [[buffer(1)]],
     const device char* offsets [[buffer(2)]], const device char* rows [[buffer(3)]],
@@ -125,28 +72,26 @@ inline void fold_segment(thread const Entries& entries, device char* out,
                          const device Partial* pyramid, constant SegmentArgs& args,
                          constant PyramidArgs& shape, LinePosition mine, device atomic_uint* flag) {
   constant Strand* strands = args.lines.strand;
-  Locations<kOffsets + 1> at = locate<kOffsets + 1>(args.lines.walk, mine.line);
   long segment = mine.index;
-  long begin = load<long>(offsets + at.of[kOffsets], strands[kOffsets], segment);
-  long end = load<long>(offsets + at.of[kOffsets], strands[kOffsets], segment + 1);
+  Range range = range_of(offsets, args, mine, flag);
   Type type = strands[kOut].type;
-  out += at.of[kOut] + segment * strands[kOut].step;
-  if (begin < 0 || !is_valid_offset(begin, end, args.entries)) {
+  out += location_of(args.lines.walk, kOut, mine.line) + segment * strands[kOut].step;
+  if (range.begin < 0) {
     Cell::store_at(out, type, Value{});
-    raise_flag(flag);
     return;
   }
-  Partial total = fold_range(entries, pyramid, shape, mine.line, begin, end);
+  Partial total = fold_range(entries, pyramid, shape, mine.line, range.begin, range.end);
   if (is_present(strands[kRows]) && raises(args.bounds.mode)) {
     // The CPU must check the rows if an entry was skipped, or lies in no segment and was never
     // read.
-    bool leaves_out =
-        (segment == 0 && begin > 0) || (segment + 1 == args.lines.length && end < args.entries);
-    if (total.count != end - begin || leaves_out) raise_flag(flag);
+    bool leaves_out = (segment == 0 && range.begin > 0) ||
+                      (segment + 1 == args.lines.length && range.end < args.entries);
+    if (total.count != range.end - range.begin || leaves_out) raise_flag(flag);
   }
   bool divides = args.mean != 0 && total.count > 0;
   if (!divides && is_present(strands[kInitial])) {
-    Scalar start = load<Scalar>(initial + at.of[kInitial], strands[kInitial], segment);
+    initial += location_of(args.lines.walk, kInitial, mine.line);
+    Scalar start = load<Scalar>(initial, strands[kInitial], segment);
     total.state = Op::combine(lifted(Cell::broadcast(start)), total.state);
   }
   Value result = Op::lower(total.state);

@@ -1,65 +1,96 @@
-// SegmentSoftmax. Two of its four steps are folds by reduce.metal, into the scratch `folded`.
+// SegmentSoftmax, in two reads of the data. MI_VARIANT is LogAddExp<float>, whose one fold gives
+// both a segment's maximum and its sum of exp(entry - maximum).
 //
-//   1. a fold             each segment's maximum
-//   2. weigh_entries      exp(entry - maximum), into float32 scratch
-//   3. a fold             each segment's sum of those weights
-//   4. normalize_entries  weight / sum
-#include "offsets.h"
+//   1. fold_plain_tiles, raise_pyramid  as in reduce.metal, if segments can be long
+//   2. weigh_segments                   writes each segment's Normalizer to scratch
+//   3. normalize_entries                a thread takes a few runs of entries
+#include "segment_folds.h"
 
-using namespace mi;
-using namespace operand::segment_softmax;
+struct Normalizer {
+  float maximum;
+  float sum;
+};
+
+kernel void weigh_segments(
+    device char* normalizers [[buffer(0)]], const device char* data [[buffer(1)]],
+    const device char* offsets [[buffer(2)]], constant SegmentArgs& args [[buffer(6)]],
+    constant PyramidArgs& shape [[buffer(7)]], const device Partial* pyramid [[buffer(8)]],
+    device atomic_uint* flag [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  LinePosition mine =
+      in_memory_order(thread_number(group, tid), args.lines.length, args.side_by_side);
+  if (mine.line >= args.lines.count) return;
+  Range range = range_of(offsets, args, mine, flag);
+  State state = identity<Op>();
+  if (range.begin >= 0) {
+    PlainEntries entries = plain_entries(data, args, mine.line);
+    state = fold_range(entries, pyramid, shape, mine.line, range.begin, range.end).state;
+  }
+  // A State leaves the maximum's own weight out. With +inf, the whole segment is NaN.
+  float sum = state.first < infinity() ? 1.0f + state.second : state.first - state.first;
+  normalizers += location_of(args.lines.walk, kOut, mine.line);
+  Normalizer normalizer = {state.first, sum};
+  store_as(normalizers + mine.index * args.lines.strand[kOut].step, normalizer);
+}
 
 // A segment of nothing but -inf gives zeros. Bad offsets may pair an entry with another segment's
-// maximum or sum, and its result stays finite too.
-inline float weight_below(float value, float maximum) {
-  if (value == -infinity()) return 0.0f;
-  return math::exp(value > maximum ? 0.0f : value - maximum);
-}
-inline float share_of_sum(float weight, float sum) { return sum == 0.0f ? 0.0f : weight / sum; }
-
-// Either elementwise step, for one run of entries. Entries outside all segments give 0.
-template <bool kNormalizes>
-inline void softmax_step(device char* out, const device char* data, const device char* offsets,
-                         const device char* folded, constant SoftmaxArgs& args, long number) {
-  LinePosition mine = in_memory_order(number, args.lines.pieces, args.side_by_side);
-  if (mine.line >= args.lines.count) return;
-  constant Strand* strands = args.lines.strand;
-  Locations<kOperandCount> at = locate<kOperandCount>(args.lines.walk, mine.line);
-  long first = mine.index * kRun;
-  uint wanted = within<kRun>(args.lines.length - first);
-  Run<int, kRun> segments =
-      segments_of(offsets, strands[kOffsets], at.of[kOffsets], args.segments + 1, first);
-  Run<long, kRun> locations;
-  uint inside = 0;
-  MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    locations.of[j] = at.of[kFolded] + segments.of[j] * strands[kFolded].step;
-    inside |= uint(is_inside(segments.of[j], args.segments)) << j;
-  }
-  Run<float, kRun> folds = load_values_at<float>(folded, Type::f32, locations, inside);
-  Run<float, kRun> run =
-      load_values<float>(data, strands[kData], at.of[kData] + first * strands[kData].step, wanted);
-  MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    float result =
-        kNormalizes ? share_of_sum(run.of[j], folds.of[j]) : weight_below(run.of[j], folds.of[j]);
-    run.of[j] = has_bit(inside, j) ? result : 0.0f;
-  }
-  store_values(out, strands[kOut], at.of[kOut] + first * strands[kOut].step, wanted, run);
+// maximum, and its result stays finite too.
+inline float share_of(float value, Normalizer normalizer) {
+  float weight = math::exp(value > normalizer.maximum ? 0.0f : value - normalizer.maximum);
+  return (value == -infinity() ? 0.0f : weight) / normalizer.sum;
 }
 
-kernel void weigh_entries(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
-                          const device char* offsets [[buffer(2)]],
-                          const device char* folded [[buffer(3)]],
-                          constant SoftmaxArgs& args [[buffer(4)]],
-                          uint2 group [[threadgroup_position_in_grid]],
-                          uint tid [[thread_index_in_threadgroup]]) {
-  softmax_step<false>(out, data, offsets, folded, args, thread_number(group, tid));
+MI_CONSTANT long kBeyondEntries = long(1UL << 62);
+
+// Where a thread stands among the offsets of its line.
+struct Cursor {
+  long passed;  // how many offsets are at most the entry
+  long end;     // the next offset, beyond which the cursor must move on
+};
+
+// Moves a cursor whose `end` is at most `entry`. The next offset nearly always serves.
+inline Cursor moved_to(long entry, Cursor cursor, const device char* offsets,
+                       constant Strand& strand, long count) {
+  bool is_first_move = cursor.passed < 0;
+  long passed = cursor.passed + 1;
+  long end = passed < count ? load<long>(offsets, strand, passed) : kBeyondEntries;
+  if (end > entry) return {passed, end};
+  passed = offsets_up_to(offsets, strand, passed + 1, count, entry);
+  return {passed, passed < count ? load<long>(offsets, strand, passed) : kBeyondEntries};
 }
 
+// Entries outside all segments give 0.
 kernel void normalize_entries(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
                               const device char* offsets [[buffer(2)]],
-                              const device char* folded [[buffer(3)]],
+                              const device char* normalizers [[buffer(3)]],
                               constant SoftmaxArgs& args [[buffer(4)]],
                               uint2 group [[threadgroup_position_in_grid]],
                               uint tid [[thread_index_in_threadgroup]]) {
-  softmax_step<true>(out, data, offsets, folded, args, thread_number(group, tid));
+  LinePosition mine =
+      in_memory_order(thread_number(group, tid), args.lines.pieces, args.side_by_side);
+  if (mine.line >= args.lines.count) return;
+  constant Strand* strands = args.lines.strand;
+  Locations<kSoftmaxOperands> at = locate<kSoftmaxOperands>(args.lines.walk, mine.line);
+  Cursor cursor = {-1, -1};
+  Normalizer normalizer = {};
+  bool is_in_segment = false;
+  long first = mine.index * kSoftmaxPiece;
+  for (long end = min(first + kSoftmaxPiece, args.lines.length); first < end; first += kRun) {
+    uint wanted = within<kRun>(end - first);
+    Run<float, kRun> run = load_values<float>(data, strands[kData],
+                                              at.of[kData] + first * strands[kData].step, wanted);
+    MI_UNROLL for (int j = 0; j < kRun; ++j) {
+      if (first + j >= cursor.end) {
+        cursor = moved_to(first + j, cursor, offsets + at.of[kOffsets], strands[kOffsets],
+                          args.segments + 1);
+        is_in_segment = is_inside(cursor.passed - 1, args.segments);
+        if (is_in_segment) {
+          normalizer = load_as<Normalizer>(normalizers + at.of[kNormalizers] +
+                                           (cursor.passed - 1) * strands[kNormalizers].step);
+        }
+      }
+      run.of[j] = is_in_segment ? share_of(run.of[j], normalizer) : 0.0f;
+    }
+    store_values(out, strands[kOut], at.of[kOut] + first * strands[kOut].step, wanted, run);
+  }
 }

@@ -100,29 +100,74 @@ def gather(rng, n, width, bad=False, rows=None):
     )
 
 
-def scatter(rng, n, width, fold, skew=False):
+def scatter(rng, n, width, fold, skew=False, spread=0.25):
+    """The array has `spread` rows for each row of updates."""
     updates = normal(rng, n // width + 1, width)
-    base = normal(rng, len(updates) // 4 + 1, width)
+    base = normal(rng, int(len(updates) * spread) + 1, width)
     ids = random_ids(rng, len(updates), len(base), skew)
-    adds = fold == "sum"
 
     def reference():
-        if adds:
+        if fold == "sum":
             return base + sums_by(ids, updates, len(base))
-        assigned = base.copy()
-        assigned[ids] = updates
-        return assigned
+        result = base.copy()
+        if fold == "max":
+            np.maximum.at(result, ids, updates)
+        else:
+            result[ids] = updates
+        return result
 
     def peer(torch, base, ids, updates):
-        return (torch.index_add if adds else torch.index_copy)(base, 0, ids, updates)
+        if fold == "max":
+            return torch.index_reduce(base, 0, ids, updates, "amax")
+        return (torch.index_add if fold == "sum" else torch.index_copy)(base, 0, ids, updates)
 
+    op = mi.index_put if fold == "assign" else partial(mi.index_reduce, reduce=fold)
     return Workload(
-        f"scatter {fold}, rows of {width}" + f", {HOT_SHARE:.0%} in one slot" * skew,
+        f"scatter {fold}, rows of {width}"
+        + f", {HOT_SHARE:.0%} in one slot" * skew
+        + ", sparse" * (spread > 1),
         [base, ids, updates],
-        partial(mi.index_add if adds else mi.index_put, mode="drop", wrap_negative=False),
-        equals(reference, SUM_TOLERANCE if adds else 0),
+        partial(op, mode="drop", wrap_negative=False),
+        equals(reference, SUM_TOLERANCE if fold == "sum" else 0),
         peer,
         peer_operands=[base, ids.astype(np.int64), updates],
+    )
+
+
+def bincount(rng, n, bins):
+    values = random_ids(rng, n, bins)
+    return Workload(
+        f"bincount, {bins} bins",
+        [values],
+        partial(mi.bincount, length=bins, mode="drop"),
+        equals(lambda: np.bincount(values, minlength=bins)),
+        # torch.bincount would wait for the host.
+        lambda torch, values, ones: ones.new_zeros(bins).index_add_(0, values, ones),
+        peer_operands=[values, np.ones(n, np.int32)],
+    )
+
+
+def picks_gradient(rng, n, length, picks):
+    """The gradient of `take_along_axis`."""
+    x = np.zeros((n // length + 1, length), np.float32)
+    ids = rng.integers(0, length, (len(x), picks), np.int32)
+    cotangent = normal(rng, *ids.shape)
+
+    def op(ids, cotangent):
+        take = partial(mi.take_along_axis, indices=ids, axis=1, mode="fill")
+        return mx.vjp(take, [mx.broadcast_to(mx.array(0.0), x.shape)], [cotangent])[1][0]
+
+    def reference():
+        np.add.at(x, (np.arange(len(x))[:, None], ids), cotangent)
+        return x
+
+    return Workload(
+        f"gradient of {picks} of {length} a row",
+        [ids, cotangent],
+        op,
+        equals(reference, SUM_TOLERANCE),
+        lambda torch, ids, cotangent: cotangent.new_zeros(x.shape).scatter_add_(1, ids, cotangent),
+        peer_operands=[ids.astype(np.int64), cotangent],
     )
 
 
@@ -368,6 +413,12 @@ def recipes(n):
         partial(gather, n=n // 8, width=5, bad=True),
         *(partial(scatter, n=n // 4, width=w, fold=fold) for w in (1, 64) for fold in folds),
         *(partial(scatter, n=n // 4, width=1, fold=fold, skew=True) for fold in folds),
+        *(partial(scatter, n=n // 4, width=width, fold="sum") for width in (4, 8, 16, 1024)),
+        partial(scatter, n=n // 32, width=1, fold="sum", spread=16),
+        *(partial(scatter, n=n // 4, width=width, fold="max") for width in (1, 64)),
+        *(partial(bincount, n=n // 4, bins=bins) for bins in (256, 32_000)),
+        partial(picks_gradient, n=n, length=vocabulary, picks=1),
+        partial(picks_gradient, n=n // 16, length=256, picks=8),
         partial(select, n=n, dtype="float32"),
         partial(select, n=n, dtype="float32", scalar=True),
         partial(select, n=n, dtype="float16"),

@@ -55,14 +55,19 @@ bool folds_quads(Fold fold, Type type) {
 
 std::string quad_library(const char* file) { return std::string(file) + ":Sum<Floats>"; }
 
+std::string softmax_library() {
+  return fold_library("segment_softmax", Fold::logaddexp, Type::f32);
+}
+
 std::string key_library(const char* file, Type type) {
   return std::string(file) + ":" + accumulator_name(key_type(type));
 }
 
 std::vector<std::string> all_libraries() {
-  std::set<std::string> names = {"compact",         "elementwise",    "gather",          "row_dots",
-                                 "sample",          "segment_ids",    "segment_softmax", "select",
-                                 "scatter_tallies", "selective_scan", "top_logprobs",    "verify"};
+  std::set<std::string> names = {"compact",        "elementwise",  "gather", "row_dots",
+                                 "sample",         "segment_ids",  "select", "scatter_tallies",
+                                 "selective_scan", "top_logprobs", "verify"};
+  names.insert(softmax_library());
   for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
     for (const char* file : {"peaks", "sort", "top_k"}) names.insert(key_library(file, type));

@@ -16,6 +16,9 @@ std::string fold_library(const char* file, Fold fold, Type type);
 bool folds_quads(Fold fold, Type type);
 std::string quad_library(const char* file);
 
+// The one variant of segment_softmax.metal.
+std::string softmax_library();
+
 // The unsigned keys that order elements of `type`, and `file` with those keys, as in "sort:uint".
 inline Type key_type(Type type) { return width_of(type) == 8 ? Type::u64 : Type::u32; }
 std::string key_library(const char* file, Type type);

@@ -18,44 +18,22 @@ bool lines_form_quads(const SegmentJob& job, const Space& lines) {
   return lines.back().step == side_by_side && bits % kQuad == 0;
 }
 
-// Float32 scratch that is laid out as `model` is, but whose lines have `length` elements.
-Tensor scratch_like(Planner& planner, const Tensor& model, int64_t length) {
+// Scratch of `type` that is laid out as `model` is, but whose lines have `length` elements.
+Tensor scratch_like(Planner& planner, const Tensor& model, Type type, int64_t length) {
   Tensor layout = model;
   layout.shape.back() = length;
   for (int d = 0; d + 1 < layout.rank(); ++d) {
     bool steps_over_lines = layout.strides[d] >= model.step() * model.length();
     if (steps_over_lines) layout.strides[d] = layout.strides[d] / model.length() * length;
   }
-  return view_of(planner.scratch_of<float>(layout.size()), Type::f32, layout);
+  return view_of(planner.scratch(layout.size() * width_of(type)), type, layout);
 }
 
-// Half of a softmax: folds each segment of `job.data` into `job.out`, and then lets `kernel` write
-// to `out` what follows from each entry and its segment's fold.
-void add_softmax_step(Planner& planner, const SegmentJob& job, const char* kernel,
-                      const Tensor& out) {
-  add(planner, job);
-  const Tensor& folded = job.out;
-  OperandList operands = {&out, &job.data, &job.offsets, &folded};
-  SoftmaxArgs args{
-      .lines = line_args<operand::segment_softmax::kOperandCount>(operands, lines_of(operands)),
-      .segments = folded.length(),
-      .side_by_side = out.step()};
-  planner.per_thread("segment_softmax", kernel, args.lines.count * args.lines.pieces)
-      .output(0, out)
-      .input(1, job.data)
-      .input(2, job.offsets)
-      .input(3, folded)
-      .constants(4, args);
-}
+bool is_plain(const SegmentJob& job) { return !job.rows && !job.weights && !job.mask; }
 
-}  // namespace
-
-void add(Planner& planner, const SegmentJob& job) {
-  require_supported(job.out);
-  if (job.out.size() == 0) return planner.suspect_fault();
-  Space lines = job.lines();
-  bool has_quads = folds_quads(job.fold, job.out.type) && lines_form_quads(job, lines);
-  FoldKernels fold = fold_kernels("reduce", job.fold, job.out.type, has_quads);
+// Folds each segment of `job`, whose lines are `lines`, with `kernel` and the pyramid below it.
+void add_segment_folds(Planner& planner, const SegmentJob& job, Space lines,
+                       const FoldKernels& fold, const char* kernel) {
   // To the kernels, a quad of lines is one line.
   lines.back().size /= fold.columns;
   for (int64_t& step : lines.back().step) step *= fold.columns;
@@ -76,19 +54,29 @@ void add(Planner& planner, const SegmentJob& job) {
         .constants(6, args)
         .constants(7, pyramid.shape);
   };
-  bool is_plain = !job.rows && !job.weights && !job.mask;
   if (pyramid.partials) {
-    const char* kernel = is_plain ? "fold_plain_tiles" : "fold_segment_tiles";
-    bind_entries(planner.per_thread(fold.library, kernel, pyramid.base_size()))
+    const char* of_tiles = is_plain(job) ? "fold_plain_tiles" : "fold_segment_tiles";
+    bind_entries(planner.per_thread(fold.library, of_tiles, pyramid.base_size()))
         .output(0, pyramid.partials);
     add_upper_levels(planner, fold.library, pyramid);
   }
-  const char* kernel = is_plain ? "fold_plain_segments" : "fold_segments";
   bind_entries(planner.per_thread(fold.library, kernel, job.out.size() / fold.columns))
       .output(0, job.out)
       .input(8, pyramid.partials)
       .input(9, job.initial)
       .output(10, planner.fault_flag());
+}
+
+}  // namespace
+
+void add(Planner& planner, const SegmentJob& job) {
+  require_supported(job.out);
+  if (job.out.size() == 0) return planner.suspect_fault();
+  Space lines = job.lines();
+  bool has_quads = folds_quads(job.fold, job.out.type) && lines_form_quads(job, lines);
+  add_segment_folds(planner, job, std::move(lines),
+                    fold_kernels("reduce", job.fold, job.out.type, has_quads),
+                    is_plain(job) ? "fold_plain_segments" : "fold_segments");
 }
 
 void add(Planner& planner, const SegmentIdsJob& job) {
@@ -111,17 +99,27 @@ void add(Planner& planner, const SegmentIdsJob& job) {
 void add(Planner& planner, const SegmentSoftmaxJob& job) {
   require_supported(job.out);
   if (job.out.size() == 0) return planner.suspect_fault();
-  Tensor folded = scratch_like(planner, job.out, job.offsets.length() - 1);
-  Tensor weights = scratch_like(planner, job.out, job.out.length());
-  auto fold_of = [&](Fold fold, const Tensor& data) {
-    return SegmentJob{.data = data,
-                      .offsets = job.offsets,
-                      .out = folded,
-                      .fold = fold,
-                      .bounds = {.mode = Mode::fill}};
-  };
-  add_softmax_step(planner, fold_of(Fold::max, job.data), "weigh_entries", weights);
-  add_softmax_step(planner, fold_of(Fold::sum, weights), "normalize_entries", job.out);
+  // A normalizer is two floats, as a complex number is.
+  Tensor normalizers = scratch_like(planner, job.out, Type::c64, job.offsets.length() - 1);
+  SegmentJob weighing{.data = job.data, .offsets = job.offsets, .out = normalizers};
+  FoldKernels fold{.library = softmax_library(), .columns = 1, .value_bytes = sizeof(float)};
+  if (normalizers.size() == 0) {
+    planner.suspect_fault();
+  } else {
+    add_segment_folds(planner, weighing, weighing.lines(), fold, "weigh_segments");
+  }
+
+  OperandList operands = {&job.out, &job.data, &normalizers, &job.offsets};
+  SoftmaxArgs args{.lines = line_args<kSoftmaxOperands>(operands, lines_of(operands)),
+                   .segments = normalizers.length(),
+                   .side_by_side = job.out.step()};
+  args.lines.pieces = ceil_div(args.lines.length, kSoftmaxPiece);
+  planner.per_thread(fold.library, "normalize_entries", args.lines.count * args.lines.pieces)
+      .output(0, job.out)
+      .input(1, job.data)
+      .input(2, job.offsets)
+      .input(3, normalizers)
+      .constants(4, args);
 }
 
 void add(Planner& planner, const RowDotJob& job) {

@@ -140,8 +140,12 @@ struct SegmentIdsArgs {
   int64_t limit;                                        // the largest that is valid
 };
 
+// A softmax has the first operands of SegmentReduce, with scratch in the place of `initial`.
+MI_CONSTANT int kNormalizers = operand::segment::kInitial;
+MI_CONSTANT int kSoftmaxOperands = operand::segment::kOffsets + 1;
+
 struct SoftmaxArgs {
-  LineArgs<operand::segment_softmax::kOperandCount> lines;  // its `length` counts the entries
+  LineArgs<kSoftmaxOperands> lines;  // its `length` counts the entries
   int64_t segments;
   int64_t side_by_side;  // how many lines are interleaved in the output
 };

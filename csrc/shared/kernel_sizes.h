@@ -52,6 +52,9 @@ MI_CONSTANT uint32_t kFanIn = 32;
 // A partial result is larger than its value by at most this: a count, and an exponent.
 MI_CONSTANT uint32_t kPartialExtraBytes = 8;
 
+// The entries of a softmax that a thread takes, which share one search of the offsets.
+MI_CONSTANT int kSoftmaxPiece = 4 * kRun;
+
 // Sort, TopK and Sample.
 
 // A radix sort and a threshold search take keys a digit at a time. A histogram has a bin for each

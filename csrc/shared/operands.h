@@ -33,9 +33,8 @@ namespace segment_ids {
 enum Operand { kOut, kOffsets, kOperandCount };
 }
 
-// kFolded is the GPU's scratch for each segment's maximum, and then for its sum.
 namespace segment_softmax {
-enum Operand { kOut, kData, kOffsets, kFolded, kOperandCount };
+enum Operand { kOut, kData, kOffsets, kOperandCount };
 }
 
 namespace peak {

@@ -54,6 +54,10 @@ EVIDENCE = {
     ],
     "MLX's rope.metal": ["library name exp2"],
     "MLX's steel/attn/mma.h, which its attention kernels use": ["library name simd_shuffle_xor"],
+    "MLX's steel/gemm/mma.h, whose `load` deduces a SrcPtrType in either address space": [
+        "TemplateArgument of type device T *",
+        "TemplateArgument of type threadgroup T *",
+    ],
     # wgpu's CI gives the files in that folder to Apple's compiler.
     "wgpu's naga/tests/out/msl/wgsl-control-flow.msl": [
         *("keyword switch", "keyword case", "keyword default", "keyword continue"),
