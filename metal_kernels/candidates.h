@@ -16,11 +16,19 @@ struct Best {
   static inline State combine(State a, State b) { return beats(b, a) ? b : a; }
 };
 
-template <typename Key>
-struct Shuffle<Candidate<Key>> {
-  static inline Candidate<Key> from(Candidate<Key> best, ushort lane) {
-    return {Shuffle<Key>::from(best.key, lane), simd_shuffle(best.position, lane)};
-  }
-};
+template <>
+inline Candidate<uint> simd_fold<Best<uint>>(Candidate<uint> mine) {
+  uint key = simd_max(mine.key);
+  return {key, simd_min(mine.key == key ? mine.position : ~0U)};
+}
+
+template <>
+inline Candidate<ulong> simd_fold<Best<ulong>>(Candidate<ulong> mine) {
+  uint high = simd_max(uint(mine.key >> 32));
+  Candidate<uint> low = Best<uint>::none();
+  if (uint(mine.key >> 32) == high) low = {uint(mine.key), mine.position};
+  low = simd_fold<Best<uint>>(low);
+  return {ulong(high) << 32 | low.key, low.position};
+}
 
 }  // namespace mi

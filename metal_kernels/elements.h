@@ -91,10 +91,15 @@ inline void store(device char* at, Type type, T value) {
 
 inline bool is_present(constant Strand& strand) { return strand.width != 0; }
 
+template <typename T>
+inline T load(const device char* at, constant Strand& strand) {
+  return Codec<T>::decode(load_bits(at, strand.width), strand.type);
+}
+
 // Entry `index` of the strand whose line starts at `line`.
 template <typename T>
 inline T load(const device char* line, constant Strand& strand, long index) {
-  return Codec<T>::decode(load_bits(line + index * strand.step, strand.width), strand.type);
+  return load<T>(line + index * strand.step, strand);
 }
 
 }  // namespace mi

@@ -26,9 +26,14 @@ using metal::max;
 using metal::mem_flags;
 using metal::memory_order_relaxed;
 using metal::min;
+using metal::mulhi;
 using metal::popcount;
 using metal::simd_ballot;
-using metal::simd_shuffle;
+using metal::simd_max;
+using metal::simd_min;
+using metal::simd_prefix_inclusive_sum;
+using metal::simd_shuffle_up;
+using metal::simd_shuffle_xor;
 using metal::simd_sum;
 using metal::simd_vote;
 using metal::simdgroup_barrier;
@@ -45,10 +50,13 @@ struct Split {
   long remainder;
 };
 
-// 64-bit division is many times slower, so only large arrays pay for it.
+// 64-bit arithmetic is many times slower, so only large arrays pay for it.
 inline Split split(long value, long divisor) {
-  long quotient =
-      (value | divisor) >> 32 == 0 ? long(uint(value) / uint(divisor)) : value / divisor;
+  if ((value | divisor) >> 32 == 0) {
+    uint quotient = uint(value) / uint(divisor);
+    return {quotient, uint(value) - quotient * uint(divisor)};
+  }
+  long quotient = value / divisor;
   return {quotient, value - quotient * divisor};
 }
 
@@ -70,28 +78,46 @@ struct Locations {
   long of[kCount];
 };
 
-// The locations of the first kCount operands at a position of the walk.
+// In 32 bits, and without dividing. The sums are unsigned, so that they may wrap at a position
+// beyond the walk's end.
 template <int kCount>
-inline Locations<kCount> locate(constant Walk& walk, long position) {
-  Locations<kCount> at = {};
-  for (int d = int(walk.rank) - 1; d > 0; --d) {
-    Split parts = split(position, walk.size[d]);
-    for (int i = 0; i < kCount; ++i) at.of[i] += parts.remainder * walk.step[d][i];
-    position = parts.quotient;
+inline Locations<kCount> locate_narrow(constant Walk& walk, int first, uint position) {
+  uint sums[kCount] = {};
+  for (int d = walk.rank - 1; d > 0; --d) {
+    uint outer =
+        (mulhi(position, walk.reciprocal[d].factor) + position) >> walk.reciprocal[d].shift;
+    uint index = position - outer * uint(walk.size[d]);
+    MI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] += index * uint(walk.step[d][first + i]);
+    position = outer;
   }
-  for (int i = 0; i < kCount; ++i) at.of[i] += position * walk.step[0][i];
+  Locations<kCount> at;
+  MI_UNROLL for (int i = 0; i < kCount; ++i) {
+    at.of[i] = int(sums[i] + position * uint(walk.step[0][first + i]));
+  }
   return at;
 }
 
-// The same for one operand.
-inline long location_of(constant Walk& walk, int operand, long position) {
-  long location = 0;
-  for (int d = int(walk.rank) - 1; d > 0; --d) {
+// The locations of kCount operands, from operand `first` on, at a position of the walk.
+template <int kCount>
+inline Locations<kCount> locate_from(constant Walk& walk, int first, long position) {
+  if (walk.is_narrow != 0) return locate_narrow<kCount>(walk, first, uint(position));
+  Locations<kCount> at = {};
+  for (int d = walk.rank - 1; d > 0; --d) {
     Split parts = split(position, walk.size[d]);
-    location += parts.remainder * walk.step[d][operand];
+    for (int i = 0; i < kCount; ++i) at.of[i] += parts.remainder * walk.step[d][first + i];
     position = parts.quotient;
   }
-  return location + position * walk.step[0][operand];
+  for (int i = 0; i < kCount; ++i) at.of[i] += position * walk.step[0][first + i];
+  return at;
+}
+
+// The same for the first kCount operands, and for one.
+template <int kCount>
+inline Locations<kCount> locate(constant Walk& walk, long position) {
+  return locate_from<kCount>(walk, 0, position);
+}
+inline long location_of(constant Walk& walk, int operand, long position) {
+  return locate_from<1>(walk, operand, position).of[0];
 }
 
 // Field by field, since the lint allows no copy of a whole struct out of `constant` memory.

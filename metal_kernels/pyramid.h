@@ -62,8 +62,8 @@ inline Partial fold_entries(thread const Entries& entries, long begin, long end)
 // Folds one line's partial results [begin, end) of one level.
 inline Partial fold_partials(const device Partial* column, long lines, long begin, long end) {
   Partial total = nothing();
-  for (long i = begin; i < end; ++i) {
-    Partial next = column[i * lines];
+  for (long i = begin, at = begin * lines; i < end; ++i, at += lines) {
+    Partial next = column[at];
     total = joined(total, next);
   }
   return total;

@@ -60,11 +60,11 @@ kernel void find_span_tops(device Candidate<uint>* tops [[buffer(0)]],
   maxima += maxima_before(args, group.y);
   for (uint tile = group.x * args.span; tile < span_end(args, group.x); tile += kTile) {
     uint first = tile + tid * kRun;
-    Candidate<uint> mine = {store_maxima<uint>(keys_at<uint, kRun>(row, first), maxima, first, tid),
+    Candidate<uint> mine = {store_maxima<uint>(keys_at<uint, kRun>(row, first), maxima, first),
                             first};
     top = Best<uint>::combine(top, mine);
   }
-  top = group_scan<Best<uint>>(top, top, totals, tid).total;
+  top = group_fold<Best<uint>>(top, totals, tid);
   if (tid == 0) tops[long(group.y) * args.spans + group.x] = top;
 }
 
@@ -80,7 +80,7 @@ kernel void init_row_states(
   long row = group.y;
   Candidate<uint> top = Best<uint>::none();
   if (tid < args.spans) top = tops[row * args.spans + tid];
-  top = group_scan<Best<uint>>(top, top, totals, tid).total;
+  top = group_fold<Best<uint>>(top, totals, tid);
   if (tid != 0) return;
   Locations<kOperandCount> at = locate<kOperandCount>(args.walk, row);
   // The settings that are left out change nothing.
@@ -200,7 +200,7 @@ kernel void finish_cut(
     mine = weight(masses, token.key, token.position);
     ulong total = sample.options.order == FilterOrder::mlx_lm
                       ? sum_of(span_masses + long(group.y) * args.spans, args.spans, sums, tid)
-                      : group_sum(mine, sums, tid).total;
+                      : group_total(mine, sums, tid);
     wanted = wanted_weight(target, total);
   }
   if (crosses(weight_ahead<uint, ulong>(token.key, mine, state.listed, entries, tid), mine,

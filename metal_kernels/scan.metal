@@ -150,13 +150,14 @@ kernel void scan_strided(
     const device char* resets [[buffer(4)]], const device char* paired [[buffer(5)]],
     constant ScanArgs& args [[buffer(6)]], const device Link* span_totals [[buffer(7)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
-  Split item = split(thread_number(group, tid), args.lines.count);
+  long number = thread_number(group, tid);
+  Split item = split(number, args.lines.count);
   long span = item.quotient;
   long line = item.remainder;
   if (span * args.span >= args.lines.length) return;
   Earlier earlier = nothing_earlier();
-  for (long i = 0; i < span; ++i) {
-    Link link = span_totals[i * args.lines.count + line];
+  for (long i = line; i < number; i += args.lines.count) {
+    Link link = span_totals[i];
     earlier.spans = extended(earlier.spans, link);
   }
   Inputs in = {x, coefficients, initial, resets, paired};

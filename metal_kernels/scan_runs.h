@@ -35,16 +35,15 @@ namespace mi {
 
 template <typename V>
 struct Shuffle<ScaledMap<V>> {
-  static inline ScaledMap<V> from(ScaledMap<V> map, ushort lane) {
-    return {Shuffle<Scaled<V>>::from(map.coefficient, lane),
-            Shuffle<Scaled<V>>::from(map.term, lane)};
+  static inline ScaledMap<V> from(ScaledMap<V> map, Partner partner) {
+    return {shuffled(map.coefficient, partner), shuffled(map.term, partner)};
   }
 };
 
 template <>
 struct Shuffle<Link> {
-  static inline Link from(Link link, ushort lane) {
-    return {Shuffle<State>::from(link.state, lane), simd_shuffle(link.restarts, lane)};
+  static inline Link from(Link link, Partner partner) {
+    return {shuffled(link.state, partner), shuffled(link.restarts, partner)};
   }
 };
 
@@ -124,7 +123,7 @@ inline Terms load_terms(thread const Inputs& in, constant ScanArgs& args, Piece 
   }
   if (piece.first == 0 && is_present(strands[kInitial]) && !has_bit(terms.restarts, 0)) {
     Value value =
-        load<Value>(in.initial + location_of(args.lines, kInitial, piece), strands[kInitial], 0);
+        load<Value>(in.initial + location_of(args.lines, kInitial, piece), strands[kInitial]);
     terms.initial = Op::lift(value, Number<Value>::of(1));
     terms.states[0] = Op::combine(terms.initial, terms.states[0]);
   }

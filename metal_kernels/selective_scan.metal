@@ -39,18 +39,17 @@ struct Folded {
 };
 
 // Takes a state through a span, or an adjoint back through it.
-inline Folded fold_span(State h, thread const Share& mine, constant SelectiveScanArgs& args,
-                        long span) {
+inline Folded fold_span(State h, Share mine, constant SelectiveScanArgs& args, long span) {
   SpanDecay decay = {0.0f, 0U};
   long count = steps_in(args, span);
-  for (long i = 0; i < count; ++i) {
-    long t = span * args.span + (args.backwards != 0 ? count - 1 - i : i);
-    Step step = step_at(mine, args, t);
+  jump(span * args.span + (args.backwards != 0 ? count - 1 : 0), mine, args);
+  for (long i = 0; i < count; ++i, step_on(args.backwards != 0, mine, args)) {
+    Step step = step_at(mine, args);
     if (args.backwards != 0) {
-      float dy = load_scalar(mine.in.dy, kDY, mine, args, t);
-      h = decayed(plus_multiple(h, dy, load_state(mine.in.C, kC, mine, args, t)), mine, step);
+      float dy = load_scalar(mine.in.dy, kDY, mine, args);
+      h = decayed(plus_multiple(h, dy, load_state(mine.in.C, kC, mine, args)), mine, step);
     } else {
-      h = advanced(h, mine, args, step, t);
+      h = advanced(h, mine, args, step);
     }
     decay.delta += step.delta;
     decay.resets |= uint(step.resets);
@@ -99,8 +98,8 @@ kernel void carry_spans(const device char* x [[buffer(0)]], const device char* d
   Inputs in = {x, delta, A, B, C, D, initial, resets, dy, dlast};
   Share mine = place_of(in, args, 1, group, tid).mine;
   if (!mine.has_channel) return;
-  State h = load_state(initial, kInitial, mine, args, 0);
-  if (args.backwards != 0) h = load_state(dlast, kDLast, mine, args, 0);
+  State h = load_state(initial, kInitial, mine, args);
+  if (args.backwards != 0) h = load_state(dlast, kDLast, mine, args);
   for (long i = 0; i + 1 < args.spans; ++i) {
     long span = span_in_order(args, i);
     State next = load_row(states, mine, args, span);
@@ -133,21 +132,22 @@ kernel void scan_spans(const device char* x [[buffer(0)]], const device char* de
   Place place = place_of(in, args, args.spans, group, tid);
   Share mine = place.mine;
   State h = state_before(entering, mine, args, place.span);
-  float skip = load_scalar(D, kD, mine, args, 0);
+  float skip = load_scalar(D, kD, mine, args);
+  long count = steps_in(args, place.span);
+  jump(place.span * args.span, mine, args);
   // The last span may be shorter, but its threads share a simdgroup with others.
-  for (long i = 0; i < args.span; ++i) {
-    long t = place.span * args.span + i;
-    bool is_step = t < args.steps;
+  for (long i = 0; i < args.span; ++i, step_on(false, mine, args)) {
+    bool is_step = i < count;
     State c = {};
     float skipped = 0.0f;
     if (is_step) {
-      Step step = step_at(mine, args, t);
-      c = load_state(C, kC, mine, args, t);
-      h = advanced(h, mine, args, step, t);
+      Step step = step_at(mine, args);
+      c = load_state(C, kC, mine, args);
+      h = advanced(h, mine, args, step);
       if (is_present(args.strand[kD])) skipped = skip * step.x;
     }
     float sum = state_dot(h, c, mine, args);
-    if (is_step) store_step(y, args.result_type[0], mine, args, t, sum + skipped);
+    if (is_step) store_step(y, args.result_type[0], mine, sum + skipped);
   }
   long location = (row_of(mine, args, 0) * args.states + mine.first) * args.last.step;
   if (place.span == args.spans - 1) store_values(last, args.last, location, mine.wanted, h);
@@ -199,6 +199,11 @@ kernel void unwind_spans(
   long begin = span * args.span;
   int count = int(steps_in(args, span));
   int strides = (count + kStride - 1) / kStride;
+  // The parts of dB and dC are [parts, sequences, steps, groups, states].
+  long sums_per_step = args.groups * args.states;
+  long sums_after_span =
+      ((part * args.sequences + sequence) * args.steps + begin + count) * sums_per_step +
+      by_group.remainder * args.states;
 
   for (long done = 0; done < args.part_channels; done += kThreads / args.lanes) {
     long start = part * args.part_channels + done;
@@ -209,40 +214,41 @@ kernel void unwind_spans(
     State saved[kLongestGradientSpan / kStride];
     State h = state_before(entering, mine, args, span);
     saved[0] = h;
-    for (int i = 0; i < (strides - 1) * kStride; ++i) {
-      h = advanced(h, mine, args, step_at(mine, args, begin + i), begin + i);
+    jump(begin, mine, args);
+    for (int i = 0; i < (strides - 1) * kStride; ++i, step_on(false, mine, args)) {
+      h = advanced(h, mine, args, step_at(mine, args));
       if ((i + 1) % kStride == 0) saved[(i + 1) / kStride] = h;
     }
 
-    State adjoint = load_state(dlast, kDLast, mine, args, 0);
+    State adjoint = load_state(dlast, kDLast, mine, args);
     if (args.spans > 1) adjoint = load_row(dA, mine, args, span);
     State dA_part = {};
-    float dD_part = 0.0f, skip = load_scalar(D, kD, mine, args, 0);
+    float dD_part = 0.0f, skip = load_scalar(D, kD, mine, args);
+    long sums = sums_after_span;
     for (int stride = strides - 1; stride >= 0; --stride) {
       State history[kStride + 1];
       history[0] = saved[stride];
       MI_UNROLL for (int k = 0; k < kStride; ++k) {
-        long t = begin + stride * kStride + k;
         if (stride * kStride + k < count)
-          history[k + 1] = advanced(history[k], mine, args, step_at(mine, args, t), t);
+          history[k + 1] = advanced(history[k], mine, args, step_at(mine, args));
+        step_on(false, mine, args);
       }
       MI_UNROLL for (int k = kStride - 1; k >= 0; --k) {
+        step_on(true, mine, args);
         if (stride * kStride + k >= count) continue;
-        long t = begin + stride * kStride + k;
-        Step step = step_at(mine, args, t);
-        float cotangent = load_scalar(dy, kDY, mine, args, t);
-        adjoint = plus_multiple(adjoint, cotangent, load_state(C, kC, mine, args, t));
+        Step step = step_at(mine, args);
+        float cotangent = load_scalar(dy, kDY, mine, args);
+        adjoint = plus_multiple(adjoint, cotangent, load_state(C, kC, mine, args));
         offer(dB_slots, step.delta * step.x, adjoint, tid);
         offer(dC_slots, cotangent, history[k + 1], tid);
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        long row = ((part * args.sequences + sequence) * args.steps + t) * args.groups +
-                   by_group.remainder;
-        collect(dB + row * args.states, done > 0, dB_slots, args, tid);
-        collect(dC + row * args.states, done > 0, dC_slots, args, tid);
+        sums -= sums_per_step;
+        collect(dB + sums, done > 0, dB_slots, args, tid);
+        collect(dC + sums, done > 0, dC_slots, args, tid);
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
         // The gradients of delta * x, and of delta * A.
-        float ddrive = state_dot(adjoint, load_state(B, kB, mine, args, t), mine, args);
+        float ddrive = state_dot(adjoint, load_state(B, kB, mine, args), mine, args);
         adjoint = decayed(adjoint, mine, step);
         State dexponent;
         MI_UNROLL for (int j = 0; j < kRun; ++j) dexponent.of[j] = adjoint.of[j] * history[k].of[j];
@@ -250,10 +256,11 @@ kernel void unwind_spans(
         if (step.resets) through_decays = 0.0f;
         if (!step.resets) dA_part = plus_multiple(dA_part, step.delta, dexponent);
         float skipped = is_present(args.strand[kD]) ? skip * cotangent : 0.0f;
-        store_step(dx, args.result_type[0], mine, args, t, fma(ddrive, step.delta, skipped));
-        store_step(ddelta, args.result_type[1], mine, args, t, fma(ddrive, step.x, through_decays));
+        store_step(dx, args.result_type[0], mine, fma(ddrive, step.delta, skipped));
+        store_step(ddelta, args.result_type[1], mine, fma(ddrive, step.x, through_decays));
         dD_part = fma(cotangent, step.x, dD_part);
       }
+      MI_UNROLL for (int k = 0; k < kStride; ++k) step_on(true, mine, args);
     }
     store_row(dA, mine, args, span, dA_part);
     if (leads(mine)) dD[row_of(mine, args, span)] = dD_part;
@@ -268,6 +275,6 @@ kernel void sum_parts(device float* out [[buffer(0)]], const device float* parts
   long number = thread_number(group, tid);
   if (number >= args.size) return;
   float sum = 0.0f;
-  for (long part = 0; part < args.parts; ++part) sum += parts[part * args.size + number];
+  for (long part = 0; part < args.parts; ++part, parts += args.size) sum += parts[number];
   out[number] = sum;
 }

@@ -10,7 +10,6 @@ namespace mi {
 using namespace operand::selective_scan;
 using metal::exp2;
 using metal::fma;
-using metal::simd_shuffle_xor;
 
 using State = Run<float, kRun>;
 
@@ -31,7 +30,8 @@ struct Inputs {
 // loads only zeros.
 struct Share {
   Inputs in;
-  Locations<kOperandCount> at;  // at step 0
+  Locations<kOperandCount> at;  // at the step where the thread stands
+  long result;                  // that step's place in a result of [sequences, steps, channels]
   long sequence, channel;
   int first;    // its first entry of the state
   uint wanted;  // which entries of its run exist
@@ -39,19 +39,31 @@ struct Share {
   State rates;
 };
 
+// A thread starts at step 0, jumps to its span, and goes on a step at a time, which takes no 64-bit
+// products. Operands without steps stay where they are.
+inline void jump(long steps, thread Share& mine, constant SelectiveScanArgs& args) {
+  MI_UNROLL for (int i = 0; i < kOperandCount; ++i) mine.at.of[i] += steps * args.time_step[i];
+  mine.result += steps * args.channels;
+}
+
+inline void step_on(bool backwards, thread Share& mine, constant SelectiveScanArgs& args) {
+  MI_UNROLL for (int i = 0; i < kOperandCount; ++i) {
+    mine.at.of[i] += backwards ? -args.time_step[i] : args.time_step[i];
+  }
+  mine.result += backwards ? -args.channels : args.channels;
+}
+
 // The thread's run of an operand that lies along the state.
 inline State load_state(const device char* data, int operand, thread const Share& mine,
-                        constant SelectiveScanArgs& args, long t) {
-  return load_values<float>(data, args.strand[operand],
-                            mine.at.of[operand] + t * args.time_step[operand],
+                        constant SelectiveScanArgs& args) {
+  return load_values<float>(data, args.strand[operand], mine.at.of[operand],
                             is_present(args.strand[operand]) ? mine.wanted : 0U);
 }
 
 inline float load_scalar(const device char* data, int operand, thread const Share& mine,
-                         constant SelectiveScanArgs& args, long t) {
+                         constant SelectiveScanArgs& args) {
   if (!mine.has_channel || !is_present(args.strand[operand])) return 0.0f;
-  return load<float>(data + mine.at.of[operand] + t * args.time_step[operand], args.strand[operand],
-                     0);
+  return load<float>(data + mine.at.of[operand], args.strand[operand]);
 }
 
 inline Share share_of(Inputs in, constant SelectiveScanArgs& args, long sequence, long channel,
@@ -61,6 +73,7 @@ inline Share share_of(Inputs in, constant SelectiveScanArgs& args, long sequence
   mine.at = locate<kOperandCount>(args.walk, sequence);
   mine.sequence = sequence;
   mine.channel = channel;
+  mine.result = sequence * args.steps * args.channels + channel;
   mine.first = int(tid & (args.lanes - 1)) * kRun;
   mine.wanted = has_channel ? within<kRun>(args.states - mine.first) : 0U;
   mine.has_channel = has_channel;
@@ -69,7 +82,7 @@ inline Share share_of(Inputs in, constant SelectiveScanArgs& args, long sequence
     mine.at.of[i] += (i == kB || i == kC ? group : channel) * args.channel_step[i] +
                      mine.first * args.strand[i].step;
   }
-  State a = load_state(in.A, kA, mine, args, 0);
+  State a = load_state(in.A, kA, mine, args);
   MI_UNROLL for (int j = 0; j < kRun; ++j) mine.rates.of[j] =
       rate_of(a.of[j], 1.44269504f, 3.40282347e38f);
   return mine;
@@ -102,7 +115,7 @@ inline void store_row(device float* states, thread const Share& mine,
 // The state before a span. With several spans, carry_spans has left it in `entering`.
 inline State state_before(const device float* entering, thread const Share& mine,
                           constant SelectiveScanArgs& args, long span) {
-  if (args.spans == 1) return load_state(mine.in.initial, kInitial, mine, args, 0);
+  if (args.spans == 1) return load_state(mine.in.initial, kInitial, mine, args);
   return load_row(entering, mine, args, span);
 }
 
@@ -111,15 +124,12 @@ struct Step {
   bool resets;
 };
 
-inline Step step_at(thread const Share& mine, constant SelectiveScanArgs& args, long t) {
+inline Step step_at(thread const Share& mine, constant SelectiveScanArgs& args) {
   constant Strand& flags = args.strand[kResets];
-  bool resets =
-      mine.has_channel && is_present(flags) &&
-      is_true(load_bits(mine.in.resets + mine.at.of[kResets] + t * args.time_step[kResets],
-                        flags.width),
-              flags.type);
-  return {load_scalar(mine.in.x, kX, mine, args, t),
-          load_scalar(mine.in.delta, kDelta, mine, args, t), resets};
+  bool resets = mine.has_channel && is_present(flags) &&
+                is_true(load_bits(mine.in.resets + mine.at.of[kResets], flags.width), flags.type);
+  return {load_scalar(mine.in.x, kX, mine, args), load_scalar(mine.in.delta, kDelta, mine, args),
+          resets};
 }
 
 // A reset chooses 0, where a product would keep an infinity as NaN.
@@ -136,9 +146,9 @@ inline State plus_multiple(State sum, float factor, State terms) {
 }
 
 inline State advanced(State h, thread const Share& mine, constant SelectiveScanArgs& args,
-                      Step step, long t) {
+                      Step step) {
   return plus_multiple(decayed(h, mine, step), step.delta * step.x,
-                       load_state(mine.in.B, kB, mine, args, t));
+                       load_state(mine.in.B, kB, mine, args));
 }
 
 // Over the channel's whole state, so all of the simdgroup must call it. Entries that do not exist
@@ -157,11 +167,8 @@ inline float state_dot(State a, State b, thread const Share& mine,
 // Whether this thread writes what its channel has only one of.
 inline bool leads(thread const Share& mine) { return mine.has_channel && mine.first == 0; }
 
-// Into a result of [sequences, steps, channels].
-inline void store_step(device char* out, Type type, thread const Share& mine,
-                       constant SelectiveScanArgs& args, long t, float value) {
-  long position = (mine.sequence * args.steps + t) * args.channels + mine.channel;
-  if (leads(mine)) store(out + position * width_of(type), type, value);
+inline void store_step(device char* out, Type type, thread const Share& mine, float value) {
+  if (leads(mine)) store(out + (mine.result << ctz(width_of(type))), type, value);
 }
 
 }  // namespace mi

@@ -18,13 +18,13 @@ inline long maxima_before(constant RowArgs& args, long row) {
 // A threadgroup stores the maxima of the buckets of one tile. Each thread brings the run that
 // starts at `first`, and gets its largest key.
 template <typename Key>
-inline Key store_maxima(KeyRun<Key, kRun> keys, device Key* maxima, uint first, uint tid) {
+inline Key store_maxima(KeyRun<Key, kRun> keys, device Key* maxima, uint first) {
   Key mine = 0;
   MI_UNROLL for (int j = 0; j < kRun; ++j) mine = max(mine, keys.of[j]);
   // Neighbouring threads share a bucket.
   Key most = mine;
   for (uint distance = 1; distance < kBucket / kRun; distance *= 2)
-    most = max(most, Shuffle<Key>::from(most, ushort((tid ^ distance) % kSimdWidth)));
+    most = max(most, shuffled(most, lane_across(distance)));
   if (first % kBucket == 0 && keys.present != 0) maxima[first / kBucket] = most;
   return mine;
 }

@@ -41,7 +41,7 @@ template <typename Source>
 inline ulong weigh_own_span(thread const Source& source, constant RowArgs& args,
                             threadgroup ulong* sums, uint span, uint tid) {
   ulong mass = weigh_runs<uint>(source, span * args.span + tid * kRun, span_end(args, span), kTile);
-  return group_sum(mass, sums, tid).total;
+  return group_total(mass, sums, tid);
 }
 
 inline ulong random_for_row(const device char* random_keys, constant RowArgs& args,

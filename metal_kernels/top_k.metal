@@ -30,7 +30,7 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
                          uint tid [[thread_index_in_threadgroup]]) {
   long number = thread_number(group, tid) / kSimdWidth;
   uint lane = tid % kSimdWidth;
-  // A simdgroup beyond the last row repeats it, since all must reach the shuffles.
+  // A simdgroup beyond the last row repeats it, since all must reach the folds.
   Row row = row_at(data, args, min(number, args.rows - 1));
   Key keys[kLongestSimdgroupRow / kSimdWidth];
   uint left = 0;  // bit j says whether keys[j] is still to be picked
@@ -48,7 +48,7 @@ kernel void pick_winners(device uint* out [[buffer(0)]], const device char* data
       Candidate<Key> entry = {keys[j], j * kSimdWidth + lane};
       if (has_bit(left, j)) best = Best<Key>::combine(best, entry);
     }
-    uint position = simd_shuffle(simd_scan<Best<Key>>(best, lane).position, ushort(kSimdWidth - 1));
+    uint position = simd_fold<Best<Key>>(best).position;
     if (position % kSimdWidth == lane) left &= ~(1U << position / kSimdWidth);
     if (place == lane) mine = position;
   }
@@ -61,7 +61,7 @@ kernel void find_maxima(device Key* maxima [[buffer(0)]], const device char* dat
                         uint tid [[thread_index_in_threadgroup]]) {
   uint first = group.x * kTile + tid * kRun;
   store_maxima<Key>(keys_at<Key, kRun>(row_at(data, args, group.y), first),
-                    maxima + maxima_before(args, group.y), first, tid);
+                    maxima + maxima_before(args, group.y), first);
 }
 
 kernel void list_winners(device uint* out [[buffer(0)]], const device char* data [[buffer(1)]],

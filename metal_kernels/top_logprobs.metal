@@ -13,10 +13,6 @@ inline float relative_probability(uint key, uint top) {
   return key == 0 ? 0.0f : math::exp(relative_logit(float_of(key), float_of(top), 1.0f));
 }
 
-inline uint group_max(uint key, threadgroup uint* totals, uint tid) {
-  return group_scan<Max<uint>>(key, key, totals, tid).total;
-}
-
 kernel void weigh_tiles(device TileMass* tiles [[buffer(0)]],
                         const device char* logits [[buffer(1)]],
                         constant RowArgs& args [[buffer(2)]],
@@ -28,10 +24,10 @@ kernel void weigh_tiles(device TileMass* tiles [[buffer(0)]],
   threadgroup float sums[kSimdgroups];
   uint first = group.x * kTile + tid * kRun;
   KeyRun<uint, kRun> keys = keys_at<uint, kRun>(row_at(logits, args, group.y), first);
-  uint mine = store_maxima<uint>(keys, maxima + maxima_before(args, group.y), first, tid);
-  TileMass tile = {group_max(mine, tops, tid), 0.0f};
+  uint mine = store_maxima<uint>(keys, maxima + maxima_before(args, group.y), first);
+  TileMass tile = {group_fold<Max<uint>>(mine, tops, tid), 0.0f};
   MI_UNROLL for (int j = 0; j < kRun; ++j) tile.mass += relative_probability(keys.of[j], tile.top);
-  tile.mass = group_sum(tile.mass, sums, tid).total;
+  tile.mass = group_total(tile.mass, sums, tid);
   if (tid == 0) tiles[long(group.y) * top_args.tiles + group.x] = tile;
 }
 
@@ -48,11 +44,11 @@ kernel void write_logprobs(
   tiles += row * top_args.tiles;
   uint top = 0;
   for (uint i = tid; i < top_args.tiles; i += kThreads) top = max(top, tiles[i].top);
-  top = group_max(top, tops, tid);
+  top = group_fold<Max<uint>>(top, tops, tid);
   float mass = 0.0f;
   for (uint i = tid; i < top_args.tiles; i += kThreads)
     mass += tiles[i].mass * relative_probability(tiles[i].top, top);
-  mass = group_sum(mass, sums, tid).total;
+  mass = group_total(mass, sums, tid);
   float log_mass = can_be_sampled(top) ? math::log(mass) : float_of(kNanKey);
 
   uint columns = top_args.has_tokens + top_args.likeliest;

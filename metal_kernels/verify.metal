@@ -47,7 +47,7 @@ inline Model model_at(const device char* logits, const device char* allowed, con
   ulong mine = 0;
   if (is_valid(state) && tid < args.spans) mine = span_masses[row * args.spans + tid];
   return {kept_masses(row_at(logits, allowed, args, row), state, sample), mine,
-          group_sum(mine, sums, tid).total};
+          group_total(mine, sums, tid)};
 }
 
 inline float probability(thread const Model& model, uint token) {
@@ -128,7 +128,7 @@ kernel void verify_tokens(
     return;
   }
   ulong mine = tid < args.spans ? residuals[row * args.spans + tid] : 0;
-  ulong total = group_sum(mine, sums, tid).total;
+  ulong total = group_total(mine, sums, tid);
   if (total == 0) {
     // The two distributions differ only by rounding, so the target's own stands in.
     verdict.residual.ratio = 0.0f;

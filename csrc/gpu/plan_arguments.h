@@ -1,6 +1,9 @@
 // Describes a job's tensors to the kernels, in the structs of shared/arguments.h.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "core/jobs.h"
 #include "gpu/tuning.h"
 #include "shared/arguments.h"
@@ -15,9 +18,28 @@ inline Space in_bytes(Space space, const OperandList& operands) {
   return space;
 }
 
+// The factor is 2^(32 + shift) / size, rounded up, without its leading bit.
+inline Reciprocal reciprocal_of(uint32_t size) {
+  uint32_t shift = std::bit_width(size - 1);
+  return {.factor = uint32_t((uint64_t(1) << (32 + shift)) / size + 1), .shift = shift};
+}
+
+// Whether 32 bits hold every position of the space, and its location in every operand.
+inline bool is_narrow(const Space& steps_in_bytes) {
+  Steps reach = {};
+  for (const Dim& dim : steps_in_bytes) {
+    for (size_t i = 0; i < reach.size(); ++i) reach[i] += std::abs(dim.step[i]) * (dim.size - 1);
+  }
+  int64_t positions = size_of(steps_in_bytes);
+  return positions > 0 && std::max(positions, std::ranges::max(reach)) <= INT32_MAX;
+}
+
 inline Walk walk_of(const Space& steps_in_bytes) {
-  Walk walk{};
-  for (const Dim& dim : collapse(steps_in_bytes)) {
+  Space space = collapse(steps_in_bytes);
+  Walk walk{.is_narrow = is_narrow(space)};
+  for (const Dim& dim : space) {
+    if (walk.is_narrow && walk.rank > 0)
+      walk.reciprocal[walk.rank] = reciprocal_of(uint32_t(dim.size));
     walk.size[walk.rank] = dim.size;
     std::copy_n(dim.step.begin(), kMaxOperands, walk.step[walk.rank++]);
   }

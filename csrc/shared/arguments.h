@@ -16,11 +16,18 @@ namespace mi {
 MI_CONSTANT int kMaxRank = 12;
 MI_CONSTANT int kMaxOperands = operand::indexing::kFirstIndex + kMaxIndexedAxes;
 
+// Divides numbers below 2^31 by a size without a division: (mulhi(n, factor) + n) >> shift.
+struct Reciprocal {
+  uint32_t factor, shift;
+};
+
 // An iteration space in row-major order: each dimension's size, and its step in each operand. It is
 // a Space of core/space.h at a fixed size.
 struct Walk {
-  int64_t rank;
+  int32_t rank;
+  int32_t is_narrow;  // whether every position and location fits an int32_t
   int64_t size[kMaxRank];
+  Reciprocal reciprocal[kMaxRank];  // of each size but the first, in a narrow walk
   int64_t step[kMaxRank][kMaxOperands];
 };
 

@@ -7,7 +7,7 @@ import pytest
 from mlx_indexing import _ext
 from mlx_indexing._metal_sources import SHARED, library_source
 from tests.support.marks import METAL_TOOLING
-from tools.emulator import Counts, Emulator
+from tools.emulator import Emulator
 from tools.emulator.samples import dispatch, inline, operand, reads, run, sample_source, writes
 from tools.msl.translate import strip_comments
 
@@ -37,7 +37,8 @@ def test_two_passes_through_scratch():
     ]
     counts = run(sample_source("reduce:uint"), passes, [values, total], scratch=[40])
     assert total == values.sum()
-    assert counts == Counts(dispatches=2, threadgroups=11, bytes_read=20040, bytes_written=44)
+    assert (counts.dispatches, counts.threadgroups) == (2, 11)
+    assert (counts.bytes_read, counts.bytes_written) == (20040, 44)
 
 
 def test_atomics():

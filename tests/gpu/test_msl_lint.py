@@ -50,7 +50,7 @@ def test_mlx_is_no_witness_for_its_internals_or_for_metal_4():
         # The library.
         ("float f(float x) { return metal::erfinv(x); }", "no member named 'erfinv'"),
         ("int f() { return std::min(1, 2); }", "undeclared identifier 'std'"),
-        ("uint f(uint x) { return metal::mulhi(x, x); }", "library name mulhi"),
+        ("uint f(uint x) { return metal::clz(x); }", "library name clz"),
         ("template <typename T> T f(T x) { return metal::clz(x); }", "library name clz"),
         ("float f(float x) { return metal::precise::trunc(x); }", "library name precise::trunc"),
         ("void f(long3 x) {}", "library name long3"),

@@ -192,4 +192,4 @@ def test_the_counts_command_has_a_row_for_each_workload(capsys):
     counts.main(size)
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len(rows) == len(recipes(size))
-    assert "| select, float32 | 1 | 4 | 36 | 36 | 16 | 16 |" in rows
+    assert "| select, float32 | 1 | 4 | 36 | 36 | 16 | 16 | 0 | 0 | 5 |" in rows

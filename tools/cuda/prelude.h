@@ -192,6 +192,8 @@ MSL_SHUFFLE(simd_shuffle_xor, __shfl_xor_sync)
 MSL_REDUCE(simd_sum, a + b) MSL_REDUCE(simd_min, min(a, b)) MSL_REDUCE(simd_max, max(a, b))
 MSL_REDUCE(simd_or, a | b) MSL_REDUCE(simd_and, a & b)
 MSL_FUNC uint simd_sum(uint a) { return __reduce_add_sync(~0u, a); }
+MSL_FUNC uint simd_min(uint a) { return __reduce_min_sync(~0u, a); }
+MSL_FUNC uint simd_max(uint a) { return __reduce_max_sync(~0u, a); }
 
 MSL_GENERIC simd_prefix_inclusive_sum(T value) {
   for (uint n = 1; n < 32; n *= 2) {

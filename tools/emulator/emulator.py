@@ -26,10 +26,20 @@ class Violation(Exception):
 
 
 class Counts(NamedTuple):
-    """Bytes are those of device memory; `constant` arguments are left out."""
+    """What a plan cost. The fields after the first two follow Counter in runtime/counters.h.
+
+    Simd calls count once for each simdgroup, and arithmetic once for each thread, as the source
+    spells it: a compiler may hoist or fold some. Bytes are those of device memory, without the
+    `constant` arguments.
+    """
 
     dispatches: int
     threadgroups: int
+    computed_shuffles: int  # simd_shuffle, whose lanes each name another
+    fixed_shuffles: int  # shifts, butterflies and broadcasts
+    simd_folds: int  # prefix sums, reductions and votes
+    wide_divisions: int  # with an operand of 64 bits, unless a shift would do
+    wide_multiplications: int  # likewise
     bytes_read: int
     bytes_written: int
 
@@ -126,19 +136,19 @@ class Emulator:
         """
         scratch = [_Scratch(size) for size in plan["scratch"]]
         slots = [(*operand, 0) for operand in operands] + [buffer.slot for buffer in scratch]
-        traffic = (ctypes.c_uint64 * 2)()
+        costs = (ctypes.c_uint64 * len(Counts._fields[2:]))()
         threadgroups = 0
         for dispatch in plan["dispatches"]:
             library = self.compile(dispatch["library"])
             try:
-                self._dispatch(library, dispatch, slots, traffic)
+                self._dispatch(library, dispatch, slots, costs)
             except Violation as error:
                 cause = quote_lines(str(error), library.source)
                 raise Violation(f"{dispatch['kernel']} in {dispatch['library']}: {cause}") from None
             threadgroups += dispatch["groups"][0] * dispatch["groups"][1]
-        return Counts(len(plan["dispatches"]), threadgroups, *traffic)
+        return Counts(len(plan["dispatches"]), threadgroups, *costs)
 
-    def _dispatch(self, library, dispatch, slots, traffic):
+    def _dispatch(self, library, dispatch, slots, costs):
         name = dispatch["kernel"]
         if name not in library.entries:
             raise Violation("no such kernel")
@@ -152,5 +162,5 @@ class Emulator:
             len(bindings),
             self._random.getrandbits(64),
         )
-        if message := _runtime().emu_dispatch(launch, b"".join(bindings), traffic):
+        if message := _runtime().emu_dispatch(launch, b"".join(bindings), costs):
             raise Violation(message.decode())

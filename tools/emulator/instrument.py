@@ -2,7 +2,8 @@
 
 Device, constant and threadgroup pointers are not host addresses: each access first asks the
 runtime to check and translate its pointer. Calls that lead to a barrier or a simd function are
-bracketed, so that the runtime knows by which path each thread got there.
+bracketed, so that the runtime knows by which path each thread got there. Divisions and
+multiplications of 64 bits are counted.
 """
 
 import hashlib
@@ -22,6 +23,9 @@ declare void @emu_leave(i64) nounwind
 declare void @emu_trap(i32, i32) nounwind
 declare void @emu_remainder(i32, i32) nounwind
 """
+_COUNT_DECLARATION = "declare void @emu_count(i32) nounwind\n"
+# Members of Counter in runtime/counters.h.
+_WIDE_DIVISIONS, _WIDE_MULTIPLICATIONS = 3, 4
 
 _FUNCTION = re.compile(r"^define [^@]*@([\w.$]+)\(.*?^}", re.M | re.S)
 _CALLEE = re.compile(r"\bcall [^@\n]*@([\w.$]+)\(")
@@ -35,6 +39,10 @@ _UNUSUAL_ACCESS = re.compile(r"  (?:%\S+ = load|store) .*, ptr addrspace\([13]\)
 _TO_GENERIC = re.compile(r"  (%[\w.]+) = addrspacecast ptr addrspace\([13]\) ")
 _DERIVED = re.compile(r"  (%[\w.]+) = (?:getelementptr|phi|select) ")
 _REMAINDER = re.compile(r"  %[\w.]+ = srem (i\d+ [^,]+, [^,]+)")
+_WIDENING = re.compile(r"  (%[\w.]+) = [sz]ext (?:nneg )?i(?:1|8|16|32) \S+ to i64")
+_OPERANDS = r"(?P<left>[%\w.-]+), (?:i64 )?(?P<right>[%\w.-]+)"
+_DIVISION = re.compile(rf"  \S+ = [su](?:div|rem) i64 {_OPERANDS}")
+_PRODUCT = re.compile(rf"  \S+ = (?:mul (?:n[su]w )*|.*@llvm\.smul\.with\S*\()i64 {_OPERANDS}")
 _TRAP = re.compile(r"@llvm\.ubsantrap\(i8 (\d+)\)")
 
 
@@ -46,6 +54,10 @@ def _synchronising_functions(ir):
     return found
 
 
+def _is_shift(operand):
+    return not operand.startswith("%") and int(operand).bit_count() <= 1
+
+
 class _FunctionRewriter:
     def __init__(self, source_lines, synchronising):
         self.source_lines = source_lines
@@ -54,14 +66,31 @@ class _FunctionRewriter:
         self.line = 0
         # Generic pointers to device or threadgroup memory, which clang makes to copy a struct.
         self.disguised = set()
+        self.widened = set()
 
     def rewrite(self, function):
         self.name = function[1]
         for text in function[0].split("\n"):
             location = re.search(r"!dbg !(\d+)", text)
             self.line = self.source_lines.get(location[1], 0) if location else 0
+            self.count_arithmetic(text)
             self.instruction(text)
         return "\n".join(self.output)
+
+    def count_arithmetic(self, text):
+        if widening := _WIDENING.match(text):
+            self.widened.add(widening[1])
+        elif (division := _DIVISION.match(text)) and not _is_shift(division["right"]):
+            self.output.append(f"  call void @emu_count(i32 {_WIDE_DIVISIONS})")
+        elif (product := _PRODUCT.match(text)) and self.is_wide(product.groups()):
+            self.output.append(f"  call void @emu_count(i32 {_WIDE_MULTIPLICATIONS})")
+
+    def is_wide(self, factors):
+        """A GPU multiplies two 32-bit numbers to 64 bits in one instruction."""
+        return not any(map(_is_shift, factors)) and not all(
+            factor in self.widened if factor.startswith("%") else abs(int(factor)) < 2**32
+            for factor in factors
+        )
 
     def instruction(self, text):
         callee = _CALLEE.search(text)
@@ -153,5 +182,9 @@ def instrument(ir):
     source_lines = dict(re.findall(r"(?m)^!(\d+) = (?:distinct )?!DILocation\(line: (\d+)", ir))
     synchronising = _synchronising_functions(ir)
     ir = _FUNCTION.sub(lambda f: _FunctionRewriter(source_lines, synchronising).rewrite(f), ir)
+    if not re.search(
+        r"(?m)^declare .*@emu_count\(", ir
+    ):  # The simd functions may have declared it.
+        ir += _COUNT_DECLARATION
     # LLVM drops debug information that has no version; the hooks now hold the lines.
     return ir.replace('"Debug Info Version"', '"unused"') + _DECLARATIONS

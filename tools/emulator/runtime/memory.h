@@ -2,6 +2,7 @@
 // variable that it came from, so an overrun cannot land unnoticed in a neighbour or an alias.
 #pragma once
 
+#include "counters.h"
 #include "races.h"
 
 constexpr uint32_t kMaxRegions = 255;
@@ -27,7 +28,6 @@ struct Region : Binding {
 
 inline Region regions[kMaxRegions];
 inline uint32_t binding_count, region_count;
-inline uint64_t bytes_read, bytes_written;
 inline DeviceHistory device_history;
 
 inline struct {
@@ -163,8 +163,8 @@ struct Effect {
   if (region.written && effect.reads) access.check_written(effect.copies_struct);
   if (region.written && effect.writes) memset(region.written + offset, 1, size);
   if (!region.cells && region.use != Use::kInlineBytes) {
-    bytes_read += effect.reads * size;
-    bytes_written += effect.writes * size;
+    counters[kBytesRead] += effect.reads * size;
+    counters[kBytesWritten] += effect.writes * size;
   }
   return region.host + offset;
 }

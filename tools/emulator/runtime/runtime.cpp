@@ -117,6 +117,8 @@ EXPORT void emu_simdgroup_barrier(uint32_t flags) {
   emu_exchange(0, flags);
 }
 
+EXPORT void emu_count(uint32_t counter) { ++counters[counter]; }
+
 EXPORT void emu_bad_lane(uint32_t lane) { fail("shuffle from lane %u", lane); }
 
 // `check` is clang's number for the sanitizer check that failed.
@@ -133,8 +135,8 @@ EXPORT void emu_remainder(uint32_t has_negative_operand, uint32_t line) {
   fail("%% with a negative operand");
 }
 
-// Returns what went wrong, or null. Adds the bytes read and written to `traffic`.
-EXPORT const char* emu_dispatch(const Launch* request, const Binding* bindings, uint64_t* traffic) {
+// Returns what went wrong, or null. Adds what the dispatch cost to `costs`, by Counter.
+EXPORT const char* emu_dispatch(const Launch* request, const Binding* bindings, uint64_t* costs) {
   launch = *request;
   kernel_entry = [] {
     launch.entry();
@@ -143,7 +145,8 @@ EXPORT const char* emu_dispatch(const Launch* request, const Binding* bindings, 
   thread_count = launch.threads;
   random_state = launch.seed;
   dispatch_started_at = ++now;
-  bytes_read = bytes_written = *failure = 0;
+  *failure = 0;
+  memset(counters, 0, sizeof counters);
   for (Simdgroup& simdgroup : simdgroups) simdgroup.exchanges = 0;
   bind(bindings, launch.bindings);
 
@@ -159,7 +162,6 @@ EXPORT const char* emu_dispatch(const Launch* request, const Binding* bindings, 
   }
   __builtin_ia32_ldmxcsr(control);
 
-  traffic[0] += bytes_read;
-  traffic[1] += bytes_written;
+  for (int i = 0; i < kCounters; ++i) costs[i] += counters[i];
   return *failure ? failure : nullptr;
 }

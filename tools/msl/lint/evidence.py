@@ -29,7 +29,7 @@ EVIDENCE = {
         "DeviceKernelAttr",
         "DeviceKernelAttr: kernel",
     ],
-    "6.4: integer functions": ["library name ctz", "library name popcount"],
+    "6.4: integer functions": ["library name ctz", "library name mulhi", "library name popcount"],
     "6.10.2: simdgroup functions, since Metal 2.1": [
         "library name simd_ballot",
         "library name simd_vote",
