@@ -196,6 +196,24 @@ inline uint group_count(uint count, threadgroup uint* totals, uint tid) {
   return group_total(count, totals, tid);
 }
 
+inline uint lanes_where(bool condition) { return uint(simd_vote::vote_t(simd_ballot(condition))); }
+
+// Hands the value of the one thread that has it to all.
+template <typename T>
+inline T broadcast(bool has_value, T value, threadgroup T* shared) {
+  if (has_value) *shared = value;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return *shared;
+}
+
+// One thread loads what all of them need.
+template <typename T>
+inline T read_once(const device T* from, threadgroup T* shared, uint tid) {
+  T value = {};
+  if (tid == 0) value = *from;
+  return broadcast(tid == 0, value, shared);
+}
+
 // The sum of the first `count` of `values`.
 template <typename T>
 inline T sum_of(const device T* values, long count, threadgroup T* totals, uint tid) {

@@ -125,18 +125,25 @@ inline KeyRun<Key, kCount> keys_at(Row row, uint first) {
   return keys;
 }
 
-// The sum of one bin over `count` histograms of keys.
-template <typename T>
-inline T sum_of_bin(const device T* bin, uint count) {
-  T sum = 0;
-  for (uint first = 0; first < count; first += 2 * kRun) {
-    T parts[2 * kRun] = {};
-    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) {
-      if (first + j < count) parts[j] = bin[(first + j) * kBins];
-    }
-    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) sum += parts[j];
+// Bit j says whether key j is above a threshold, or equals it.
+struct Standing {
+  uint above;
+  uint ties;
+};
+
+template <typename Key, int kCount>
+inline Standing standing_of(thread const KeyRun<Key, kCount>& keys, Key threshold) {
+  Standing standing = {0, 0};
+  MI_UNROLL for (int j = 0; j < kCount; ++j) {
+    standing.above |= uint(keys.of[j] > threshold) << j;
+    standing.ties |= uint(keys.of[j] == threshold) << j;
   }
-  return sum;
+  return standing;
+}
+
+// One scan over a threadgroup counts both kinds, in the two halves of a word.
+inline uint counts_in_halves(Standing standing) {
+  return popcount(standing.above) << 16 | popcount(standing.ties);
 }
 
 inline uint span_end(constant RowArgs& args, uint span) {

@@ -1,8 +1,9 @@
 // Sample. Each filter becomes a Cut, which says of any token whether it is kept, so nothing is
 // sorted. The kernels hand on one RowState for each row.
 //
-//   1. find_span_tops   each span's largest key, and the maxima that a shortlist needs
-//   2. init_row_states  reads and checks a row's settings, and finds its largest key
+//   1. find_span_tops   each span's largest key, and each bucket's (see maxima.h)
+//   2. init_row_states  reads and checks a row's settings, finds its largest key, and clears its
+//                       histograms
 //   3. weigh_tokens     one pass of a threshold search for a filter's cut (see threshold.h)
 //      finish_cut       ends that search, and stores the cut in the row's state
 //   4. weigh_kept       the mass of the kept tokens in each span
@@ -74,10 +75,12 @@ kernel void init_row_states(
     const device char* temperature [[buffer(4)]], const device char* top_k [[buffer(5)]],
     const device char* top_p [[buffer(6)]], const device char* min_p [[buffer(7)]],
     device atomic_uint* flag [[buffer(8)]], const device char* logits [[buffer(9)]],
-    const device char* allowed [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
+    const device char* allowed [[buffer(10)]], device atomic_uint* histograms [[buffer(11)]],
+    constant uint& passes [[buffer(12)]], uint2 group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Candidate<uint> totals[kSimdgroups];
   long row = group.y;
+  clear_histograms(histograms + row * passes * kHistogramWords, passes, tid);
   Candidate<uint> top = Best<uint>::none();
   if (tid < args.spans) top = tops[row * args.spans + tid];
   top = group_fold<Best<uint>>(top, totals, tid);
@@ -112,16 +115,17 @@ kernel void init_row_states(
 }
 
 kernel void weigh_tokens(
-    device ulong* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
+    device atomic_uint* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
     const device char* logits [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
-    constant CutArgs& cut_args [[buffer(4)]], const device RowState* states [[buffer(5)]],
-    constant SampleArgs& sample [[buffer(6)]], device ulong* span_masses [[buffer(7)]],
-    const device char* allowed [[buffer(8)]], uint2 group [[threadgroup_position_in_grid]],
+    constant CutArgs& cut_args [[buffer(4)]], device uint* span_bins [[buffer(5)]],
+    device uint* maxima [[buffer(6)]], const device RowState* states [[buffer(7)]],
+    constant SampleArgs& sample [[buffer(8)]], device ulong* span_masses [[buffer(9)]],
+    const device char* allowed [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup atomic_uint bins[2 * kBins];
-  threadgroup ulong sums[kSimdgroups];
-  threadgroup Progress chosen;
-  RowState state = states[group.y];
+  threadgroup atomic_uint bins[kHistogramWords];
+  threadgroup SearchNotes notes;
+  threadgroup RowState shared_state;
+  RowState state = read_once(states + group.y, &shared_state, tid);
   if (!needs_search(state, cut_args.search, args.length)) return;
   Counting tokens = {row_at(logits, allowed, args, group.y)};
   Masses masses = nucleus_masses(tokens.row, state, sample);
@@ -130,18 +134,19 @@ kernel void weigh_tokens(
     // row's mass, which the first pass finds.
     if (cut_args.search == kTopPSearch && cut_args.pass == 0 &&
         sample.options.order == FilterOrder::mlx_lm) {
-      ulong mass = weigh_own_span(masses, args, sums, group.x, tid);
+      ulong mass = weigh_own_span(masses, no_floor(), notes.sums, group.x, tid);
       if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
     }
     return;
   }
-  SearchMemory memory = {histograms, progress, sums, &chosen};
+  SearchMemory memory = {histograms, span_bins, progress, &notes};
   memory = for_row(memory, args, group.y);
+  maxima += maxima_before(args, group.y);
   Target target = target_of(state.filters, cut_args.search, args.length);
   if (cut_args.search == kTopPSearch) {
-    weigh_span<uint>(masses, memory, args, cut_args.pass, target, bins, group.x, tid);
+    weigh_span<uint>(masses, memory, maxima, false, cut_args.pass, target, bins, group.x, tid);
   } else {
-    weigh_span<uint>(tokens, memory, args, cut_args.pass, target, bins, group.x, tid);
+    weigh_span<uint>(tokens, memory, maxima, false, cut_args.pass, target, bins, group.x, tid);
   }
 }
 
@@ -161,25 +166,25 @@ inline long lists_before(constant RowArgs& args, long row) {
 }
 
 kernel void finish_cut(
-    device ulong* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
+    device atomic_uint* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
     const device char* logits [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
-    constant CutArgs& cut_args [[buffer(4)]], device RowState* states [[buffer(5)]],
-    constant SampleArgs& sample [[buffer(6)]], const device ulong* span_masses [[buffer(7)]],
-    const device uint* maxima [[buffer(8)]], device uint* lists [[buffer(9)]],
-    const device char* allowed [[buffer(10)]], uint2 group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup ulong sums[kSimdgroups];
-  threadgroup Progress chosen;
+    constant CutArgs& cut_args [[buffer(4)]], device uint* span_bins [[buffer(5)]],
+    device uint* maxima [[buffer(6)]], device RowState* states [[buffer(7)]],
+    constant SampleArgs& sample [[buffer(8)]], const device ulong* span_masses [[buffer(9)]],
+    const device char* allowed [[buffer(10)]], device uint* lists [[buffer(11)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup SearchNotes notes;
   threadgroup uint list[kLongestShortlist];
   threadgroup uint totals[kSimdgroups];
   threadgroup ListEntry<uint, ulong> entries[kThreads];
-  RowState state = states[group.y];
+  threadgroup RowState shared_state;
+  RowState state = read_once(states + group.y, &shared_state, tid);
   if (!needs_search(state, cut_args.search, args.length)) return;
   Row row = row_at(logits, allowed, args, group.y);
   Target target = target_of(state.filters, cut_args.search, args.length);
   device Cut<uint>* result = &states[group.y].cuts[cut_args.search];
   if (state.listed == 0) {
-    SearchMemory memory = {histograms, progress, sums, &chosen};
+    SearchMemory memory = {histograms, span_bins, progress, &notes};
     finish_search<uint>(row, for_row(memory, args, group.y), args, target, result, tid);
     return;
   }
@@ -198,9 +203,10 @@ kernel void finish_cut(
   if (target.is_share) {
     Masses masses = nucleus_masses(row, state, sample);
     mine = weight(masses, token.key, token.position);
-    ulong total = sample.options.order == FilterOrder::mlx_lm
-                      ? sum_of(span_masses + long(group.y) * args.spans, args.spans, sums, tid)
-                      : group_total(mine, sums, tid);
+    ulong total =
+        sample.options.order == FilterOrder::mlx_lm
+            ? sum_of(span_masses + long(group.y) * args.spans, args.spans, notes.sums, tid)
+            : group_total(mine, notes.sums, tid);
     wanted = wanted_weight(target, total);
   }
   if (crosses(weight_ahead<uint, ulong>(token.key, mine, state.listed, entries, tid), mine,
@@ -215,7 +221,8 @@ kernel void flag_removed(
     constant RowArgs& args [[buffer(2)]], const device RowState* states [[buffer(3)]],
     constant SampleArgs& sample [[buffer(4)]], const device char* allowed [[buffer(5)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
-  RowState state = states[group.y];
+  threadgroup RowState shared_state;
+  RowState state = read_once(states + group.y, &shared_state, tid);
   Masses kept = kept_masses(row_at(logits, allowed, args, group.y), state, sample);
   for (uint first = group.x * args.span + tid * kRun; first < span_end(args, group.x);
        first += kTile) {
@@ -232,13 +239,18 @@ kernel void weigh_kept(
     device ulong* span_masses [[buffer(0)]], const device char* logits [[buffer(1)]],
     constant RowArgs& args [[buffer(2)]], const device RowState* states [[buffer(3)]],
     constant SampleArgs& sample [[buffer(4)]], const device char* allowed [[buffer(5)]],
-    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    const device uint* maxima [[buffer(6)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
-  RowState state = states[group.y];
+  threadgroup RowState shared_state;
+  RowState state = read_once(states + group.y, &shared_state, tid);
   // A draw from a shortlist needs no spans.
   if (!is_valid(state) || (state.listed != 0 && sample.present[kDraftTokens] == 0)) return;
   Masses kept = kept_masses(row_at(logits, allowed, args, group.y), state, sample);
-  ulong mass = weigh_own_span(kept, args, sums, group.x, tid);
+  Floor<uint> lowest = {maxima + maxima_before(args, group.y), kept.cut.key};
+  // Without a filter, nearly every bucket has to be read.
+  if (lowest.key == finite_cut().key) lowest = no_floor();
+  ulong mass = weigh_own_span(kept, lowest, sums, group.x, tid);
   if (tid == 0) span_masses[long(group.y) * args.spans + group.x] = mass;
 }
 
@@ -251,7 +263,8 @@ kernel void draw_tokens(
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
   threadgroup Progress chosen;
-  RowState state = states[group.y];
+  threadgroup RowState shared_state;
+  RowState state = read_once(states + group.y, &shared_state, tid);
   if (!is_valid(state)) {
     tokens[group.y] = sample.options.fill;
     logprobs[group.y] = 0.0f;

@@ -1,33 +1,13 @@
 // A shortlist holds the positions of a row's best k entries, for k up to kLongestShortlist.
 //
-// The row is cut into buckets of kBucket entries, and a first dispatch stores the maximum of each.
-// The best k entries all lie in the k buckets with the best maxima. So one threadgroup, whose
-// threads hold kBucket keys each, can find first those buckets and then those entries, and most of
-// the row is read only once.
+// The best k entries all lie in the k buckets with the best maxima (see maxima.h). So one
+// threadgroup, whose threads hold kBucket keys each, can find first those buckets and then those
+// entries, and most of the row is read only once.
 #pragma once
 
-#include "group.h"
-#include "rows.h"
+#include "maxima.h"
 
 namespace mi {
-
-inline long maxima_before(constant RowArgs& args, long row) {
-  return row * maxima_per_row(args.length);
-}
-
-// A threadgroup stores the maxima of the buckets of one tile. Each thread brings the run that
-// starts at `first`, and gets its largest key.
-template <typename Key>
-inline Key store_maxima(KeyRun<Key, kRun> keys, device Key* maxima, uint first) {
-  Key mine = 0;
-  MI_UNROLL for (int j = 0; j < kRun; ++j) mine = max(mine, keys.of[j]);
-  // Neighbouring threads share a bucket.
-  Key most = mine;
-  for (uint distance = 1; distance < kBucket / kRun; distance *= 2)
-    most = max(most, shuffled(most, lane_across(distance)));
-  if (first % kBucket == 0 && keys.present != 0) maxima[first / kBucket] = most;
-  return mine;
-}
 
 // The k-th largest of the threadgroup's keys, found bit by bit. It stops early at a smaller number
 // that exactly k keys reach.
@@ -54,20 +34,14 @@ template <typename Key>
 inline void list_best(thread const KeyRun<Key, kBucket>& keys, uint first, uint key_bits, uint k,
                       threadgroup uint* list, threadgroup uint* totals, uint tid) {
   Key threshold = threshold_of<Key>(keys, key_bits, k, totals, tid);
-  uint above = 0;
-  uint ties = 0;
-  MI_UNROLL for (uint j = 0; j < kBucket; ++j) {
-    above |= uint(keys.of[j] > threshold) << j;
-    ties |= uint(keys.of[j] == threshold) << j;
-  }
-  // One scan counts both kinds, in the two halves of a word.
-  Prefix<uint> both = group_sum(popcount(above) << 16 | popcount(ties), totals, tid);
+  Standing mine = standing_of(keys, threshold);
+  Prefix<uint> both = group_sum(counts_in_halves(mine), totals, tid);
   uint ties_kept = k - (both.total >> 16);
   uint tie = both.before & 0xffff;
   uint place = (both.before >> 16) + min(tie, ties_kept);
-  for (uint left = above | ties; left != 0; left &= left - 1) {
+  for (uint left = mine.above | mine.ties; left != 0; left &= left - 1) {
     uint j = ctz(left);
-    if (has_bit(above, j) || tie++ < ties_kept) list[place++] = first + j;
+    if (has_bit(mine.above, j) || tie++ < ties_kept) list[place++] = first + j;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }

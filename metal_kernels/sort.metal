@@ -98,7 +98,8 @@ inline SortedRun merged_run(const threadgroup Key* keys, const threadgroup ushor
 // A threadgroup takes as many whole rows as fit in a tile, each padded to whole runs.
 kernel void sort_short_rows(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
                             constant RowArgs& args [[buffer(2)]],
-                            constant uint& gives_values [[buffer(3)]],
+                            constant ShortSortArgs& results [[buffer(3)]],
+                            const device uint* origins [[buffer(4)]],
                             uint2 group [[threadgroup_position_in_grid]],
                             uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Key keys[kTile];
@@ -127,13 +128,16 @@ kernel void sort_short_rows(device char* out [[buffer(0)]], const device char* d
   }
 
   if (!has_run) return;
+  long first_result = row_number * results.kept + first;
+  origins += row_number * args.length;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    if (first + j >= args.length) continue;
-    long number = row_number * args.length + first + j;
-    if (gives_values != 0) {
-      copy_value(out, number, row, run.positions[j]);
+    if (first + j >= results.kept) continue;
+    uint position = run.positions[j];
+    if (results.gives_values != 0) {
+      copy_value(out, first_result + j, row, position);
     } else {
-      store_as(out + number * sizeof(uint), uint(run.positions[j]));
+      if (results.has_origins != 0) position = origins[position];
+      store_as(out + (first_result + j) * sizeof(uint), position);
     }
   }
 }
@@ -189,9 +193,8 @@ kernel void sort_by_rank(device Key* sorted_keys [[buffer(0)]],
   if (args.threads_per_key > 1) rank = simd_sum(rank);
   if (tid % args.threads_per_key != 0) return;
   sorted_keys[row * args.length + rank] = key;
-  if (rank < args.kept)
-    sorted_positions[row * args.kept + rank] =
-        args.makes_positions != 0 ? place : positions[number];
+  sorted_positions[row * args.length + rank] =
+      args.makes_positions != 0 ? place : positions[number];
 }
 
 inline uint digit_of(Key key, constant SortArgs& args) { return uint(key >> args.shift) % kBins; }
@@ -237,13 +240,24 @@ kernel void sum_digits(device uint* histograms [[buffer(0)]], constant SortArgs&
   }
 }
 
+// The sum of one bin over `count` histograms.
+inline uint sum_of_bin(const device uint* bin, uint count) {
+  uint sum = 0;
+  for (uint first = 0; first < count; first += 2 * kRun) {
+    uint parts[2 * kRun] = {};
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) {
+      if (first + j < count) parts[j] = bin[(first + j) * kBins];
+    }
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) sum += parts[j];
+  }
+  return sum;
+}
+
 // How often one digit occurs in the spans before `span`. `bin` is its bin in the first histogram.
 inline uint count_before(const device uint* bin, constant SortArgs& args, uint span) {
   if (args.has_running_sums == 0) return sum_of_bin(bin, span);
   return span == 0 ? 0 : bin[(span - 1) * kBins];
 }
-
-inline uint lanes_where(bool condition) { return uint(simd_vote::vote_t(simd_ballot(condition))); }
 
 // How many earlier keys of the simdgroup have this digit. `digit_counts` counts them from call to
 // call.

@@ -1,39 +1,55 @@
 // The threshold search that TopK and Sample share. Going down from a row's largest key, it finds
 // the key at which the entries' weights reach a target. Nothing is sorted or moved.
 //
-// It settles one digit of that key in each pass, from the top:
-//   1. weigh_span     once for each digit. Among the keys that start with the digits found so far,
-//                     a threadgroup makes a histogram of the weights in its span.
-//   2. finish_search  one threadgroup stores the row's Cut.
-// No threadgroup can wait for another, so each step starts by adding up the histograms of the pass
-// before, and picks the bin in which the target falls.
+// It settles one digit of that key in each pass, from the top. In weigh_span a threadgroup makes a
+// histogram of the weights in its span, among the keys that start with the digits found so far, and
+// adds it to the row's. No threadgroup can wait for another, so each starts the next dispatch by
+// picking the bin in which the target falls. It leaves out the buckets below that bin (see
+// maxima.h), and its whole span if that put nothing there.
 //
 // A Source has a `row` and a function weight(source, key, position). Weights are integers, so that
 // the order in which they are added does not matter.
 #pragma once
 
-#include "group.h"
-#include "rows.h"
+#include "maxima.h"
 
 namespace mi {
 
-// A pass reads what the one before wrote, so passes alternate between two halves of a row's
-// scratch.
-struct SearchMemory {
-  device ulong* histograms;      // [row, half, span, bin]
-  device Progress* progress;     // [row, half]
-  threadgroup ulong* sums;       // for group_sum
-  threadgroup Progress* chosen;  // for broadcast
+// A histogram holds the low words of kBins sums and then their high words, because Metal has no
+// 64-bit atomic sum.
+MI_CONSTANT uint kHistogramWords = 2 * kBins;
+
+// What the threads of a search tell one another.
+struct SearchNotes {
+  ulong sums[kSimdgroups];
+  Progress earlier, chosen;
+  uint span_has_weight;
 };
 
-inline SearchMemory for_row(SearchMemory memory, constant RowArgs& args, long row) {
-  return {memory.histograms + 2 * row * args.spans * kBins, memory.progress + 2 * row, memory.sums,
-          memory.chosen};
+struct SearchMemory {
+  device atomic_uint* histograms;  // [row, pass, word], all 0 before the first pass
+  device uint* span_bins;          // [row, span, bin]: a count, or not 0 if there is any weight
+  device Progress* progress;       // [row, 2]: a pass reads one and writes the other
+  threadgroup SearchNotes* notes;
+};
+
+inline uint passes_of(constant RowArgs& args) { return args.key_bits / kDigitBits; }
+
+inline SearchMemory for_row(SearchMemory memory, constant RowArgs& args, uint row) {
+  return {memory.histograms + ulong(row) * (passes_of(args) * kHistogramWords),
+          memory.span_bins + ulong(row) * (args.spans * kBins), memory.progress + 2 * ulong(row),
+          memory.notes};
 }
 
-inline device ulong* histogram_of(SearchMemory memory, constant RowArgs& args, uint pass,
-                                  uint span) {
-  return memory.histograms + ((pass & 1) * args.spans + span) * kBins;
+inline void clear_histograms(device atomic_uint* histograms, uint count, uint tid) {
+  for (uint i = tid; i < count * kHistogramWords; i += kThreads)
+    atomic_store_explicit(histograms + i, 0U, memory_order_relaxed);
+}
+
+// The lowest key that starts with the first `passes` digits.
+template <typename Key>
+inline Key lowest_key(Progress progress, uint passes) {
+  return passes == 0 ? Key(0) : Key(progress.prefix) << (8 * sizeof(Key) - kDigitBits * passes);
 }
 
 // The weight to reach: `amount` itself, or with `is_share` more than amount / 2^32 of the total.
@@ -56,77 +72,87 @@ inline bool crosses(ulong before, ulong weight, ulong wanted) {
   return before < wanted && wanted <= before + weight;
 }
 
-// Hands the progress of the one thread that has found it to all.
-inline Progress broadcast(bool has_found, ulong prefix, ulong wanted,
-                          threadgroup Progress* chosen) {
-  Progress progress = {prefix, wanted};
-  if (has_found) *chosen = progress;
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  return *chosen;
-}
-
-// Picks the digit of pass `pass` from its histograms. Thread t takes the t-th bin from the top.
-inline Progress progress_after(SearchMemory memory, constant RowArgs& args, uint pass,
-                               Target target, uint tid) {
+// Picks the digit of pass `pass` from its histogram. Thread t takes the t-th bin from the top.
+inline Progress progress_after(SearchMemory memory, uint pass, Target target, uint tid) {
   uint bin = kBins - 1 - tid;
-  ulong weight = sum_of_bin(histogram_of(memory, args, pass, 0) + bin, args.spans);
-  Prefix<ulong> above = group_sum(weight, memory.sums, tid);
-  Progress progress = {0, wanted_weight(target, above.total)};
-  if (pass > 0) progress = memory.progress[pass & 1];
+  device atomic_uint* low = memory.histograms + pass * kHistogramWords + bin;
+  ulong weight = atomic_load_explicit(low, memory_order_relaxed);
+  // A row has fewer than 2^32 entries, so a count needs only the low words.
+  if (target.is_share)
+    weight |= ulong(atomic_load_explicit(low + kBins, memory_order_relaxed)) << 32;
+  Progress progress = {0, 0};
+  if (pass > 0) progress = read_once(memory.progress + pass % 2, &memory.notes->earlier, tid);
+  Prefix<ulong> above = group_sum(weight, memory.notes->sums, tid);
+  if (pass == 0) progress.wanted = wanted_weight(target, above.total);
   // Where nothing has any weight, the top bin stands in.
   ulong wanted = progress.wanted < above.total ? progress.wanted : above.total;
-  return broadcast(wanted == 0 ? tid == 0 : crosses(above.before, weight, wanted),
-                   progress.prefix << kDigitBits | bin, wanted - above.before, memory.chosen);
+  Progress mine = {progress.prefix << kDigitBits | bin, wanted - above.before};
+  return broadcast(wanted == 0 ? tid == 0 : crosses(above.before, weight, wanted), mine,
+                   &memory.notes->chosen);
 }
 
-// `bins` holds the low and the high words of kBins sums: Metal has no 64-bit atomic sum.
-inline void add_to_bin(threadgroup atomic_uint* bins, uint bin, ulong amount) {
-  uint low = uint(amount);
-  // The low word wraps if what it held was above ~low.
-  uint carry = uint(atomic_fetch_add_explicit(bins + bin, low, memory_order_relaxed) > ~low);
-  uint high = uint(amount >> 32) + carry;
-  if (high != 0) atomic_fetch_add_explicit(bins + kBins + bin, high, memory_order_relaxed);
-}
-
-// A row has fewer than 2^32 entries, so a count needs only the low words.
-inline void add_to_bin(threadgroup atomic_uint* bins, uint bin, uint count) {
-  atomic_fetch_add_explicit(bins + bin, count, memory_order_relaxed);
-}
-
-template <typename Key, typename Source>
-inline void weigh_span(thread const Source& source, SearchMemory memory, constant RowArgs& args,
-                       uint pass, Target target, threadgroup atomic_uint* bins, uint span,
-                       uint tid) {
+// The same for the threadgroups of all spans, of which the first stores it for the next dispatch.
+inline Progress progress_before(SearchMemory memory, uint pass, Target target, uint span,
+                                uint tid) {
   Progress progress = {0, 0};
-  if (pass > 0) progress = progress_after(memory, args, pass - 1, target, tid);
-  if (span == 0 && tid == 0) memory.progress[pass & 1] = progress;
+  if (pass > 0) progress = progress_after(memory, pass - 1, target, tid);
+  if (span == 0 && tid == 0) memory.progress[pass % 2] = progress;
+  return progress;
+}
+
+// `low` points to the bin's low word, in threadgroup or device memory.
+template <typename Pointer>
+inline void add_to_bin(Pointer low, uint count) {
+  atomic_fetch_add_explicit(low, count, memory_order_relaxed);
+}
+
+template <typename Pointer>
+inline void add_to_bin(Pointer low, ulong amount) {
+  uint part = uint(amount);
+  // The low word wraps if what it held was above ~part.
+  uint carry = uint(atomic_fetch_add_explicit(low, part, memory_order_relaxed) > ~part);
+  uint high = uint(amount >> 32) + carry;
+  if (high != 0) add_to_bin(low + kBins, high);
+}
+
+// `bins` is a histogram. With `finds_maxima`, the first pass stores the row's `maxima`.
+template <typename Key, typename Source>
+inline void weigh_span(thread const Source& source, SearchMemory memory, device Key* maxima,
+                       bool finds_maxima, uint pass, Target target, threadgroup atomic_uint* bins,
+                       uint span, uint tid) {
+  constant RowArgs& args = *source.row.args;
+  Progress progress = progress_before(memory, pass, target, span, tid);
+  device uint* span_bins = memory.span_bins + span * kBins;
+  if (tid == 0) memory.notes->span_has_weight = pass > 0 ? span_bins[progress.prefix % kBins] : 1;
   atomic_store_explicit(bins + tid, 0U, memory_order_relaxed);
   atomic_store_explicit(bins + kBins + tid, 0U, memory_order_relaxed);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
+  Floor<Key> lowest = {maxima, lowest_key<Key>(progress, pass)};
   uint shift = 8 * sizeof(Key) - kDigitBits * (pass + 1);
-  for (uint first = span * args.span + tid * kRun; first < span_end(args, span); first += kTile) {
-    KeyRun<Key, kRun> keys = keys_at<Key, kRun>(source.row, first);
+  uint end = memory.notes->span_has_weight != 0 ? span_end(args, span) : 0;
+  for (uint tile = span * args.span; tile < end; tile += kTile) {
+    uint first = tile + tid * kRun;
+    KeyRun<Key, kRun> keys = keys_from(lowest, source.row, first);
+    if (finds_maxima && pass == 0) store_maxima<Key>(keys, maxima, first);
     MI_UNROLL for (int j = 0; j < kRun; ++j) {
       Key leading = keys.of[j] >> shift;
-      if (leading >> kDigitBits == Key(progress.prefix))
-        add_to_bin(bins, uint(leading) % kBins, weight(source, keys.of[j], first + j));
+      if (keys.present != 0 && leading >> kDigitBits == Key(progress.prefix))
+        add_to_bin(bins + uint(leading) % kBins, weight(source, keys.of[j], first + j));
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  histogram_of(memory, args, pass, span)[tid] =
-      ulong(atomic_load_explicit(bins + kBins + tid, memory_order_relaxed)) << 32 |
-      atomic_load_explicit(bins + tid, memory_order_relaxed);
+  uint low = atomic_load_explicit(bins + tid, memory_order_relaxed);
+  uint high = atomic_load_explicit(bins + kBins + tid, memory_order_relaxed);
+  span_bins[tid] = low | high;
+  if ((low | high) != 0)
+    add_to_bin(memory.histograms + pass * kHistogramWords + tid, ulong(high) << 32 | low);
 }
 
-// The weight of the runs that start at `first`, `first + stride` and so on, below `end`.
 template <typename Key, typename Source>
-inline ulong weigh_runs(thread const Source& source, uint first, uint end, uint stride) {
+inline ulong weigh_run(thread const Source& source, KeyRun<Key, kRun> keys, uint first) {
   ulong total = 0;
-  for (; first < end; first += stride) {
-    KeyRun<Key, kRun> keys = keys_at<Key, kRun>(source.row, first);
-    MI_UNROLL for (int j = 0; j < kRun; ++j) { total += weight(source, keys.of[j], first + j); }
-  }
+  MI_UNROLL for (int j = 0; j < kRun; ++j) { total += weight(source, keys.of[j], first + j); }
   return total;
 }
 
@@ -144,13 +170,14 @@ inline uint find_crossing(thread const Source& source, constant RowArgs& args, u
     bool has_found = crosses(before, mine, wanted);
     if (stretch == 1) return has_found ? begin : kAllTies;
     // Here the prefix carries the start of the stretch.
-    Progress found = broadcast(has_found, begin, wanted - before, chosen);
+    Progress found = broadcast(has_found, Progress{begin, wanted - before}, chosen);
     wanted = found.wanted;
     stretch = stretch <= kThreads ? 1 : (stretch + kTile - 1) / kTile * kRun;
     begin = uint(found.prefix) + tid * stretch;
     mine = 0;
     if (stretch > 1) {
-      mine = weigh_runs<Key>(source, begin, begin + stretch, kRun);
+      for (uint first = begin; first < begin + stretch; first += kRun)
+        mine += weigh_run<Key>(source, keys_at<Key, kRun>(source.row, first), first);
     } else if (begin < args.length) {
       mine = weight(source, key_at<Key>(source.row, begin), begin);
     }
@@ -177,25 +204,24 @@ inline ulong weight(thread const Ties<Key>& ties, Key key, uint) {
   return key == ties.key ? 1 : 0;
 }
 
-// Stores the cut once all passes are done. A share keeps all entries that tie with the threshold,
-// and a count only as many as it needs.
+// One threadgroup stores the cut once all passes are done, and leaves the memory ready for another
+// search. A share keeps all entries that tie with the threshold, and a count only as many as it
+// needs.
 template <typename Key>
 inline void finish_search(Row row, SearchMemory memory, constant RowArgs& args, Target target,
                           device Cut<Key>* cut, uint tid) {
-  uint pass = args.key_bits / kDigitBits - 1;
-  Progress progress = progress_after(memory, args, pass, target, tid);
-  Key key = Key(progress.prefix) << (8 * sizeof(Key) - args.key_bits);
-  Cut<Key> found = {key, kAllTies};
+  Progress progress = progress_after(memory, passes_of(args) - 1, target, tid);
+  clear_histograms(memory.histograms, passes_of(args), tid);
+  Cut<Key> found = {lowest_key<Key>(progress, passes_of(args)), kAllTies};
   if (target.is_share) {
     if (tid == 0) *cut = found;
     return;
   }
-  Ties<Key> ties = {row, key};
+  Ties<Key> ties = {row, found.key};
   // The last pass has counted each span's ties.
-  ulong mine =
-      tid < args.spans ? histogram_of(memory, args, pass, tid)[progress.prefix % kBins] : 0;
-  found.last =
-      find_crossing<Key>(ties, args, mine, progress.wanted, memory.sums, memory.chosen, tid);
+  ulong mine = tid < args.spans ? memory.span_bins[tid * kBins + progress.prefix % kBins] : 0;
+  found.last = find_crossing<Key>(ties, args, mine, progress.wanted, memory.notes->sums,
+                                  &memory.notes->chosen, tid);
   if (found.last != kAllTies) *cut = found;
 }
 

@@ -37,12 +37,20 @@ inline Masses kept_masses(Row row, thread const RowState& state, constant Sample
   return masses_of(row, state, cut, draw_scale(state.filters), sample);
 }
 
+// `source` gives no weight to a key below the floor.
 template <typename Source>
-inline ulong weigh_own_span(thread const Source& source, constant RowArgs& args,
+inline ulong weigh_own_span(thread const Source& source, Floor<uint> lowest,
                             threadgroup ulong* sums, uint span, uint tid) {
-  ulong mass = weigh_runs<uint>(source, span * args.span + tid * kRun, span_end(args, span), kTile);
+  constant RowArgs& args = *source.row.args;
+  ulong mass = 0;
+  for (uint tile = span * args.span; tile < span_end(args, span); tile += kTile) {
+    uint first = tile + tid * kRun;
+    mass += weigh_run<uint>(source, keys_from(lowest, source.row, first), first);
+  }
   return group_total(mass, sums, tid);
 }
+
+inline Floor<uint> no_floor() { return {nullptr, 0}; }
 
 inline ulong random_for_row(const device char* random_keys, constant RowArgs& args,
                             constant SampleArgs& sample, long row) {

@@ -10,9 +10,9 @@
 //   list_winners   a threadgroup lists the winners, and writes each at its rank
 //
 // Any others, by a threshold search (see threshold.h):
+//   clear_counts   clears the histograms
 //   count_keys     once for each digit
-//   finish_cut     stores the Cut that keeps the winners
-//   count_winners  counts them in each span
+//   count_winners  counts each span's keys above the threshold, and its ties
 //   write_winners  writes them side by side, for sort.metal to order unless a partition is enough
 #include "candidates.h"
 #include "shortlist.h"
@@ -80,93 +80,94 @@ kernel void list_winners(device uint* out [[buffer(0)]], const device char* data
   if (tid < cut_args.k) out[long(group.y) * cut_args.k + rank] = list[tid];
 }
 
-kernel void count_keys(device ulong* histograms [[buffer(0)]],
+kernel void clear_counts(device atomic_uint* histograms [[buffer(0)]],
+                         constant uint& passes [[buffer(1)]],
+                         uint2 group [[threadgroup_position_in_grid]],
+                         uint tid [[thread_index_in_threadgroup]]) {
+  clear_histograms(histograms + long(group.y) * passes * kHistogramWords, passes, tid);
+}
+
+kernel void count_keys(device atomic_uint* histograms [[buffer(0)]],
                        device Progress* progress [[buffer(1)]],
                        const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
                        constant CutArgs& cut_args [[buffer(4)]],
+                       device uint* span_bins [[buffer(5)]], device Key* maxima [[buffer(6)]],
                        uint2 group [[threadgroup_position_in_grid]],
                        uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup atomic_uint bins[2 * kBins];
-  threadgroup ulong sums[kSimdgroups];
-  threadgroup Progress chosen;
+  threadgroup atomic_uint bins[kHistogramWords];
+  threadgroup SearchNotes notes;
+  SearchMemory memory = {histograms, span_bins, progress, &notes};
   Counting source = {row_at(data, args, group.y)};
-  weigh_span<Key>(source, for_row(SearchMemory{histograms, progress, sums, &chosen}, args, group.y),
-                  args, cut_args.pass, Target{cut_args.k, false}, bins, group.x, tid);
+  weigh_span<Key>(source, for_row(memory, args, group.y), maxima + maxima_before(args, group.y),
+                  true, cut_args.pass, Target{cut_args.k, false}, bins, group.x, tid);
 }
 
-kernel void finish_cut(device ulong* histograms [[buffer(0)]],
-                       device Progress* progress [[buffer(1)]],
-                       const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
-                       constant CutArgs& cut_args [[buffer(4)]],
-                       device Cut<Key>* cuts [[buffer(5)]],
-                       uint2 group [[threadgroup_position_in_grid]],
-                       uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup ulong sums[kSimdgroups];
-  threadgroup Progress chosen;
-  finish_search<Key>(row_at(data, args, group.y),
-                     for_row(SearchMemory{histograms, progress, sums, &chosen}, args, group.y),
-                     args, Target{cut_args.k, false}, cuts + group.y, tid);
-}
-
-// The mask of a run's winners, but for the k-th best. That one is at `cut.last`, and always takes
-// the last place.
-inline uint winners_in(Cut<Key> cut, thread const KeyRun<Key, kRun>& keys, uint first) {
-  uint winners = 0;
-  MI_UNROLL for (uint j = 0; j < kRun; ++j) {
-    winners |= uint(keeps(cut, keys.of[j], first + j) && first + j != cut.last) << j;
-  }
-  return winners;
-}
-
-kernel void count_winners(device uint* counts [[buffer(0)]], const device char* data [[buffer(1)]],
-                          constant RowArgs& args [[buffer(2)]],
-                          const device Cut<Key>* cuts [[buffer(3)]],
-                          uint2 group [[threadgroup_position_in_grid]],
-                          uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup uint totals[kSimdgroups];
+// A span's count has the keys above the threshold in its high word, and the ties in its low one.
+kernel void count_winners(
+    device atomic_uint* histograms [[buffer(0)]], device Progress* progress [[buffer(1)]],
+    const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
+    constant CutArgs& cut_args [[buffer(4)]], device uint* span_bins [[buffer(5)]],
+    device Key* maxima [[buffer(6)]], device ulong* counts [[buffer(7)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup SearchNotes notes;
+  SearchMemory memory = {histograms, span_bins, progress, &notes};
+  Progress found = progress_before(for_row(memory, args, group.y), passes_of(args),
+                                   Target{cut_args.k, false}, group.x, tid);
+  Floor<Key> threshold = {maxima + maxima_before(args, group.y),
+                          lowest_key<Key>(found, passes_of(args))};
   Row row = row_at(data, args, group.y);
-  Cut<Key> cut = cuts[group.y];
-  uint count = 0;
-  for (uint first = group.x * args.span + tid * kRun; first < span_end(args, group.x);
-       first += kTile) {
-    KeyRun<Key, kRun> keys = keys_at<Key, kRun>(row, first);
-    count += popcount(winners_in(cut, keys, first));
+  ulong count = 0;
+  for (uint tile = group.x * args.span; tile < span_end(args, group.x); tile += kTile) {
+    KeyRun<Key, kRun> keys = keys_from(threshold, row, tile + tid * kRun);
+    Standing mine = standing_of(keys, threshold.key);
+    count += ulong(popcount(mine.above)) << 32 | popcount(mine.ties);
   }
-  count = group_count(count, totals, tid);
+  count = group_total(count, notes.sums, tid);
   if (tid == 0) counts[long(group.y) * args.spans + group.x] = count;
 }
 
-// Writes the winners' positions. In a partition the other positions follow them. Otherwise the
-// winners' keys are written too, flipped so that a sort puts the best first.
-kernel void write_winners(device uint* out [[buffer(0)]], const device char* data [[buffer(1)]],
-                          constant RowArgs& args [[buffer(2)]],
-                          const device Cut<Key>* cuts [[buffer(3)]],
-                          const device uint* counts [[buffer(4)]],
-                          constant CutArgs& cut_args [[buffer(5)]], device Key* keys [[buffer(6)]],
-                          uint2 group [[threadgroup_position_in_grid]],
-                          uint tid [[thread_index_in_threadgroup]]) {
+// Writes the winners' positions in the order of the row, except that the k-th best, which is the
+// last tie that wins, takes the last place. In a partition the other positions follow them.
+// Otherwise the winners' keys are written too, flipped so that a sort puts the best first.
+kernel void write_winners(
+    device uint* out [[buffer(0)]], const device Progress* progress [[buffer(1)]],
+    const device char* data [[buffer(2)]], constant RowArgs& args [[buffer(3)]],
+    constant CutArgs& cut_args [[buffer(4)]], device Key* keys [[buffer(5)]],
+    const device Key* maxima [[buffer(6)]], const device ulong* counts [[buffer(7)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup SearchNotes notes;
   threadgroup uint totals[kSimdgroups];
+  Progress found =
+      read_once(progress + 2 * long(group.y) + passes_of(args) % 2, &notes.earlier, tid);
+  Floor<Key> threshold = {maxima + maxima_before(args, group.y),
+                          lowest_key<Key>(found, passes_of(args))};
+  uint last_tie = uint(found.wanted) - 1;
   Row row = row_at(data, args, group.y);
-  Cut<Key> cut = cuts[group.y];
   long start = long(group.y) * (cut_args.partition != 0 ? args.length : cut_args.k);
-  uint before = sum_of(counts + long(group.y) * args.spans, group.x, totals, tid);
+  ulong earlier = sum_of(counts + long(group.y) * args.spans, group.x, notes.sums, tid);
   uint end = span_end(args, group.x);
   for (uint tile = group.x * args.span; tile < end; tile += kTile) {
     uint first = tile + tid * kRun;
-    KeyRun<Key, kRun> mine = keys_at<Key, kRun>(row, first);
-    uint winners = winners_in(cut, mine, first);
-    Prefix<uint> prefix = group_sum(popcount(winners), totals, tid);
+    KeyRun<Key, kRun> run = keys_from(threshold, row, first);
+    Standing mine = standing_of(run, threshold.key);
+    Prefix<uint> both = group_sum(counts_in_halves(mine), totals, tid);
+    // How many of each kind come before entry i.
+    uint above = uint(earlier >> 32) + (both.before >> 16);
+    uint ties = uint(earlier) + (both.before & 0xffff);
     MI_UNROLL for (uint j = 0; j < kRun; ++j) {
       uint i = first + j;
-      uint rank = before + prefix.before + popcount(winners & ((1U << j) - 1));
-      if (i == cut.last || has_bit(winners, j)) {
-        long place = start + (i == cut.last ? cut_args.k - 1 : rank);
+      uint rank = above + min(ties, last_tie);
+      bool is_tie = has_bit(mine.ties, j);
+      if (has_bit(mine.above, j) || (is_tie && ties <= last_tie)) {
+        long place = start + (is_tie && ties == last_tie ? cut_args.k - 1 : rank);
         out[place] = i;
-        if (cut_args.partition == 0) keys[place] = ~mine.of[j];
+        if (cut_args.partition == 0) keys[place] = ~run.of[j];
       } else if (cut_args.partition != 0 && i < end) {
-        out[start + cut_args.k + (i - rank - uint(i > cut.last))] = i;
+        out[start + cut_args.k + (i - rank - uint(ties > last_tie))] = i;
       }
+      above += uint(has_bit(mine.above, j));
+      ties += uint(is_tie);
     }
-    before += prefix.total;
+    earlier += ulong(both.total >> 16) << 32 | (both.total & 0xffff);
   }
 }

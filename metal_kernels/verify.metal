@@ -41,9 +41,9 @@ struct Model {
 
 inline Model model_at(const device char* logits, const device char* allowed, constant RowArgs& args,
                       const device RowState* states, constant SampleArgs& sample,
-                      const device ulong* span_masses, threadgroup ulong* sums, long row,
-                      uint tid) {
-  RowState state = states[row];
+                      const device ulong* span_masses, threadgroup ulong* sums,
+                      threadgroup RowState* shared_state, long row, uint tid) {
+  RowState state = read_once(states + row, shared_state, tid);
   ulong mine = 0;
   if (is_valid(state) && tid < args.spans) mine = span_masses[row * args.spans + tid];
   return {kept_masses(row_at(logits, allowed, args, row), state, sample), mine,
@@ -91,14 +91,16 @@ kernel void weigh_residual(
     const device ulong* draft_masses [[buffer(13)]], uint2 group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
+  threadgroup RowState shared_state;
   long row = group.y;
-  Model target = model_at(logits, allowed, args, states, sample, span_masses, sums, row, tid);
+  Model target =
+      model_at(logits, allowed, args, states, sample, span_masses, sums, &shared_state, row, tid);
   Model draft = model_at(draft_logits, allowed, draft_args, draft_states, draft_sample,
-                         draft_masses, sums, row, tid);
+                         draft_masses, sums, &shared_state, row, tid);
   Verdict verdict = judge(target, draft, draft_tokens, sample, row,
                           random_for_row(random_keys, args, sample, row));
   if (verdict.has_failed || verdict.is_accepted) return;
-  ulong mass = weigh_own_span(verdict.residual, args, sums, group.x, tid);
+  ulong mass = weigh_own_span(verdict.residual, no_floor(), sums, group.x, tid);
   if (tid == 0) residuals[row * args.spans + group.x] = mass;
 }
 
@@ -114,12 +116,14 @@ kernel void verify_tokens(
     device atomic_uint* flag [[buffer(15)]], uint2 group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup ulong sums[kSimdgroups];
+  threadgroup RowState shared_state;
   threadgroup Progress chosen;
   long row = group.y;
   ulong random = random_for_row(random_keys, args, sample, row);
-  Model target = model_at(logits, allowed, args, states, sample, span_masses, sums, row, tid);
+  Model target =
+      model_at(logits, allowed, args, states, sample, span_masses, sums, &shared_state, row, tid);
   Model draft = model_at(draft_logits, allowed, draft_args, draft_states, draft_sample,
-                         draft_masses, sums, row, tid);
+                         draft_masses, sums, &shared_state, row, tid);
   Verdict verdict = judge(target, draft, draft_tokens, sample, row, random);
   if (verdict.has_failed) raise_flag(flag);
   if (verdict.has_failed || verdict.is_accepted) {

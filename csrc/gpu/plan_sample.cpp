@@ -45,6 +45,10 @@ bool all_rows_listed(const SampleJob& job) {
   return shortlist_size(known, uint32_t(job.logits.length())) != 0;
 }
 
+bool shields_tokens(const SampleJob& job) {
+  return job.options.min_tokens > 1 && (job.min_p || job.top_p);
+}
+
 // The steps of sample.metal, and the scratch that they hand on.
 class Sampler {
  public:
@@ -53,11 +57,13 @@ class Sampler {
         job_(job),
         args_(masked_row_args(job)),
         sample_(sample_args(job)),
-        all_listed_(all_rows_listed(job)) {
+        all_listed_(all_rows_listed(job)),
+        maxima_(maxima_scratch(planner, args_)),
+        search_(planner, job.logits, args_, maxima_,
+                /*runs=*/!all_listed_ && (job.top_k || job.top_p || shields_tokens(job))) {
     static_assert(sizeof(Candidate<uint32_t>) == sizeof(uint64_t));
     span_tops_ = span_masses_ = planner.scratch_of<uint64_t>(args_.rows * args_.spans);
     states_ = planner.scratch_of<RowState>(args_.rows);
-    maxima_ = maxima_scratch(planner, args_);
     int64_t longest_list = job.top_k ? std::min(args_.length, kLongestShortlist) : 0;
     lists_ = planner.scratch_of<uint32_t>(args_.rows * longest_list);
   }
@@ -70,7 +76,7 @@ class Sampler {
         .constants(2, args_)
         .output(3, maxima_)
         .input(4, job_.allowed);
-    per_row("init_row_states")
+    search_.bind_for_clearing(per_row("init_row_states"), 11)
         .output(0, states_)
         .input(1, span_tops_)
         .constants(2, args_)
@@ -85,17 +91,16 @@ class Sampler {
   }
 
   void add_cuts() {
-    bool shields_tokens = job_.options.min_tokens > 1 && (job_.min_p || job_.top_p);
-    if (!job_.top_k && !shields_tokens && !job_.top_p) return;
-    ThresholdSearch search(planner_, job_.logits, args_);
-    if (job_.top_k) add_cut(search, kTopKSearch);
-    if (shields_tokens) add_cut(search, kMinTokensSearch);
-    if (job_.top_p) add_cut(search, kTopPSearch);
+    if (job_.top_k) add_cut(kTopKSearch);
+    if (shields_tokens(job_)) add_cut(kMinTokensSearch);
+    if (job_.top_p) add_cut(kTopPSearch);
   }
 
   void add_removed_flags() { bind_kept_tokens(per_span("flag_removed")).output(0, job_.removed); }
 
-  void add_span_masses() { bind_kept_tokens(per_span("weigh_kept")).output(0, span_masses_); }
+  void add_span_masses() {
+    bind_kept_tokens(per_span("weigh_kept")).output(0, span_masses_).input(6, maxima_);
+  }
 
   void add_draw() {
     if (!all_listed_) add_span_masses();
@@ -131,25 +136,24 @@ class Sampler {
   }
 
  private:
-  void add_cut(const ThresholdSearch& search, CutSearch which) {
+  void add_cut(CutSearch which) {
     // A shortlist needs no passes, except that top-p in mlx-lm's order must weigh the whole row.
     bool weighs_whole_row = which == kTopPSearch && job_.options.order == FilterOrder::mlx_lm;
-    uint32_t passes = !all_listed_ ? search.passes() : weighs_whole_row ? 1 : 0;
+    uint32_t passes = !all_listed_ ? search_.passes() : weighs_whole_row ? 1 : 0;
     CutArgs cut{.search = which};
     for (; cut.pass < passes; ++cut.pass) {
-      search.bind(per_span("weigh_tokens"), cut)
-          .input(5, states_)
-          .constants(6, sample_)
-          .output(7, span_masses_)
-          .input(8, job_.allowed);
+      search_.bind(per_span("weigh_tokens"), cut)
+          .input(7, states_)
+          .constants(8, sample_)
+          .output(9, span_masses_)
+          .input(10, job_.allowed);
     }
-    search.bind(per_row("finish_cut"), cut)
-        .output(5, states_)
-        .constants(6, sample_)
-        .input(7, span_masses_)
-        .input(8, maxima_)
-        .output(9, lists_)
-        .input(10, job_.allowed);
+    search_.bind(per_row("finish_cut"), cut)
+        .output(7, states_)
+        .constants(8, sample_)
+        .input(9, span_masses_)
+        .input(10, job_.allowed)
+        .output(11, lists_);
   }
 
   Launch bind_kept_tokens(Launch launch) const {
@@ -170,8 +174,10 @@ class Sampler {
   RowArgs args_;
   SampleArgs sample_;
   bool all_listed_;
+  Buffer maxima_;
+  ThresholdSearch search_;
   Buffer span_tops_, span_masses_;  // the same memory: the tops are read before a mass is written
-  Buffer states_, maxima_, lists_;
+  Buffer states_, lists_;
 };
 
 void add_verification(Planner& planner, const SampleJob& job, Sampler& target) {

@@ -11,7 +11,6 @@ struct SortRequest {
   Type key_type;
   Buffer keys, positions, sorted_positions;
   int64_t rows, length;
-  int64_t kept;           // how many of a row's sorted positions are wanted
   int low_bit, high_bit;  // bits [low_bit, high_bit) of the keys decide their order
 
   int64_t size() const { return rows * length; }
@@ -72,7 +71,6 @@ Buffer add_sort(Planner& planner, const SortRequest& request) {
                 .length = uint32_t(request.length),
                 .span = uint32_t(spans.size),
                 .spans = uint32_t(spans.count),
-                .kept = uint32_t(request.kept),
                 .makes_positions = !request.positions,
                 .has_running_sums = spans.count > kMostSpansSummedByEach,
                 .threads_per_key = has_few_keys ? kSimdWidth : 1};
@@ -85,19 +83,17 @@ void add_sort_of_values(Planner& planner, const SortJob& job, const RowArgs& arg
   if (job.x.size() == 0) return;
   std::string library = key_library("sort", job.x.type);
   if (args.length <= kTile && !job.firsts) {
-    int64_t rows_per_group = kThreads / ceil_div(args.length, kRun);
-    int64_t threads = ceil_div(args.rows, rows_per_group) * kThreads;
-    planner.per_thread(library, "sort_short_rows", threads)
-        .output(0, job.values ? job.values : job.order)
-        .input(1, job.x)
-        .constants(2, args)
-        .constants(3, uint32_t(bool(job.values)));
-    return;
+    return add_short_sort(planner, job.x, args, job.values ? job.values : job.order,
+                          /*gives_values=*/bool(job.values));
   }
   Tensor order = job.order
                      ? job.order
                      : view_of(planner.scratch_of<uint32_t>(job.x.size()), Type::u32, job.values);
-  Buffer keys = add_keys(planner, job.x, args);
+  Buffer keys = planner.scratch(job.x.size() * width_of(key_type(job.x.type)));
+  planner.per_thread(library, "read_keys", job.x.size())
+      .output(0, keys)
+      .input(1, job.x)
+      .constants(2, args);
   Buffer sorted_keys =
       add_sort_of_keys(planner, job.x.type, keys, {}, order, args.rows, args.length);
   if (job.firsts) {
@@ -132,13 +128,18 @@ void add_grouping(Planner& planner, const SortJob& job, const RowArgs& args) {
 
 }  // namespace
 
-Buffer add_keys(Planner& planner, const Tensor& data, const RowArgs& args) {
-  Buffer keys = planner.scratch(data.size() * width_of(key_type(data.type)));
-  planner.per_thread(key_library("sort", data.type), "read_keys", data.size())
-      .output(0, keys)
+void add_short_sort(Planner& planner, const Tensor& data, const RowArgs& args, const Tensor& out,
+                    bool gives_values, Buffer origins) {
+  int64_t rows_per_group = kThreads / ceil_div(args.length, kRun);
+  int64_t threads = ceil_div(args.rows, rows_per_group) * kThreads;
+  ShortSortArgs results{
+      .kept = uint32_t(out.length()), .gives_values = gives_values, .has_origins = bool(origins)};
+  planner.per_thread(key_library("sort", data.type), "sort_short_rows", threads)
+      .output(0, out)
       .input(1, data)
-      .constants(2, args);
-  return keys;
+      .constants(2, args)
+      .constants(3, results)
+      .input(4, origins);
 }
 
 Buffer add_sort_of_keys(Planner& planner, Type type, Buffer keys, Buffer positions,
@@ -150,7 +151,6 @@ Buffer add_sort_of_keys(Planner& planner, Type type, Buffer keys, Buffer positio
                             .sorted_positions = buffer_of(order),
                             .rows = rows,
                             .length = length,
-                            .kept = order.length(),
                             .low_bit = all_bits - key_bits(type),
                             .high_bit = all_bits});
 }
@@ -163,7 +163,6 @@ Buffer add_sort_of_ids(Planner& planner, Buffer ids, int64_t limit, Buffer order
                             .sorted_positions = order,
                             .rows = rows,
                             .length = length,
-                            .kept = length,
                             .low_bit = 0,
                             .high_bit = int(std::bit_width(uint64_t(limit)))});
 }

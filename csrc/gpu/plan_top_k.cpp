@@ -25,9 +25,7 @@ void add_picks(Planner& planner, const TopKJob& job) {
 
 // Sorts whole rows, by keys of which the best is the smallest.
 void add_whole_sort(Planner& planner, const TopKJob& job) {
-  RowArgs args = row_args({&job.x}, /*flips=*/job.largest);
-  Buffer keys = add_keys(planner, job.x, args);
-  add_sort_of_keys(planner, job.x.type, keys, {}, job.out, args.rows, args.length);
+  add_short_sort(planner, job.x, row_args({&job.x}, /*flips=*/job.largest), job.out);
 }
 
 // A threadgroup lists a row's winners and ranks them.
@@ -49,39 +47,47 @@ void add_shortlist(Planner& planner, const TopKJob& job, Buffer maxima) {
       .input(4, maxima);
 }
 
-// Finds the cut at each row's k-th best entry, compacts the entries that it keeps, and sorts those
-// unless a partition is enough.
+// Puts the `winners` of each row into `job.out`, in the order of their `keys`.
+void add_sort_of_winners(Planner& planner, const TopKJob& job, Buffer keys, Buffer winners) {
+  Tensor rows = view_of(keys, key_type(job.x.type), job.out);
+  RowArgs args = row_args({&rows});
+  if (job.k <= kTile) {
+    add_short_sort(planner, rows, args, job.out, /*gives_values=*/false, winners);
+  } else {
+    add_sort_of_keys(planner, job.x.type, keys, winners, job.out, args.rows, job.k);
+  }
+}
+
+// Finds each row's k-th best key, compacts the entries that win, and sorts those unless a partition
+// is enough.
 void add_threshold_search(Planner& planner, const TopKJob& job) {
   std::string library = key_library("top_k", job.x.type);
   RowArgs args = args_with_best_as_largest(job);
-  // This has room for the cuts of keys of either width.
-  Buffer cuts = planner.scratch_of<Cut<uint64_t>>(args.rows);
-  Buffer counts = planner.scratch_of<uint32_t>(args.rows * args.spans);
+  Buffer maxima = maxima_scratch(planner, args);
+  Buffer counts = planner.scratch_of<uint64_t>(args.rows * args.spans);
+  auto per_span = [&](const char* kernel) {
+    return planner.per_span(library, kernel, args.spans, args.rows);
+  };
 
-  ThresholdSearch search(planner, job.x, args);
+  ThresholdSearch search(planner, job.x, args, maxima);
+  search.bind_for_clearing(planner.per_row(library, "clear_counts", args.rows), 0);
   CutArgs cut = cut_args(job);
-  for (; cut.pass < search.passes(); ++cut.pass)
-    search.bind(planner.per_span(library, "count_keys", args.spans, args.rows), cut);
-  search.bind(planner.per_row(library, "finish_cut", args.rows), cut).output(5, cuts);
+  for (; cut.pass < search.passes(); ++cut.pass) search.bind(per_span("count_keys"), cut);
+  search.bind(per_span("count_winners"), cut).output(7, counts);
 
-  planner.per_span(library, "count_winners", args.spans, args.rows)
-      .output(0, counts)
-      .input(1, job.x)
-      .constants(2, args)
-      .input(3, cuts);
   int64_t to_sort = job.partition ? 0 : job.out.size();
   Buffer keys = planner.scratch(to_sort * width_of(key_type(job.x.type)));
   Buffer winners = job.partition ? buffer_of(job.out) : planner.scratch_of<uint32_t>(to_sort);
-  planner.per_span(library, "write_winners", args.spans, args.rows)
+  per_span("write_winners")
       .output(0, winners)
-      .input(1, job.x)
-      .constants(2, args)
-      .input(3, cuts)
-      .input(4, counts)
-      .constants(5, cut_args(job))
-      .output(6, keys);
-  if (!job.partition)
-    add_sort_of_keys(planner, job.x.type, keys, winners, job.out, args.rows, job.k);
+      .input(1, search.progress())
+      .input(2, job.x)
+      .constants(3, args)
+      .constants(4, cut)
+      .output(5, keys)
+      .input(6, maxima)
+      .input(7, counts);
+  if (!job.partition) add_sort_of_winners(planner, job, keys, winners);
 }
 
 // `maxima` holds those of the rows' buckets, if an earlier dispatch has found them.
@@ -89,12 +95,14 @@ void add_winners(Planner& planner, const TopKJob& job, Buffer maxima) {
   if (job.out.size() == 0) return;
   int64_t length = job.x.length();
   // Picks and shortlists give only the winners, and a partition needs the other entries too.
-  if (!job.partition && length <= kLongestSimdgroupRow && job.k <= kSimdWidth) {
+  bool fits_simdgroup = length <= kLongestSimdgroupRow;
+  if (!job.partition && fits_simdgroup && job.k <= kSimdWidth) {
     add_picks(planner, job);
-  } else if (length <= kLongestRankedRow) {
-    add_whole_sort(planner, job);
-  } else if (!job.partition && fits_shortlist(uint32_t(job.k), uint32_t(length))) {
+  } else if (!job.partition && !fits_simdgroup &&
+             fits_shortlist(uint32_t(job.k), uint32_t(length))) {
     add_shortlist(planner, job, maxima);
+  } else if (length <= kTile) {
+    add_whole_sort(planner, job);
   } else {
     add_threshold_search(planner, job);
   }

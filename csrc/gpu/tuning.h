@@ -18,8 +18,8 @@ inline constexpr int64_t kSpansPerJob = 2 * kFullGrid;
 // GPU.
 inline constexpr int64_t kMostSpansPerRow = kFullGrid;
 
-// The spans of a threshold search are multiples of this, which keeps their histograms to half the
-// size of even 16-bit keys.
+// The spans of a threshold search are multiples of this, so that the histograms which a threadgroup
+// reads and writes stay well below the size of even 16-bit keys.
 inline constexpr int64_t kShortestSearchSpan = 2 * kTile;
 // The threadgroup that finishes a search has a thread for each of the row's spans.
 inline constexpr int64_t kMostSearchSpans = kThreads;

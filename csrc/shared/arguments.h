@@ -186,10 +186,17 @@ struct SortArgs {
   int64_t rows;
   uint32_t length, span, spans;
   uint32_t shift;             // where this pass's digit lies in a key
-  uint32_t kept;              // how many of a row's sorted positions are written
   uint32_t makes_positions;   // the positions count up from 0, and are not read
   uint32_t has_running_sums;  // sum_digits has run on the histograms
   uint32_t threads_per_key;   // in sort_by_rank: 1, or a simdgroup
+  uint32_t unused;
+};
+
+// What sort_short_rows writes.
+struct ShortSortArgs {
+  uint32_t kept;          // how many of a row's sorted entries
+  uint32_t gives_values;  // and not their positions
+  uint32_t has_origins;   // each position stands for the one that `origins` has there
 };
 
 struct GroupArgs {

@@ -96,9 +96,7 @@ def test_sampler_scratch_is_below_one_copy_of_the_logits(rows, vocabulary):
 def test_a_small_top_k_spares_the_later_reads(order, reads):
     x = logits(1, 151_936, mx.float32)
     _, cost, _ = run_counted(mi.sample, x, top_k=50, top_p=0.9, order=order)
-    # Every thread reads its row's state, which a cache serves.
-    state = cost.threadgroups * 256 * 56
-    assert cost.bytes_read < (reads + 0.1) * x.nbytes + state
+    assert cost.bytes_read < (reads + 0.1) * x.nbytes
 
 
 def test_a_mask_adds_no_dispatch_or_scratch():
