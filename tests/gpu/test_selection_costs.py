@@ -1,4 +1,4 @@
-"""What it costs the Metal kernels to pick a router's experts, and a vocabulary's likeliest tokens."""
+"""What it costs the Metal kernels to pick a router's experts, or the likeliest tokens."""
 
 import mlx.core as mx
 import numpy as np
