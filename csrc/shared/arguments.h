@@ -16,11 +16,18 @@ namespace mi {
 MI_CONSTANT int kMaxRank = 12;
 MI_CONSTANT int kMaxOperands = operand::indexing::kFirstIndex + kMaxIndexedAxes;
 
+// Divides numbers below 2^31 by a size without a division: (mulhi(n, factor) + n) >> shift.
+struct Reciprocal {
+  uint32_t factor, shift;
+};
+
 // An iteration space in row-major order: each dimension's size, and its step in each operand. It is
 // a Space of core/space.h at a fixed size.
 struct Walk {
-  int64_t rank;
+  int32_t rank;
+  int32_t is_narrow;  // whether every position and location fits an int32_t
   int64_t size[kMaxRank];
+  Reciprocal reciprocal[kMaxRank];  // of each size but the first, in a narrow walk
   int64_t step[kMaxRank][kMaxOperands];
 };
 
@@ -140,8 +147,12 @@ struct SegmentIdsArgs {
   int64_t limit;                                        // the largest that is valid
 };
 
+// A softmax has the first operands of SegmentReduce, with scratch in the place of `initial`.
+MI_CONSTANT int kNormalizers = operand::segment::kInitial;
+MI_CONSTANT int kSoftmaxOperands = operand::segment::kOffsets + 1;
+
 struct SoftmaxArgs {
-  LineArgs<operand::segment_softmax::kOperandCount> lines;  // its `length` counts the entries
+  LineArgs<kSoftmaxOperands> lines;  // its `length` counts the entries
   int64_t segments;
   int64_t side_by_side;  // how many lines are interleaved in the output
 };
@@ -202,12 +213,17 @@ struct SortArgs {
   int64_t rows;
   uint32_t length, span, spans;
   uint32_t shift;             // where this pass's digit lies in a key
-  uint32_t kept;              // how many of a row's sorted positions are written
   uint32_t makes_positions;   // the positions count up from 0, and are not read
   uint32_t has_running_sums;  // sum_digits has run on the histograms
   uint32_t counted_ahead;     // how many later passes get their histograms from the one before
   uint32_t threads_per_key;   // in sort_by_rank: 1, or a simdgroup
-  uint32_t unused;
+};
+
+// What sort_short_rows writes.
+struct ShortSortArgs {
+  uint32_t kept;          // how many of a row's sorted entries
+  uint32_t gives_values;  // and not their positions
+  uint32_t has_origins;   // each position stands for the one that `origins` has there
 };
 
 struct GroupArgs {

@@ -29,7 +29,7 @@ EVIDENCE = {
         "DeviceKernelAttr",
         "DeviceKernelAttr: kernel",
     ],
-    "6.4: integer functions": ["library name ctz", "library name popcount"],
+    "6.4: integer functions": ["library name ctz", "library name mulhi", "library name popcount"],
     "6.10.2: simdgroup functions, since Metal 2.1": [
         "library name simd_ballot",
         "library name simd_vote",
@@ -54,6 +54,10 @@ EVIDENCE = {
     ],
     "MLX's rope.metal": ["library name exp2"],
     "MLX's steel/attn/mma.h, which its attention kernels use": ["library name simd_shuffle_xor"],
+    "MLX's steel/gemm/mma.h, whose `load` deduces a SrcPtrType in either address space": [
+        "TemplateArgument of type device T *",
+        "TemplateArgument of type threadgroup T *",
+    ],
     # wgpu's CI gives the files in that folder to Apple's compiler.
     "wgpu's naga/tests/out/msl/wgsl-control-flow.msl": [
         *("keyword switch", "keyword case", "keyword default", "keyword continue"),
