@@ -12,12 +12,15 @@ import mlx.core as mx
 import mlx_indexing as mi
 from mlx_indexing._native import ext
 
+_STAND_INS: Any = vars(ext)["_testing"]
+
 ROUNDS, CALLS_PER_ROUND = 25, 200
 # Each call in MLX's names, and in ours. The view shows what MLX spends on evaluating any op.
 CALLS = {
     "mx.take(table, ids, 0)": "mi.take(table, ids, 0)",
     "table[ids]": "mi.embedding(table, ids)",
     "x[:, ids]": "mi.getitem(x, (slice(None), ids))",
+    "table[ids, ids]": "mi.gather_2d(table, ids, ids)",
     "x[..., -8:]": None,
     "mx.take_along_axis(x, picks, axis=-1)": "mi.take_along_axis(x, picks, axis=-1)",
     "mx.put_along_axis(x, picks, few, axis=-1)": "mi.put_along_axis(x, picks, few, axis=-1)",
@@ -47,11 +50,11 @@ def _names() -> dict[str, Any]:
 @contextmanager
 def _planning_only() -> Iterator[None]:
     """CPU streams plan our jobs as a GPU's do, and then run nothing."""
-    ext._testing.discard_plans()
+    _STAND_INS.discard_plans()
     try:
         yield
     finally:
-        ext._testing.use_cpu_kernels()
+        _STAND_INS.use_cpu_kernels()
 
 
 def _building(statement: str) -> float:

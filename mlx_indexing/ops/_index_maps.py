@@ -39,7 +39,7 @@ def outer_map(rank: int, indexed_axes: int, index_dims: int) -> IndexMap:
     )
 
 
-# These four are cached, because looking a map up is quicker than checking and making it.
+# These are cached, because looking a map up is quicker than checking and making it.
 @functools.cache
 def _flat_map(op: str, array_rank: int, index_rank: int) -> IndexMap:
     return IndexMap(
@@ -61,6 +61,14 @@ def _slices_map(op: str, array_rank: int, index_rank: int, axis: int) -> IndexMa
 def _elements_map(op: str, rank: int, axis: int) -> IndexMap:
     every, indexed = dims(0, _checked(op, rank)), 1 << axis
     return IndexMap(rank=rank, indexed_axes=indexed, array_dims=every ^ indexed, index_dims=every)
+
+
+@functools.cache
+def leading_map(op: str, array_rank: int, index_rank: int, count: int) -> IndexMap:
+    """`count` index arrays address the first axes."""
+    check_indexed_axes(op, count)
+    rank = _checked(op, array_rank - count + index_rank)
+    return outer_map(rank, indexed_axes=dims(0, count), index_dims=dims(0, index_rank))
 
 
 @functools.cache

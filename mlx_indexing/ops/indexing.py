@@ -10,12 +10,12 @@ import numpy as np
 from mlx_indexing._arguments import bounds_of, check_broadcasts
 from mlx_indexing._composition import with_rank
 from mlx_indexing._conversion import as_array, as_indices, cast
-from mlx_indexing._ext import Bounds, BoundsMode
+from mlx_indexing._ext import Bounds, BoundsMode, IndexMap
 from mlx_indexing._installed_mlx import release_of
 from mlx_indexing._native import INSTALLED_MLX, ext
 from mlx_indexing._tracing import evaluated
 from mlx_indexing._types import ArrayLike, Mode, Reduce, Stream
-from mlx_indexing.ops._index_maps import slices_map
+from mlx_indexing.ops._index_maps import leading_map, slices_map
 from mlx_indexing.ops._keys import (
     WHOLE,
     Entry,
@@ -73,6 +73,16 @@ def _one_axis(op: str, a: mx.array, key: Any) -> tuple[mx.array, int, tuple[slic
     )
 
 
+def _of_coordinates(op: str, a: mx.array, key: Any) -> IndexMap | None:
+    """The map of a key that has only integer arrays of one shape, as in `a[rows, columns]`."""
+    if type(key) is not tuple or not 0 < len(key) <= a.ndim:
+        return None
+    for entry in key:
+        if not ext.holds_integers(entry) or entry.shape != key[0].shape:
+            return None
+    return leading_map(op, a.ndim, key[0].ndim, len(key))
+
+
 def _entries(op: str, a: mx.array, key: Any, bounds: Bounds) -> list[tuple[int, Entry]]:
     """`read_key`, with any integer that is out of bounds refused or left to a kernel."""
     placed = read_key(op, a.shape, key)
@@ -127,6 +137,8 @@ def read(
         view = a[window] if window else a
         index_map = slices_map(op, view, indices, axis)
         return gather(op, view, [indices], index_map, bounds, fill_value, None)
+    if coordinates := _of_coordinates(op, a, key):
+        return gather(op, a, key, coordinates, bounds, fill_value, None)
     placed = _entries(op, a, key, bounds)
     arrays = [entry for _, entry in placed if isinstance(entry, mx.array)]
     if not arrays:
@@ -223,6 +235,10 @@ def write(
         index_map = slices_map(op, a, ids, axis)
         return scatter(
             op, a, [ids], values, index_map, bounds, None, reduce=reduce, shares_ties=shares_ties
+        )
+    if coordinates := _of_coordinates(op, a, key):
+        return scatter(
+            op, a, key, values, coordinates, bounds, None, reduce=reduce, shares_ties=shares_ties
         )
     values = cast(op, values, a.dtype, None)
     while values.ndim and values.shape[0] == 1:
