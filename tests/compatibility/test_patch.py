@@ -291,7 +291,7 @@ def test_plain_slices_keep_the_stock_path():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: mx.where(x > 0, x * 2, x) + 1, lambda x: x + mx.where(X > 0, 0.0, -mx.inf)],
+    [lambda x: mx.where(x > 0, x * 2, x) + 1, lambda x: x + mx.where(SORTED > 1, 0.0, -mx.inf)],
 )
 def test_where_still_fuses_under_compile(function):
     with mi.patch():
