@@ -29,6 +29,18 @@ def test_the_calls_plan_serves_its_evaluation_and_later_calls():
         assert plans_made_by(step) == 2
 
 
+def test_a_donated_input_has_a_plan_without_the_copy():
+    def assign(cache):
+        return mi.slice_assign(cache, mx.ones((1, 8)), 3)
+
+    with standing_in(PlanExecutor()) as gpu:
+        held = mx.ones((50, 8))
+        for _ in range(2):
+            mx.eval(assign(held))
+            mx.eval(assign(mx.ones((50, 8))))
+    assert [len(plan["dispatches"]) for plan in gpu.plans] == [2, 1, 2, 1]
+
+
 def test_only_so_many_plans_are_kept():
     with standing_in(PlanExecutor()):
         for _ in range(2):
