@@ -110,12 +110,12 @@ kernel void sort_short_rows(device char* out [[buffer(0)]], const device char* d
   uint rows_per_group = kThreads / runs;
   long row_number = thread_number(group, 0) / kThreads * rows_per_group + tid / runs;
   bool has_run = tid / runs < rows_per_group && row_number < args.rows;
-  Row row = row_at(data, args, has_run ? row_number : 0);
+  Row row = row_at(data, args, row_number);
   uint first = tid % runs * kRun;
   uint padded = runs * kRun;
   uint row_start = tid * kRun - first;
 
-  SortedRun run = sorted_run(row, first);
+  SortedRun run = sorted_run(row, has_run ? first : args.length);
   for (uint sorted = kRun; sorted < padded; sorted *= 2) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     MI_UNROLL for (int j = 0; j < kRun; ++j) {

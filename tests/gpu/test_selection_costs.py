@@ -62,8 +62,7 @@ class TestARouter:
             order, counts = emulated(mi.argpartition, gates, kth)
             wanted = mx.argpartition(gates, kth)
             np.testing.assert_array_equal(np.sort(order[..., picks]), np.sort(wanted[..., picks]))
-            # Threads beyond the last row read the first, and a threadgroup holds 2,048 entries.
-            assert counts.bytes_read <= gates.nbytes + 2048 * gates.itemsize
+            assert counts.bytes_read == gates.nbytes
 
 
 def test_groups_of_experts_are_picked_along_another_axis_in_one_dispatch():
