@@ -151,6 +151,8 @@ CASES = {
     "cumsum, long joined lines": lambda: mi.cumsum(floats(3, 4099), 1, resets=flags(3, 4099)),
     "cumsum, whole lines": lambda: mi.cumsum(floats(3, 4104), 1, reverse=True),
     "cumsum, columns": lambda: mi.cumsum(floats(75, 9), 0),
+    "cumprod, gradient": lambda: pulled_back(mi.cumprod, ints(3, 11, low=1) / 2),
+    "cumprod, tangent": lambda: mx.jvp(mi.cumprod, [ints(3, 11, low=1) / 2], [floats(11)])[1][0],
     "selective_scan, one token": lambda: selective(2, 1, 3, 19),
     "selective_scan, spans": lambda: selective(2, 67, 6, 11, groups=2),
     "selective_scan, infinite": lambda: mi.selective_scan(
@@ -214,7 +216,7 @@ CASES = {
     "repeat, vmapped": lambda: mx.vmap(lambda n: mi.repeat(floats(5), n, size=9))(ints(3, 2, 5)),
     "repeat, fault": lambda: mi.repeat(floats(3), lazy([2, -1, 2]), size=9),
     "group_by": lambda: mi.group_by(ids(300, 4501), 300, mode="drop"),
-    "group_by, many spans": lambda: mi.group_by(ints(5, 70_001), 5),
+    "group_by, many spans": lambda: mi.group_by(ints(5, 270_001), 5),
     "group_by, fault": lambda: mi.group_by(lazy([0, 3]), 3),
     "unique": lambda: mi.unique(floats(43), size=20, return_counts=True),
     "sort, short": lambda: mi.sort(floats(90, 43)),

@@ -20,7 +20,7 @@ _BALANCED = r"(?:[^()]|\((?:[^()]|\([^()]*\))*\))"
 _TERM = r"(?:[\w.]+|\([\w. +]+\))"
 _SUM = rf"{_TERM}(?: [-+*/] {_TERM})*"
 _LIMIT = (
-    r"(?:[\w.]+\.)?(?:count|length|end|size|positions|slots|rows|tiles|spans|k|kept|listed|"
+    r"(?:[\w.]+(?:\.|->))?(?:count|length|end|size|positions|slots|rows|tiles|spans|k|kept|listed|"
     r"capacity|offsets|vocabulary|x)\b(?: [*/] [\w.]+)?"
 )
 # Each pattern, and what stands in its place once the check is gone.
