@@ -104,6 +104,15 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         )
         for axis in (0, 1):
             yield check(f"cum{reduce}", partial(fold.accumulate, a, axis), x, axis)
+    # On a GPU, many updates go through a hash table if slots outnumber them, or a sort if rows are wide.
+    for name, spread, copies in (("sparse", 3, 1), ("wide", 1, 4)):
+        updates = np.tile(a, copies)
+        base = np.zeros((spread * rows, copies * width), int)
+        yield Check(
+            f"index_add, {name} {dtype} {a.shape}",
+            partial(mi.index_add, mx.zeros(base.shape, dtype), spread * ids, updates),
+            partial(_folded_at, np.add, base, spread * ids, updates),
+        )
     one_group = np.zeros(rows, np.int32)
     yield Check(
         f"group_reduce positions {dtype} {a.shape}",
