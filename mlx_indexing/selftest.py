@@ -104,7 +104,7 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         )
         for axis in (0, 1):
             yield check(f"cum{reduce}", partial(fold.accumulate, a, axis), x, axis)
-    # On a GPU, many updates go through a hash table if slots outnumber them, or a sort if rows are wide.
+    # A GPU takes a hash table where slots outnumber updates, and a sort where rows are wide.
     for name, spread, copies in (("sparse", 3, 1), ("wide", 1, 4)):
         updates = np.tile(a, copies)
         base = np.zeros((spread * rows, copies * width), int)

@@ -133,6 +133,15 @@ CASES = {
     "index_add, hot": lambda: mi.index_add(
         floats(300, 5), one_hot_slot(4501, 300), floats(4501, 5), mode="drop"
     ),
+    "index_add, sorted batches": lambda: mi.index_add(
+        floats(2, 30, 5), ids(30, 259), floats(2, 259, 5), 1, mode="drop"
+    ),
+    "index_reduce, product": lambda: mi.index_reduce(
+        floats(99), ints(99, 259), floats(259) / 4, reduce="prod"
+    ),
+    "index_add, 64 bits": lambda: mi.index_add(
+        floats(9, dtype=mx.int64), ints(9, 259), floats(259, dtype=mx.int64)
+    ),
     "index_add, tallies": lambda: into(mi.index_add, 700, 2501, 1),
     "index_add, hashed": lambda: into(mi.index_add, 2000, 301, 2),
     "index_add, fault": lambda: mi.index_add(floats(3), lazy([0] * 300 + [3]), floats(301)),
@@ -183,6 +192,7 @@ CASES = {
         floats(7, 8), ids(7, 99), lazy([0, 3, 99]), weights=floats(99), mode="drop"
     ),
     "segment_softmax": lambda: mi.segment_softmax(floats(43, 3), lazy([2, 5, *[9] * 12, 11, 40])),
+    "segment_softmax, fault": lambda: mi.segment_softmax(floats(9), lazy([-9, 5, 19])),
     "segment_softmax, few offsets": lambda: mi.segment_softmax(floats(43), lazy([2, 5, 40])),
     "segments, winners": lambda: winners(
         mi.segment_reduce, floats(43, 3), lazy([2, 5, 5, 40]), mask=flags(43), initial=7

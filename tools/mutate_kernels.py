@@ -29,7 +29,7 @@ RULES = [
     (rf"{_SUM} >= {_LIMIT}(?=\) (return|continue))", "false"),
     (r"cell >= cell_count\(args\)(?: \* args\.copies)?", "false"),
     (rf"(?:(?<=if \()|(?<=&& )|(?<== )|(?<=return )){_SUM} < {_LIMIT}(?=\)| \?| &&)", "true"),
-    (r"\b(position|row|winner|begin) < 0\b|\broom <= 0\b", "false"),
+    (r"\b(position|row|winner|(range\.)?begin) < 0\b|\broom <= 0\b", "false"),
     (r"\bfirst > 0\b|(?<=&& )[\w.]*present != 0", "true"),
     (r"[\w.\[\]]+ == kNoSlot", "false"),
     (r"\w+ != kNoSlot", "true"),
