@@ -137,7 +137,7 @@ CASES = {
         floats(2, 30, 5), ids(30, 259), floats(2, 259, 5), 1, mode="drop"
     ),
     "index_reduce, product": lambda: mi.index_reduce(
-        floats(99), ints(99, 259), floats(259) / 4, reduce="prod"
+        mx.ones(99), ints(99, 259), ints(3, 259, low=1), reduce="prod"
     ),
     "index_add, 64 bits": lambda: mi.index_add(
         floats(9, dtype=mx.int64), ints(9, 259), floats(259, dtype=mx.int64)
