@@ -17,6 +17,8 @@ from mlx_indexing.ops.masks import compacted, pad_after, result_size
 # within this share of one end.
 _SHORTEST_SELECTED_AXIS = 8192
 _LARGEST_SELECTED_SHARE = 1 / 128
+# A GPU sorts an axis of this length in one dispatch, where finding and gathering the best take two.
+_LONGEST_AXIS_SORTED_AT_ONCE = 2048
 
 
 def with_axis(op: str, a: ArrayLike, axis: int | None, stream: Stream) -> tuple[mx.array, int]:
@@ -128,7 +130,14 @@ def topk(a: ArrayLike, k: int, axis: int | None = -1, *, stream: Stream = None) 
     >>> mi.topk(mx.array([3, 9, 1]), 2).tolist()
     [9, 3]
     """
-    return _best("topk", a, k, axis, stream, largest=True)[0]
+    op = "topk"
+    (a, axis), k = with_axis(op, a, axis, stream), as_size(op, "k", k)
+    is_short = 0 < k < a.shape[axis] <= _LONGEST_AXIS_SORTED_AT_ONCE
+    if is_short and ext.is_on_gpu(stream) and not may_change_shape(a):
+        ordered = _sorted(op, a, axis, stream, gives_order=False, descending=True)
+        with mx.stream(stream or mx.default_device()):
+            return ordered[(slice(None),) * axis + (slice(k),)]
+    return _best(op, a, k, axis, stream, largest=True)[0]
 
 
 def _as_kth(op: str, kth: int, a: mx.array, axis: int) -> int:

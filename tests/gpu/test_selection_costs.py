@@ -48,12 +48,13 @@ def kernels_of(op, x, *args, **options):
 @pytest.mark.parametrize("router", ROUTERS)
 class TestARouter:
     @pytest.mark.parametrize("tokens", [1, 16_384])
-    def test_partitions_are_one_merge_sort(self, router, dtype, tokens):
+    def test_partitions_and_topk_are_one_merge_sort(self, router, dtype, tokens):
         experts, k = ROUTERS[router]
         gates = mx.broadcast_to(mx.array(0, dtype), (1, tokens, experts))
         for op in (mi.argpartition, mi.partition):
             for kth in (k - 1, -k):
                 assert kernels_of(op, gates, kth) == ["sort_short_rows"]
+        assert kernels_of(mi.topk, gates, k) == ["sort_short_rows"]
 
     def test_it_picks_as_mlx_does_in_one_read(self, router, dtype):
         experts, k = ROUTERS[router]
@@ -70,6 +71,14 @@ def test_groups_of_experts_are_picked_along_another_axis_in_one_dispatch():
     assert kernels_of(mi.argpartition, scores, 3, axis=-2) == ["sort_short_rows"]
     order, _ = emulated(mi.argpartition, scores, 3, axis=-2)
     np.testing.assert_array_equal(order, mx.argsort(scores, axis=-2))
+
+
+@pytest.mark.parametrize(("length", "dispatches"), [(2048, 1), (2049, 2)])
+def test_topk_sorts_only_what_one_dispatch_can(length, dispatches):
+    x = mx.array(normal(length, 3).round(1))
+    values, counts = emulated(mi.topk, x, 5, 0)
+    assert counts.dispatches == dispatches
+    np.testing.assert_array_equal(values, mi.topk(x, 5, 0))
 
 
 def logits(kind):
