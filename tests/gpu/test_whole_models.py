@@ -47,7 +47,7 @@ def test_smol_lm_writes_the_same_tokens(settings):
     expected, actual, kernels = on_cpu_and_metal(write)
     assert actual == expected
     assert len(set(actual)) == 4
-    assert kernels >= {"move_by_index", "write_winners", "fold_updates", "draw_tokens"}
+    assert kernels >= {"move_by_index", "assign_short_lines", "fold_short_lines", "draw_tokens"}
 
 
 def test_a_model_with_its_vocabulary_takes_the_same_training_step():
@@ -78,4 +78,4 @@ def test_a_model_with_its_vocabulary_takes_the_same_training_step():
     for name, value in expected.items():
         np.testing.assert_allclose(actual[name], value, atol=1e-5 * abs(value).max(), err_msg=name)
     assert actual["after"] < actual["before"]
-    assert kernels >= {"move_by_index", "find_slots", "fold_updates"}
+    assert kernels >= {"move_by_index", "fold_short_lines"}
