@@ -5,6 +5,7 @@ import importlib.util
 import json
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -24,7 +25,7 @@ from . import (
     scatter_cases,
     serving,
 )
-from .case import ELEMENTS
+from .case import ELEMENTS, INTERFACES
 from .libraries import INSTALLED_PEERS, on_gpu
 from .measure import measure, steady_allocator
 from .report import as_json, environment, summary_text, table_header, table_row
@@ -72,6 +73,13 @@ def _parser() -> argparse.ArgumentParser:
         "or mlx and torch on a GPU",
     )
     add("--match", default="", metavar="TEXT", help="only variants whose label holds TEXT")
+    add(
+        "--through",
+        choices=INTERFACES,
+        default="mi",
+        help="how our side is called: as mi.* (default), as stock MLX's expression under the "
+        "patch, or inside mx.compile; the peers stay as they are",
+    )
     add("--seed", type=int, default=0, help="draws the shapes and the data; default 0")
     add("--seconds", type=float, default=0.05, help="per contestant and case; default 0.05")
     add("--device", choices=["cpu", "gpu"], help="default MLX's")
@@ -113,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _check(parser, args)
     ops = [op for group in args.ops for op in group] or OPS
     chosen = [c for c in CASES if c.op in ops and c.size in args.sizes]
-    chosen = [c for c in chosen if args.match in str(c.variant)]
+    chosen = [replace(c, interface=args.through) for c in chosen if args.match in str(c.variant)]
     if not chosen:
         parser.error("no case has these ops, sizes and variants")
     steady_allocator()
@@ -136,6 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     peers = args.peers or [p for p in INSTALLED_PEERS if p in ("mlx", "torch") or not on_gpu()]
 
     settings = {**environment(peers), "seed": args.seed, "cache_limit_mb": args.cache_limit}
+    settings["through"] = args.through
     print(", ".join(f"{name} {value}" for name, value in settings.items() if value is not None))
     print(table_header(peers))
     results = []

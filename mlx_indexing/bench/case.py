@@ -14,6 +14,8 @@ Expression = Callable[..., Any]
 # Roughly the elements in a case's largest operand. In float32, "small" is 1 MB and fits a core's
 # own cache, "cache" is 8 MB and fits the shared one, "large" is 48 MB and "huge" is 1 GB.
 ELEMENTS = {"tiny": 64, "small": 2**18, "cache": 2**21, "large": 12 * 2**20, "huge": 2**28}
+# How our side is called: as `mi.*`, as the stock expression under the patch, or compiled.
+INTERFACES = ("mi", "patch", "compile")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Job:
     peer_inputs: int = 0
     # The result replaces the first input, which nobody else holds.
     in_place: bool = False
+    # A compiled `mlx` cannot be patched, since it keeps the ops with which it was first traced.
+    # `ours` cannot be compiled if the shape of its result depends on data.
+    interfaces: tuple[str, ...] = INTERFACES
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,10 @@ class Variant:
 class Draw:
     """Shapes and inputs for one case. `n` is the number of elements to aim for."""
 
-    def __init__(self, variant: Variant, elements: int, seed: list[int]) -> None:
+    def __init__(self, variant: Variant, elements: int, seed: list[int], interface: str) -> None:
         self.variant = variant
+        # A compiled op must be told the size of a result that depends on data.
+        self.needs_size = interface == "compile"
         self.rng = np.random.default_rng(seed)
         self.n = self.near(elements)
 
@@ -120,12 +127,13 @@ class Case:
     size: str
     variant: Variant
     builder: Callable[..., Job]
+    interface: str = "mi"
 
     def job(self, seed: int, share: int = 1) -> Job:
         """Draws the inputs, `share` times smaller than the case's size."""
         # Seeding by name gives a case the same inputs whichever others run.
         name = zlib.crc32(f"{self.op} {self.size} {self.variant}".encode())
-        draw = Draw(self.variant, ELEMENTS[self.size] // share, [seed, name])
+        draw = Draw(self.variant, ELEMENTS[self.size] // share, [seed, name], self.interface)
         return self.builder(draw, **self.variant.options)
 
 

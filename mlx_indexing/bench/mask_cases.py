@@ -1,5 +1,7 @@
 """Benchmark cases for masks. JAX is told the size of a result that depends on data."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 
@@ -55,7 +57,7 @@ def masked_select(d: Draw, density: float = 0.33, lazy: bool = False) -> Job:
     size = int(mask.sum())
     return Job(
         (d.values(mask.size), mask),
-        ours=lambda a, mask: mi.masked_select(a, mask, size=size if lazy else None),
+        ours=lambda a, mask: mi.masked_select(a, mask, size=size if lazy or d.needs_size else None),
         torch=lambda a, mask: a[mask],
         numpy=lambda a, mask: a.compress(mask),
         jax=lambda a, mask: jnp.extract(mask, a, size=size),
@@ -79,7 +81,7 @@ def nonzero(d: Draw, density: float = 0.33) -> Job:
     size = int(mask.sum())
     return Job(
         (mask,),
-        ours=mi.nonzero,
+        ours=partial(mi.nonzero, size=size) if d.needs_size else mi.nonzero,
         torch=lambda mask: torch.nonzero(mask, as_tuple=True),
         numpy=np.nonzero,
         jax=lambda mask: jnp.nonzero(mask, size=size),
@@ -92,7 +94,7 @@ def argwhere(d: Draw) -> Job:
     size = int(mask.sum())
     return Job(
         (mask,),
-        ours=mi.argwhere,
+        ours=partial(mi.argwhere, size=size) if d.needs_size else mi.argwhere,
         torch=lambda mask: torch.argwhere(mask),
         numpy=np.argwhere,
         jax=lambda mask: jnp.argwhere(mask, size=size),

@@ -20,6 +20,7 @@ from .workload import CHAIN_LENGTH, Contestant, Workload, results_of
 # Long enough for the last contestant's worker threads to stop spinning.
 PAUSE_SECONDS = 0.015
 MAX_REPEATS = 200
+EVAL_REPEATS = 25
 WARM_UP_CALLS, WARM_UP_SECONDS = 4, 0.25
 # Relative to the largest magnitude in the result, since peers sum in different orders.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 2e-2, "int32": 0.0}
@@ -35,6 +36,7 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     bytes: int = 0
     copy_seconds: float | None = None
+    eval_seconds: float | None = None
     # Peers whose answer is not ours. They are timed and ranked all the same.
     differing: list[str] = field(default_factory=list)
     peer_errors: dict[str, str] = field(default_factory=dict)
@@ -97,6 +99,12 @@ def copy_seconds(traffic: int, budget: float) -> float:
         return min(median_seconds(copy, budget / 8, 2) for copy in copies)
 
 
+def eval_seconds() -> float:
+    """The fixed cost of `mx.eval`: the time for one stock op on one element."""
+    one = mx.array(1.0)
+    return median_seconds(lambda: mx.eval(-one), budget=0, at_least=EVAL_REPEATS)
+
+
 def agree(ours: Sequence[Data], theirs: Sequence[Data], tolerance: float) -> bool:
     def close(a: Data, b: Data) -> bool:
         if np.array_equal(a, b):
@@ -121,8 +129,7 @@ def _answer(workload: Workload, contestant: Contestant) -> list[Data]:
 
 def _run(name: str, workload: Workload, result: Result, budget: float) -> list[Data]:
     """Enters one contestant's time in `result` and returns its answer."""
-    patched = name == "ours" and workload.variant.transform == "patched"
-    with mi.patch() if patched else nullcontext():
+    with mi.patch() if name == "ours" and workload.is_patched else nullcontext():
         contestant = workload.contestant(name)
         mx.clear_cache()
         time.sleep(PAUSE_SECONDS)
@@ -144,7 +151,10 @@ def _compete(case: Case, result: Result, peers: Sequence[str], seed: int, budget
     workload = Workload(case, seed)
     result.shapes = [data.shape for data in workload.inputs]
     tolerance = TOLERANCE[case.variant.dtype]
+    if workload.expression("ours") is None:
+        return
     ours = _run("ours", workload, result, budget)
+    result.eval_seconds = eval_seconds()
     for name in peers:
         if workload.expression(name) is None or (case.size == "tiny" and name != "mlx"):
             continue

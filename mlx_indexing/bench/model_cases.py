@@ -24,6 +24,7 @@ def getitem(d: Draw, key: str) -> Job:
         return Job(
             (a, mask),
             ours=mi.getitem,
+            interfaces=("mi",),
             torch=lambda a, mask: a[mask],
             numpy=lambda a, mask: a.compress(mask, 0),
             jax=lambda a, mask: jnp.compress(mask, a, 0, size=size),

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from .measure import Result
 WORST_CASES = 5
 # A peer within this factor of a plain copy's time cannot be beaten by that factor.
 NEAR_COPY = 2.5
+# A peer that takes less than this many times the fixed cost of `mx.eval` is out of any op's reach.
+NEAR_EVAL = 2
 
 
 def environment(peers: Sequence[str]) -> dict[str, Any]:
@@ -65,10 +68,29 @@ def _is_near_copy(result: Result) -> bool:
     return peer < NEAR_COPY * (result.copy_seconds or 0)
 
 
+def _is_near_eval(result: Result) -> bool:
+    peer = result.seconds[result.fastest_peer or ""]
+    return peer < NEAR_EVAL * (result.eval_seconds or 0)
+
+
+def _worst_first(results: Iterable[Result], peer: str | None = None) -> list[dict[str, Any]]:
+    """The speed-ups over `peer`, or else over each case's fastest."""
+    rows = [
+        {"case": _describe(r), "peer": name, "speedup": speedup}
+        for r in results
+        if (speedup := r.speedup(name := peer or r.fastest_peer))
+    ]
+    return sorted(rows, key=itemgetter("speedup"))
+
+
+def _slower(results: Iterable[Result], peer: str | None = None) -> list[dict[str, Any]]:
+    return [row for row in _worst_first(results, peer) if row["speedup"] < 1]
+
+
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
     """Geometric means of the speed-ups. Tiny calls stand apart, as a cost over stock MLX."""
     sized = ranked(results)
-    worst = sorted(sized, key=lambda r: r.speedup(r.fastest_peer) or 0)[:WORST_CASES]
+    evals = [r.eval_seconds for r in sized if r.eval_seconds]
     tiny = {
         _describe(r): 1 / speedup
         for r in results
@@ -88,11 +110,12 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
             "peer near copy": _means([r for r in sized if _is_near_copy(r)]),
             "peer far from it": _means([r for r in sized if not _is_near_copy(r)]),
         },
+        "backward": _means([r for r in sized if "backward" in r.variant.split()]),
         "overall": _means(sized),
-        "worst": [
-            {"case": _describe(r), "peer": r.fastest_peer, "speedup": r.speedup(r.fastest_peer)}
-            for r in worst
-        ],
+        "worst": _worst_first(sized)[:WORST_CASES],
+        "eval_seconds": statistics.median(evals) if evals else None,
+        "slower_than_mlx": _slower(sized, "mlx"),
+        "slower_than_peer": _slower(r for r in sized if not _is_near_eval(r)),
         "tiny_cost": tiny,
         "failures": {_describe(r): r.failure for r in results if r.failure},
     }
@@ -146,6 +169,8 @@ def table_row(result: Result, peers: Sequence[str], progress: str) -> str:
     note = result.variant
     if result.failure:
         note += f" FAILED: {result.failure}"
+    elif not result.seconds:
+        note += " (not through this interface)"
     elif result.fastest_peer is None:
         note += " (no peer, so unchecked)"
     return _line([progress, result.op, result.size, shape], cells, note.strip()).rstrip()
@@ -159,17 +184,24 @@ def summary_text(results: Sequence[Result]) -> str:
             "",
             f"{'Geometric means':<18}{'cases':>6}{'vs best':>10}{'vs mlx':>10}{'slower':>8}",
         ]
-        groups = (
-            summary["ops"] | summary["sizes"] | summary["peers"] | {"overall": summary["overall"]}
-        )
+        groups = summary["ops"] | summary["sizes"] | summary["peers"]
+        groups |= {name: summary[name] for name in ("backward", "overall")}
         for name, means in groups.items():
             best, stock = _number(means["vs_fastest"], "x"), _number(means["vs_mlx"], "x")
             lines.append(f"{name:<18}{means['cases']:>6}{best:>10}{stock:>10}{means['slower']:>8}")
-        lines += ["", "Worst cases"]
-        lines += [
-            f"{_number(worst['speedup'], 'x'):>8} {worst['peer']:<6} {worst['case']}"
-            for worst in summary["worst"]
-        ]
+        fixed_cost = _number(summary["eval_seconds"] and summary["eval_seconds"] * 1e3, " ms")
+        lists = {
+            "Worst cases": "worst",
+            "Slower than stock MLX": "slower_than_mlx",
+            f"Slower than a peer that takes at least {NEAR_EVAL} times the fixed cost of mx.eval "
+            f"(about {fixed_cost})": "slower_than_peer",
+        }
+        for title, key in lists.items():
+            lines += ["", f"{title}: {len(summary[key])}"]
+            lines += [
+                f"{_number(row['speedup'], 'x'):>8} {row['peer']:<6} {row['case']}"
+                for row in summary[key]
+            ]
     if tiny := summary["tiny_cost"]:
         dearest = max(tiny, key=tiny.get)
         lines += [

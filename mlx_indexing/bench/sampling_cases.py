@@ -103,6 +103,7 @@ def sample(d: Draw, vocab: int, batch: int = 1, flat: bool = False, **settings: 
         numpy=partial(_numpy_sample, filters),
         jax=partial(_jax_sample, filters),
         canonical=lambda tokens: np.take_along_axis(logprobs, tokens[:, None], -1) >= lowest,
+        interfaces=("mi", "compile"),
     )
 
 
@@ -114,6 +115,7 @@ def filter_logits(d: Draw, vocab: int, batch: int, top_k: int) -> Job:
         torch=lambda x: torch.where(x < x.topk(top_k).values[:, -1:], -np.inf, x),
         numpy=lambda x: np.where(x < np.partition(x, -top_k)[:, -top_k, None], -np.inf, x),
         jax=lambda x: jnp.where(x < lax.top_k(x, top_k)[0].min(-1, keepdims=True), -np.inf, x),
+        interfaces=("mi", "compile"),
     )
 
 

@@ -213,7 +213,11 @@ CASES = [
         at("small cache", width=256, transform="backward"),
     ),
     *cases(
-        "cummax", partial(scan, "cummax"), at("tiny small cache"), at("large", width=256, axis=0)
+        "cummax",
+        partial(scan, "cummax"),
+        at("tiny small cache"),
+        at("large", width=256, axis=0),
+        at("small cache", width=512, transform="backward"),
     ),
     *cases("cummin", partial(scan, "cummin"), at("tiny small cache", width=1024, dtype="int32")),
     *cases(

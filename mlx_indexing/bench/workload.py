@@ -22,6 +22,8 @@ class Workload:
     def __init__(self, case: Case, seed: int) -> None:
         self.variant = variant = case.variant
         self.job = job = case.job(seed, VMAP_BATCH if variant.transform == "vmapped" else 1)
+        self.is_patched = variant.transform == "patched" or case.interface == "patch"
+        self.interface = case.interface
         self.inputs = list(job.inputs)
         if variant.transform == "backward":
             self.inputs.append(self._cotangent(seed))
@@ -39,7 +41,9 @@ class Workload:
     def expression(self, name: str) -> Expression | None:
         if not LIBRARIES[name].supports(self.variant):
             return None
-        if name == "ours" and self.variant.transform == "patched":
+        if name == "ours" and self.interface not in self.job.interfaces:
+            return None
+        if name == "ours" and self.is_patched:
             return self.job.mlx
         expression: Expression | None = getattr(self.job, name)
         return expression
@@ -55,6 +59,8 @@ class Workload:
             function = _with_backward(function, library, floats)
         if variant.transform == "vmapped":
             function = library.vmap(function)
+        if name == "ours" and self.interface == "compile":
+            variant = replace(variant, transform="compiled")
         function = library.compile(function, variant, self.job.in_place)
         arguments = [library.load(data, variant) for data in self.inputs]
         return Contestant(library, function, arguments, self.job.in_place)

@@ -61,6 +61,52 @@ def test_summary_takes_the_fastest_peer_of_each_case():
     assert summary["tiny_cost"] == {"a tiny": 1.5}
 
 
+def test_summary_lists_the_cases_that_miss():
+    def result(op, variant="", **seconds):
+        return Result(op, "small", variant, seconds={"ours": 4, **seconds}, eval_seconds=1)
+
+    summary = summarise(
+        [
+            result("near eval", mlx=8, numpy=1.9),
+            result("peer", "width=4 backward", mlx=8, numpy=2),
+            result("stock", mlx=3),
+            result("fine", "backward", mlx=32),
+        ]
+    )
+    assert [row["case"] for row in summary["slower_than_mlx"]] == ["stock small"]
+    assert [row["speedup"] for row in summary["slower_than_peer"]] == [0.5, 0.75]
+    assert (summary["backward"]["cases"], summary["backward"]["vs_fastest"]) == (
+        2,
+        pytest.approx(2),
+    )
+
+
+@pytest.mark.parametrize(
+    ("through", "expected"),
+    [
+        ("mi", ("ours", False, False)),
+        ("patch", ("mlx", True, False)),
+        ("compile", ("ours", False, True)),
+    ],
+)
+def test_each_interface_is_the_one_timed(through, expected, monkeypatch):
+    calls, stock = [], mx.cumsum
+
+    def noting(name):
+        def cumsum(a):
+            calls.append((name, mx.cumsum is not stock, not mi._ext.is_ready(a)))
+            return mi.cumsum(a)
+
+        return cumsum
+
+    def builder(draw):
+        return Job((draw.values(100),), ours=noting("ours"), mlx=noting("mlx"))
+
+    monkeypatch.setattr(bench, "CASES", [Case("cumsum", "small", Variant(), builder)])
+    assert bench.main(["--seconds", "0", "--through", through]) == 0
+    assert (calls[0], calls[-1]) == (expected, ("mlx", False, False))
+
+
 def test_table_and_json(tmp_path, capsys):
     path = tmp_path / "results.json"
     options = ["--sizes", "tiny,small", "--peers", "mlx", "--seconds", "0", "--json", str(path)]
