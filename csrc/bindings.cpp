@@ -11,6 +11,7 @@
 #include "gpu/libraries.h"
 #include "guards.h"
 #include "primitives/composition.h"
+#include "primitives/random_bits.h"
 #include "primitives/tracking.h"
 #include "testing/stand_ins.h"
 
@@ -238,10 +239,13 @@ void define_ops(nb::module_& m) {
       keywords);
   define_op(
       m, "sorted",
-      +[](const Call& call, In x, bool gives_order, bool descending) {
-        return sorted(gives_order ? constant(x, call) : x, {gives_order, descending}, call);
+      +[](const Call& call, In x, bool gives_order, bool descending, std::optional<int64_t> kth) {
+        return sorted(gives_order ? constant(x, call) : x, {gives_order, descending, kth}, call);
       },
-      "x"_a, keywords, "gives_order"_a, "descending"_a);
+      "x"_a, keywords, "gives_order"_a, "descending"_a, "kth"_a = nb::none());
+  define_op(
+      m, "run_starts", +[](const Call& call, In x) { return run_starts(constant(x, call), call); },
+      "x"_a, keywords);
   define_op(
       m, "sort_ids",
       +[](const Call& call, In ids, int64_t groups, Bounds bounds) {
@@ -268,6 +272,7 @@ void define_ops(nb::module_& m) {
       "logits"_a, keywords, optional("temperature"), optional("top_k"), optional("top_p"),
       optional("min_p"), optional("allowed"), optional("draft_tokens"), optional("draft_logits"),
       optional("key"), "min_tokens"_a, "order"_a, "known_top_k"_a, optional("fill"));
+  m.def("random_bits_behind", &random_bits_behind, "uniform"_a);
   define_op(
       m, "top_logprobs",
       +[](const Call& call, In logits, int64_t n, Optional tokens) {

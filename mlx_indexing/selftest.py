@@ -128,12 +128,18 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
         yield check("argsort", partial(np.argsort, -a, axis, "stable"), x, axis, descending=True)
     yield check("isin", lambda: a % 2 == 1, x, [3, 1])
     yield check("unique", lambda: np.unique(a), x)
+    yield check("unique_consecutive", lambda: flat[np.diff(flat, prepend=-1) != 0], x)
     yield check("repeat", lambda: np.repeat(a, ids % 3, 0), x, ids % 3, 0)
     sequence = mx.array([0, 2, 2]).astype(dtype)
     yield check("searchsorted", lambda: np.searchsorted([0, 2, 2], a), sequence, x)
     if mx.issubdtype(dtype, mx.floating):
         yield check("cumprod", lambda: np.cumprod(a % 2, 0), x % 2, 0)
         yield check("logcumsumexp", lambda: np.logaddexp.accumulate(a, 0), x, 0)
+        yield Check(
+            f"gradient of logcumsumexp {dtype} {a.shape}",
+            lambda: mx.grad(lambda x: mi.logcumsumexp(x, 0)[-1].sum())(x),
+            lambda: np.exp(a) / np.exp(a).sum(0),
+        )
         yield check("linear_scan", lambda: np.cumsum(a, 1), 1.0, x)
         yield from _selective_scan_checks(a, dtype)
         yield check("segment_softmax", lambda: np.exp(a) / np.exp(a).sum(0), x, [0, rows])

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/space.h"
+#include "shared/binary.h"
 #include "shared/bounds.h"
 #include "shared/operands.h"
 #include "shared/sampling.h"
@@ -58,6 +59,14 @@ struct SelectJob {
   Tensor condition, x, y, out;
 
   OperandList operands() const { return {&out, &condition, &x, &y}; }
+};
+
+// `x` and `y` are floats of at most 32 bits. `out` is float32 or bool, and lies as in a SelectJob.
+struct BinaryJob {
+  Tensor x, y, out;
+  Binary function;
+
+  OperandList operands() const { return {&out, &x, &y}; }
 };
 
 // Scans the last dimension.
@@ -199,8 +208,19 @@ struct SortJob {
   Tensor x, order, firsts, offsets, values;
   Bounds bounds;
   bool descending;
+  // Unless it is negative, `values` need only have this place's value there, after the smaller
+  // ones. A backend may sort them all the same.
+  int64_t only_place = -1;
 
   int64_t groups() const { return offsets.length() - 1; }
+};
+
+// Along the last dimension, flags the first element and each that differs from the one before, as
+// every NaN does. `out` is row-major.
+struct RunStartsJob {
+  Tensor x, out;
+
+  OperandList operands() const { return {&out, &x}; }
 };
 
 // Where each value belongs in the sequence or, if `out` is boolean, whether it is in there.
@@ -264,6 +284,6 @@ struct TopLogprobsJob {
 using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
                          SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
                          SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob, SelectiveScanJob,
-                         SelectiveScanGradientJob, PeakJob, RowDotJob>;
+                         SelectiveScanGradientJob, PeakJob, RowDotJob, RunStartsJob, BinaryJob>;
 
 }  // namespace mi

@@ -17,8 +17,6 @@ struct Kernels {
   BadRow (*first_bad_row)(const SampleJob& job);
   // The element at a row-major position of an integer tensor.
   int64_t (*integer_at)(const Tensor& tensor, int64_t position);
-  // exp, for values that are at most 0 or are NaN.
-  void (*exponentiate)(const float* values, float* out, int64_t count);
 };
 
 const Kernels& kernels();

@@ -47,6 +47,9 @@ inline constexpr int64_t kPanelColumnsAhead = 32;
 // Up to this many contiguous elements, a loop is quicker than a call to memcpy.
 inline constexpr int64_t kMaxLoopCopyElements = 8;
 
+// Where few flags are set, their places are listed this many at a time, and not by vectors.
+inline constexpr int kFlagsAtOnce = 4;
+
 // Up to this size, a row that repeats one element is filled by a few small vector stores.
 inline constexpr int64_t kMaxBroadcastRowBytes = 64;
 
@@ -157,11 +160,11 @@ inline constexpr int kHotPartials = 16;
 //
 // Each method groups its sums in its own way, so all that chooses one is [rounding].
 
-// Lines up to this length, or steps up to this width, are staged many to a block.
+// Lines up to this length are staged many to a block.
 inline constexpr int64_t kMaxPackedScanLength = kBlock / 4;
-inline constexpr int64_t kMaxPackedScanColumns = kBlock / 8;
 
-// Lines go side by side, a lane for each, if there are enough to be worth a vector.
+// Lines go side by side, a lane for each, if there are enough to be worth a vector. Fewer do if
+// their steps can be staged many at once.
 inline constexpr int64_t kMinStridedScanColumns = 4;
 
 // Contiguous lines go side by side too if they are shorter than this and cannot be packed.
@@ -170,6 +173,12 @@ inline constexpr int64_t kMinContiguousScanLength = 8;
 // Chunks cost a second pass, so only a few long lines are cut up. More can have a thread each.
 inline constexpr int64_t kMaxChunkedScanLines = 3;
 inline constexpr int64_t kMinChunkedScanLength = 128 << 10;
+
+// So is the axis of columns that make no more than a few narrow pieces. Each part adds a rounding
+// that is not compensated, and has a row of totals, which must be small beside its steps.
+inline constexpr int64_t kMaxPiecesForScanParts = 4;
+inline constexpr int64_t kStridedScanParts = 8;
+inline constexpr int64_t kMinStepsForScanParts = 16 * kStridedScanParts;
 
 // A chunk must stay in cache between its two passes. [rounding]
 inline constexpr int64_t kScanChunkBytes = 128 << 10;
@@ -183,14 +192,26 @@ inline constexpr int64_t kMaxDirectScanBytes = 32 << 20;
 inline constexpr int kMinVectorScanLength = 16;
 inline constexpr int kMinVectorScanVectors = 4;
 
-// Lines side by side take this many steps with their carries in registers, and a sum is compensated
-// once for them all. [rounding]
+// Lines side by side take this many steps with their carries in registers. A sum is compensated
+// after a multiple of that, since doing so costs as much as five steps. [rounding]
 inline constexpr int kStridedScanSteps = 4;
-inline constexpr int kPackedScanSteps = 8;
+inline constexpr int kStepsPerCompensation = 16;
 
-// A strided scan prefetches one group of steps ahead or, with few columns, as many groups as make
-// up this many columns.
-inline constexpr int64_t kScanPrefetchColumns = 256;
+// A strided scan prefetches one group of steps ahead or, with few columns, this many elements.
+inline constexpr int64_t kScanPrefetchElements = 1024;
+
+// Threads that took narrower pieces of the columns would fight over cache lines. That matters less
+// beside the arithmetic of logcumsumexp.
+inline constexpr int64_t kMinScanPieceColumns = 256;
+inline constexpr int64_t kMinLogAddExpPieceColumns = 16;
+
+// Contiguous lines are transposed this many at a time, if there are enough for a few threads.
+inline constexpr int64_t kTransposedScanLines = 16;
+inline constexpr int64_t kMinTransposedScanLines = 3 * kTransposedScanLines;
+
+// The inner results of a PairedScan should stay in cache, but each turn takes time to start.
+inline constexpr int64_t kMinPairedElements = 2 * kBlock;
+inline constexpr int64_t kMaxPairedElements = 128 * kBlock;
 
 // Per byte of output, for logcumsumexp's exponentials and logarithms.
 inline constexpr int64_t kLogAddExpCost = 16;
@@ -266,9 +287,18 @@ inline constexpr int64_t kMaxNetworkLengthPerLane = 64;
 // A network takes this many of its stages at a time, on 2^stages vectors that stay in registers.
 inline constexpr int kNetworkStagesInRegisters = 3;
 
-// The values of one row are sorted by a network up to this length times the cube of the lanes. That
-// is about where three radix passes caught up with it, at 4, 8 and 16 lanes on x86.
-inline constexpr int64_t kMaxNetworkLengthPerCubedLane = 32;
+// Quicksort leaves pieces of up to this many vectors to the network, whose cost for each key grows
+// faster with the length than that of splitting.
+inline constexpr int64_t kMaxNetworkVectors = 256;
+
+// A pivot is chosen among one in so many keys, within these limits. More give more even splits.
+inline constexpr int64_t kKeysPerPivotSample = 256;
+inline constexpr int64_t kMinPivotSamples = 8;
+inline constexpr int64_t kMaxPivotSamples = 64;
+
+// A partition's pivot lies beyond the wanted place by one in so many samples. Then that place
+// seldom ends up on the longer side.
+inline constexpr int64_t kSamplesPerSpareRank = 8;
 
 // Wide keys are sorted by as many leading bits as their count has and this many more, which leaves
 // few ties even among floats. Insertion settles those, unless it takes more moves than this for
@@ -283,6 +313,10 @@ inline constexpr int64_t kMinKeysPerFilledBin = 16;
 // leave the cache, and with more for each key most are empty. Then a radix sort is quicker.
 inline constexpr int64_t kMaxCountingBins = 256 << 10;
 inline constexpr int64_t kMaxCountingBinsPerKey = 2;
+
+// Threads share a counting pass only if each has this many keys for a bin, on average. With fewer,
+// they would all write to the same cache lines.
+inline constexpr int64_t kMinKeysPerSharedBin = 8;
 
 // A radix digit has no more bins than there are keys, within these bits. Wider digits take fewer
 // passes, but write to more places at once.

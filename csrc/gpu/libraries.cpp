@@ -68,6 +68,7 @@ std::vector<std::string> all_libraries() {
                                  "sample",         "segment_ids",  "select", "scatter_tallies",
                                  "selective_scan", "top_logprobs", "verify"};
   names.insert(softmax_library());
+  names.insert({"binary", "run_starts"});
   for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
     for (const char* file : {"peaks", "sort", "top_k"}) names.insert(key_library(file, type));

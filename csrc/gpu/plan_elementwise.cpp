@@ -1,4 +1,5 @@
-// Select and Arange. See select.metal and elementwise.metal.
+// Select, Binary, Arange and RunStarts. Arange is in elementwise.metal, and the others have files
+// of their own.
 #include <bit>
 
 #include "gpu/planner.h"
@@ -19,6 +20,18 @@ void add(Planner& planner, const SelectJob& job) {
       .constants(4, args);
 }
 
+void add(Planner& planner, const BinaryJob& job) {
+  require_supported(job.out);
+  if (job.out.size() == 0) return;
+  BinaryArgs args{.lines = elementwise_args<operand::binary::kOperandCount>(job.operands()),
+                  .function = job.function};
+  planner.per_thread("binary", "binary_runs", args.lines.count * args.lines.pieces)
+      .output(0, job.out)
+      .input(1, job.x)
+      .input(2, job.y)
+      .constants(3, args);
+}
+
 void add(Planner& planner, const ArangeJob& job) {
   require_supported(job.out);
   auto without_doubles = [&](uint64_t bits) -> uint64_t {
@@ -30,6 +43,17 @@ void add(Planner& planner, const ArangeJob& job) {
                   .step = without_doubles(job.step),
                   .type = job.out.type};
   planner.per_quad("elementwise", "count_up", args.size).output(0, job.out).constants(1, args);
+}
+
+void add(Planner& planner, const RunStartsJob& job) {
+  require_supported(job.x);
+  if (job.out.size() == 0) return;
+  auto args =
+      line_args<operand::run_starts::kOperandCount>(job.operands(), lines_of(job.operands()));
+  planner.per_thread("run_starts", "flag_run_starts", args.count * args.pieces)
+      .output(0, job.out)
+      .input(1, job.x)
+      .constants(2, args);
 }
 
 }  // namespace mi::gpu

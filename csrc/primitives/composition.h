@@ -33,8 +33,8 @@ array shifted(const array& value, int axis, int steps, Mode past_the_end, const 
 array widen(const array& x, const Call& call);
 Maybe widen(const Maybe& x, const Call& call);
 
-// mx::exp, for values that are not above 0.
-array exp_nonpositive(const array& x, const Call& call);
+// The operands are inexact, and one of them is float32 or wider.
+array binary(Binary function, const array& x, const array& y, const Call& call);
 
 // Undoes the broadcasting of `primal` for its gradient, and gives that its dtype.
 array sum_to(const array& gradient, const array& primal, const Call& call);

@@ -203,9 +203,12 @@ Arrays sort(const array& x, const SortParams& params, const Call& call);
 // The sorted values or, with `gives_order`, only their positions.
 struct SortedParams {
   bool gives_order, descending;
+  std::optional<int64_t> kth;  // see SortJob::only_place; a negative one counts from the end
   bool operator==(const SortedParams&) const = default;
 };
 array sorted(const array& x, const SortedParams& params, const Call& call);
+
+array run_starts(const array& x, const Call& call);
 
 // The sequence's leading dimensions broadcast with the first ones of `values`.
 enum class SearchOutput { left, right, membership };

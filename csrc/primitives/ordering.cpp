@@ -76,26 +76,40 @@ class Sorted : public NodeWith<SortedParams> {
                    .order = params_.gives_order ? out[0] : Tensor{},
                    .values = params_.gives_order ? Tensor{} : out[0],
                    .bounds = kDrop,
-                   .descending = params_.descending};
+                   .descending = params_.descending,
+                   .only_place = !params_.kth       ? -1
+                                 : *params_.kth < 0 ? *params_.kth + in[0].length()
+                                                    : *params_.kth};
   }
 
   Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
-    ScatterParams unsort{.map = map(*in[0]), .bounds = kDrop, .fold = Fold::assign, .unique = true};
-    return {scatter(zeros_like(*in[0], call_), {order(*in[0])}, cotangents[0], unsort, call_)};
+    return {scatter(zeros_like(*in[0], call_), {sources(*in[0])}, cotangents[0], unsort(*in[0]),
+                    call_)};
   }
 
   Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
-    return {gather(*tangents[0], {order(*in[0])}, {map(*in[0]), kDrop}, call_)};
+    return {gather(*tangents[0], {sources(*in[0])}, {map(*in[0]), kDrop}, call_)};
   }
 
   Arrays vmap_rule(const Operands& in) const override { return {sorted(*in[0], params_, call_)}; }
 
  private:
   static IndexMap map(const array& x) { return IndexMap::along(int(x.ndim()), int(x.ndim()) - 1); }
+  static ScatterParams unsort(const array& x) {
+    return {.map = map(x), .bounds = kDrop, .fold = Fold::assign, .unique = true};
+  }
 
   array order(const array& x) const {
     return sorted(mx::stop_gradient(x, call_),
                   {.gives_order = true, .descending = params_.descending}, call_);
+  }
+
+  // Where in `x` each value of the result comes from. Only the CPU's kernel leaves some unsorted.
+  array sources(const array& x) const {
+    array sorting = order(x);
+    if (!params_.kth || call_.stream.device == mx::Device::gpu) return sorting;
+    array places = order(sorted(mx::stop_gradient(x, call_), params_, call_));
+    return scatter(sorting, {places}, sorting, unsort(x), call_);
   }
 };
 

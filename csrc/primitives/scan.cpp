@@ -41,7 +41,8 @@ class Scan : public NodeWith<ScanParams> {
     return scan_job(in.data(), out[0], params_);
   }
 
-  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents,
+                    const Arrays& outputs) const override {
     bool rounds_once = params_.fold == Fold::sum && !in[kInitial];
     array cotangent = rounds_once ? cotangents[0] : widen(cotangents[0], call_);
     // An exclusive scan is the inclusive one a step later, with `initial` in its first place.
@@ -53,7 +54,8 @@ class Scan : public NodeWith<ScanParams> {
       direct = first(cotangent);
       cotangent = next(cotangent, Mode::fill);
     }
-    Gradients gradients = inclusive_gradients(wide, cotangent);
+    Gradients gradients =
+        inclusive_gradients(wide, cotangent, params_.inclusive ? Maybe(outputs[0]) : Maybe());
     if (!in[kInitial]) return {gradients.x, gradients.coefficients};
     array through_first = first(unless(in[kResets], *gradients.previous));
     return {gradients.x, gradients.coefficients, mx::add(direct, through_first, call_)};
@@ -99,7 +101,9 @@ class Scan : public NodeWith<ScanParams> {
     Maybe x, coefficients, previous;
   };
 
-  Gradients inclusive_gradients(const Operands& in, const array& cotangent) const {
+  // `results` are those of the inclusive scan, if they are at hand.
+  Gradients inclusive_gradients(const Operands& in, const array& cotangent,
+                                const Maybe& results) const {
     if (params_.fold == Fold::prod || params_.fold == Fold::affine)
       return product_gradients(in, cotangent);
     if (params_.fold == Fold::logaddexp) return logaddexp_gradients(in, cotangent);
@@ -108,7 +112,7 @@ class Scan : public NodeWith<ScanParams> {
       return {sums, {}, sums};
     }
     // Choosing, unlike multiplying by 0, keeps an infinite cotangent from the entries that lost.
-    array wins = takes_over(in);
+    array wins = takes_over(in, results);
     array sums = adjoint(cotangent, {}, wins);
     return {select(wins, sums, array(0, sums.dtype()), call_), {}, unless(wins, sums)};
   }
@@ -139,15 +143,15 @@ class Scan : public NodeWith<ScanParams> {
   }
 
   // Where an entry becomes the running minimum or maximum.
-  array takes_over(const Operands& in) const {
-    array before = scan(scan_operands_at(in.data()), exclusive(params_.fold), call_);
-    return mx::logical_not(params_.fold == Fold::max ? mx::greater(before, *in[kX], call_)
-                                                     : mx::less(before, *in[kX], call_),
-                           call_);
+  array takes_over(const Operands& in, Maybe results) const {
+    if (!results) results = scan(scan_operands_at(in.data()), forward(params_.fold), call_);
+    array x = mx::stop_gradient(*in[kX], call_), y = mx::stop_gradient(*results, call_);
+    if (params_.fold == Fold::min) std::swap(x, y);
+    return binary(Binary::not_greater, y, x, call_);
   }
 
   array extreme_tangent(const Operands& in, const Operands& tangents) const {
-    array wins = takes_over(in);
+    array wins = takes_over(in, {});
     array of_winners = select(wins, *tangents[kX], array(0, tangents[kX]->dtype()), call_);
     return scan({.x = of_winners, .initial = tangents[kInitial], .resets = wins},
                 forward(Fold::sum), call_);
@@ -161,23 +165,17 @@ class Scan : public NodeWith<ScanParams> {
   };
 
   Softmax running_softmax(const Operands& in) const {
-    auto finite = [&](const array& value) {
-      array largest(mx::finfo(value.dtype()).max, value.dtype());
-      return mx::clip(value, mx::negative(largest, call_), largest, call_);
-    };
     auto top_of = [&](const array& value) {
       return mx::stop_gradient(mx::real(value, call_), call_);
     };
     auto ratio = [&](const array& low, const array& high) {
-      return mx::astype(exp_nonpositive(mx::subtract(low, high, call_), call_), in[kX]->dtype(),
-                        call_);
+      return mx::astype(binary(Binary::ratio, low, high, call_), in[kX]->dtype(), call_);
     };
-    array x = finite(*in[kX]);
+    const array& x = *in[kX];
     Maybe initial_top, initial_weight;
     if (in[kInitial]) {
-      array initial = finite(*in[kInitial]);
-      initial_top = top_of(initial);
-      initial_weight = ratio(initial, *initial_top);
+      initial_top = top_of(*in[kInitial]);
+      initial_weight = ratio(*in[kInitial], *initial_top);
     }
     ScanOperands tops = {.x = top_of(x), .initial = initial_top, .resets = in[kResets]};
     array top = scan(tops, forward(Fold::max), call_), weights = ratio(x, top);
@@ -188,10 +186,10 @@ class Scan : public NodeWith<ScanParams> {
 
   Gradients logaddexp_gradients(const Operands& in, const array& cotangent) const {
     auto [weights, decays, sums, initial_weight] = running_softmax(in);
-    array of_sums =
-        adjoint(mx::divide(cotangent, mx::conjugate(sums, call_), call_), decays, in[kResets]);
+    array of_sums = adjoint(binary(Binary::quotient, cotangent, mx::conjugate(sums, call_), call_),
+                            decays, in[kResets]);
     auto times = [&](const array& slope) {
-      return mx::multiply(of_sums, mx::conjugate(slope, call_), call_);
+      return binary(Binary::product, of_sums, mx::conjugate(slope, call_), call_);
     };
     if (!initial_weight) return {times(weights)};
     return {times(weights), {}, times(mx::multiply(decays, *initial_weight, call_))};
@@ -200,9 +198,10 @@ class Scan : public NodeWith<ScanParams> {
   array logaddexp_tangent(const Operands& in, const Operands& tangents) const {
     auto [weights, decays, sums, initial] = running_softmax(in);
     if (initial) initial = mx::multiply(*initial, *tangents[kInitial], call_);
-    array moved = scan({mx::multiply(weights, *tangents[kX], call_), decays, initial, in[kResets]},
-                       forward(Fold::affine), call_);
-    return mx::divide(moved, sums, call_);
+    array moved =
+        scan({binary(Binary::product, weights, *tangents[kX], call_), decays, initial, in[kResets]},
+             forward(Fold::affine), call_);
+    return binary(Binary::quotient, moved, sums, call_);
   }
 
   // The scan that carries cotangents back through steps with these coefficients and resets.

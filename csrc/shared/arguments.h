@@ -6,6 +6,7 @@
 // the stretch of them that one threadgroup takes.
 #pragma once
 
+#include "shared/binary.h"
 #include "shared/bounds.h"
 #include "shared/kernel_sizes.h"
 #include "shared/operands.h"
@@ -47,9 +48,14 @@ struct LineArgs {
   int64_t count, length, pieces;
 };
 
-// Select and Arange.
+// Select, Binary and Arange.
 
 using SelectArgs = LineArgs<operand::select::kOperandCount>;
+
+struct BinaryArgs {
+  LineArgs<operand::binary::kOperandCount> lines;
+  Binary function;
+};
 
 struct ArangeArgs {
   int64_t size;

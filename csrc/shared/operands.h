@@ -15,6 +15,10 @@ namespace select {
 enum Operand { kOut, kCondition, kX, kY, kOperandCount };
 }
 
+namespace binary {
+enum Operand { kOut, kX, kY, kOperandCount };
+}
+
 // kPaired is the GPU's scratch between the two scans of a PairedScanJob.
 namespace scan {
 enum Operand { kOut, kX, kCoefficients, kInitial, kResets, kPaired, kOperandCount };
@@ -47,6 +51,10 @@ enum Operand { kOut, kA, kARows, kB, kBRows, kOperandCount };
 
 namespace compact {
 enum Operand { kOut, kMask, kValues, kSource, kOperandCount };
+}
+
+namespace run_starts {
+enum Operand { kOut, kX, kOperandCount };
 }
 
 namespace search {

@@ -195,7 +195,7 @@ def as_fill_token(op: str, fill_value: int) -> int:
 
 def random_keys(rows: tuple[int, ...], stream: Stream) -> mx.array:
     # The kernel hashes a key's bits, so any random words will do.
-    return mx.random.uniform(shape=(*rows, 2), stream=stream)
+    return ext.random_bits_behind(mx.random.uniform(shape=(*rows, 2), stream=stream))
 
 
 def as_keys(op: str, key: ArrayLike, rows: tuple[int, ...]) -> mx.array:

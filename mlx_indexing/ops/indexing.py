@@ -1,6 +1,6 @@
 """NumPy's `a[key]` and `a[key] = values`, with masks and bounds checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -208,7 +208,11 @@ def _write_window(a: mx.array, window: tuple[Entry, ...], values: mx.array) -> m
     values = mx.squeeze(values, [i for i, entry in enumerate(kept) if entry is None])
     axes = [entry for entry in window if entry is not None]
     values = mx.expand_dims(values, [i for i, entry in enumerate(axes) if isinstance(entry, int)])
-    slices: list[Any] = [slice(i, i + 1) if isinstance(i, int) else i for i in axes]
+    return write_slices(a, [slice(i, i + 1) if isinstance(i, int) else i for i in axes], values)
+
+
+def write_slices(a: mx.array, slices: Sequence[Any], values: mx.array) -> mx.array:
+    """Assigns through slices as `within` gives them. The values have the rank and dtype of `a`."""
     if _VMAP_SPOILS_SLICE_UPDATES and slices and (ext.is_tracer(a) or ext.is_tracer(values)):
         rows = mx.array(np.arange(len(a), dtype=np.int32)[slices[0]])
         return write("setitem", a, (rows, *slices[1:]), values, "raise", wrap_negative=False)

@@ -9,12 +9,12 @@ from mlx_indexing._ext import Fold
 from mlx_indexing._native import ext
 from mlx_indexing._tracing import may_change_shape
 from mlx_indexing._types import ArrayLike, Stream
-from mlx_indexing.ops._index_maps import elements_map, slices_map
+from mlx_indexing.ops._index_maps import elements_map
 from mlx_indexing.ops.gather import take_slices
-from mlx_indexing.ops.masks import compacted, pad_after, result_size
+from mlx_indexing.ops.masks import compacted, count_true, pad_after, result_size
 
-# `partition` sorts, which is quicker than selecting unless the axis is this long and `kth` is
-# within this share of one end.
+# `partition` sorts a shorter axis. Of a longer one it finds the positions if `kth` is within this
+# share of one end, and otherwise sorts only as far as the backend finds worth it.
 _SHORTEST_SELECTED_AXIS = 8192
 _LARGEST_SELECTED_SHARE = 1 / 128
 # A GPU sorts an axis of this length in one dispatch, where finding and gathering the best take two.
@@ -40,11 +40,20 @@ def _positions(
 
 
 def _sorted(
-    op: str, a: ArrayLike, axis: int | None, stream: Stream, *, gives_order: bool, descending: bool
+    op: str,
+    a: ArrayLike,
+    axis: int | None,
+    stream: Stream,
+    *,
+    gives_order: bool,
+    descending: bool,
+    kth: int | None = None,
 ) -> mx.array:
     a, axis = with_axis(op, a, axis, stream)
     lines = _swapped(a, axis, stream)
-    found = ext.sorted(op, lines, gives_order=gives_order, descending=descending, stream=stream)
+    found = ext.sorted(
+        op, lines, gives_order=gives_order, descending=descending, kth=kth, stream=stream
+    )
     return found if lines is a else _swapped(found, axis, stream)
 
 
@@ -194,8 +203,10 @@ def partition(a: ArrayLike, kth: int, axis: int | None = -1, *, stream: Stream =
     a, axis = with_axis(op, a, axis, stream)
     kth, length = _as_kth(op, kth, a, axis), a.shape[axis]
     from_end = min(abs(kth), length - abs(kth))
-    if length < _SHORTEST_SELECTED_AXIS or from_end > length * _LARGEST_SELECTED_SHARE:
+    if length < _SHORTEST_SELECTED_AXIS:
         return _sorted(op, a, axis, stream, gives_order=False, descending=False)
+    if from_end > length * _LARGEST_SELECTED_SHARE:
+        return _sorted(op, a, axis, stream, gives_order=False, descending=False, kth=kth)
     order = _partitioned(op, a, axis, kth, stream)
     return ext.gather(op, a, [order], elements_map(op, a, order, axis), DROP, stream=stream)
 
@@ -286,18 +297,14 @@ def unique(
         results[0] = pad_after(op, results[0], firsts, fill, stream, axis or 0)
     if return_index:
         results.append(index)
-    if return_inverse or return_counts:
-        ranks = _ranks(op, firsts, stream)
     if return_inverse:
         like = spread(0, mx.uint32, a if axis is None else keys, stream)
-        kept = mx.minimum(ranks, max(size - 1, 0), stream=stream)
+        kept = mx.minimum(_ranks(op, firsts, stream), max(size - 1, 0), stream=stream)
         results.append(_unsorted(op, like, order, kept, None, stream))
     if return_counts:
-        zeros = spread(0, mx.int32, index, stream)
-        index_map = slices_map(op, zeros, ranks, 0)
-        results.append(
-            ext.scatter(op, zeros, [ranks], mx.array(1), index_map, DROP, Fold.SUM, stream=stream)
-        )
+        with mx.stream(stream or mx.default_device()):
+            starts, ends = _run_edges(op, firsts, size)
+            results.append(ends - starts)
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -310,12 +317,21 @@ def _neighbours(op: str, a: mx.array) -> tuple[mx.array, mx.array]:
     return take_slices(op, a, earlier, 0, None), take_slices(op, a, earlier + 1, 0, None)
 
 
+def _run_edges(op: str, firsts: mx.array, size: int) -> tuple[mx.array, mx.array]:
+    """Where each of `size` runs starts and ends. Those after the last are empty."""
+    length: ArrayLike = len(firsts)
+    if may_change_shape(firsts):
+        length = count_true(op, spread(True, mx.bool_, firsts, None), None)
+    # One start more is where the last run ends.
+    return _neighbours(op, mx.squeeze(compacted(op, firsts, None, size + 1, length, None), 0))
+
+
 def _run_starts(op: str, a: mx.array, axis: int) -> mx.array:
     """Flags each slice along `axis` that differs from the one before."""
     slices = mx.moveaxis(ext.fix_shape(op, a, stream=None), axis, 0)
-    differs = mx.not_equal(*_neighbours(op, slices))
-    if a.ndim > 1:
-        differs = mx.any(differs, list(range(1, a.ndim)))
+    if a.ndim == 1:
+        return ext.run_starts(op, slices, stream=None)
+    differs = mx.any(mx.not_equal(*_neighbours(op, slices)), list(range(1, a.ndim)))
     return mx.concatenate([mx.ones(min(len(slices), 1), mx.bool_), differs])
 
 
@@ -354,12 +370,10 @@ def unique_consecutive(
     a = as_array(op, a)
     items, along = with_axis(op, a, axis, stream)
     with mx.stream(stream or mx.default_device()):
-        firsts, length = _run_starts(op, mx.stop_gradient(items), along), items.shape[along]
+        firsts = _run_starts(op, mx.stop_gradient(items), along)
         size = result_size(op, firsts, size, None)
         if items.ndim > 1 or return_counts:
-            # One start more is where the last run ends.
-            edges = mx.squeeze(compacted(op, firsts, None, size + 1, length, None), 0)
-            starts, ends = _neighbours(op, edges)
+            starts, ends = _run_edges(op, firsts, size)
         if items.ndim > 1:
             values = take_slices(op, items, starts, along, None)
             results = [pad_after(op, values, firsts, fill_value, None, along)]

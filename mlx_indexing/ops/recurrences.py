@@ -11,9 +11,9 @@ from mlx_indexing._arguments import axis_of, check_broadcasts
 from mlx_indexing._composition import with_rank
 from mlx_indexing._conversion import as_array, cast
 from mlx_indexing._native import ext
-from mlx_indexing._tracing import may_change_shape
 from mlx_indexing._types import INEXACT, ArrayLike, Stream
-from mlx_indexing.ops.indexing import getitem, setitem
+from mlx_indexing.ops._keys import WHOLE, within
+from mlx_indexing.ops.indexing import getitem, setitem, write_slices
 
 _STATE_WIDENERS = (mx.complex64, mx.float64)
 
@@ -174,7 +174,11 @@ def associative_scan(
         shapes = ", ".join(str(leaf.shape) for leaf in leaves)
         raise ValueError(f"[{op}] the shapes {shapes} differ in length along axis {axis}")
 
+    is_flat = type(tree) is tuple and all(isinstance(leaf, mx.array) for leaf in tree)
+
     def as_tree(arrays: list[mx.array]) -> Any:
+        if is_flat:
+            return tuple(arrays)
         supply = iter(arrays)
         return tree_map(lambda leaf: leaf if leaf is None else next(supply), tree)
 
@@ -204,6 +208,8 @@ def _is_numbers(node: Any) -> bool:
 
 def _leaves_like(model: Any, tree: Any) -> list[Any]:
     """The leaves of `tree` in the order of `model`'s, and None wherever their forms differ."""
+    if isinstance(model, mx.array):
+        return [tree]
     if isinstance(model, dict):
         fits = isinstance(tree, dict) and tree.keys() == model.keys()
         pairs = [(model[key], tree[key]) for key in model] if fits else None
@@ -211,27 +217,36 @@ def _leaves_like(model: Any, tree: Any) -> list[Any]:
         fits = isinstance(tree, list | tuple) and len(tree) == len(model)
         pairs = list(zip(model, tree, strict=True)) if fits else None
     else:
-        return [] if model is None else [tree]
+        return []
     return [None] if pairs is None else [leaf for pair in pairs for leaf in _leaves_like(*pair)]
 
 
 def _key(array: mx.array, axis: int, places: slice) -> tuple[Any, ...]:
     """Shapeless compilation cannot replay MLX's slices, so it gets an index array."""
-    index = np.arange(array.shape[axis])[places] if may_change_shape(array) else places
-    return (*(slice(None),) * axis, index)
+    length = array.shape[axis]
+    if ext.is_tracing_shapeless():
+        return (*(WHOLE,) * axis, np.arange(length)[places])
+    return (*(WHOLE,) * axis, within("associative_scan", places, length))
 
 
+# These two skip the parsing of a key of slices, which would take most of a small scan's time.
 def _sliced(arrays: list[mx.array], axis: int, places: slice) -> list[mx.array]:
-    return [getitem(array, _key(array, axis, places)) for array in arrays]
+    key = _key(arrays[0], axis, places)
+    return [a[key] if type(key[-1]) is slice else getitem(a, key) for a in arrays]
 
 
 def _replaced(
     arrays: list[mx.array], axis: int, places: slice, values: list[mx.array]
 ) -> list[mx.array]:
-    return [
-        setitem(array.astype(mx.result_type(array, new)), _key(array, axis, places), new)
-        for array, new in zip(arrays, values, strict=True)
-    ]
+    key = _key(arrays[0], axis, places)
+    write = write_slices if type(key[-1]) is slice else setitem
+    results = []
+    for array, new in zip(arrays, values, strict=True):
+        if array.dtype != new.dtype:
+            dtype = mx.result_type(array, new)
+            array, new = array.astype(dtype), new.astype(dtype)
+        results.append(write(array, key, new))
+    return results
 
 
 def _scanned(

@@ -71,6 +71,7 @@ LARGE_CALLS = {
     "argpartition": (STEP, lambda x: mi.argpartition(x, -1000)),
     "argpartition, a router": ((TOKENS, EXPERTS), lambda x: mi.argpartition(x, -8)),
     "unique": (STATES, lambda x: mi.unique(x, 2**16, True, True, True)),
+    "unique_consecutive": (STATES, lambda x: mi.unique_consecutive(x, size=2**16)),
     "sort": (LOGITS, mi.sort),
     "sort, a router": ((TOKENS, EXPERTS), mi.sort),
     "isin": (STEP, lambda x: mi.isin(x, x[0])),

@@ -63,7 +63,7 @@ def test_operands_broadcast_over_narrow_rows(backend, rng, dtype):
     rows = tuning.kRowsPerColumnCopy + 44
     for width in (2, 3, *limits):
         x, mask = rng.integers(0, 200, (2, rows, width)).astype(dtype), rng.random((rows, 1)) < 0.5
-        for y in (x[:, :, :1] + 1, x[:, :1] + 1):
+        for y in (x[:, :, :1] + 1, x[:, :1] + 1, x[:1, :1] + 1):
             same(mi.where(mask, x, y), np.where(mask, x, y))
         same(mi.masked_select(x, mask), x[np.broadcast_to(mask, x.shape)])
 
@@ -384,7 +384,7 @@ def test_contiguous_scans_whole_or_in_chunks(cpu, rng):
 
 
 @pytest.mark.parametrize(
-    "width", [7, 16, 33, *around(tuning.kMinStridedScanColumns, tuning.kMaxPackedScanColumns)]
+    "width", [7, 16, 33, *around(tuning.kMinStridedScanColumns, tuning.kMinScanPieceColumns)]
 )
 def test_strided_scans_of_narrow_rows(backend, rng, width):
     x = rng.integers(-3, 4, (2, 301, width)).astype(np.float32)
@@ -405,6 +405,15 @@ def test_strided_scans_of_narrow_rows(backend, rng, width):
 
 
 # Segments, masks and the sampler
+
+
+def test_flags_listed_a_few_at_a_time_or_by_vectors(cpu, rng):
+    for density in (0.002, 0.02, 0.04, 0.5):
+        mask = rng.random(5 * tuning.kBlock + 9) < density
+        # One crowded word among sparse ones.
+        mask[70 : 71 + 2 * tuning.kFlagsAtOnce] = True
+        same(mi.nonzero(mask)[0], np.flatnonzero(mask))
+
 
 SHORT_LENGTHS = around(
     tuning.kMaxTransposedSegmentEntries,

@@ -8,6 +8,7 @@ import pytest
 
 import mlx_indexing as mi
 from tests.support.arrays import BFLOAT16, to_mx, to_np
+from tests.support.backends import has_float64
 from tests.support.tuning import LANES, around, tuning
 from tests.table import ordering
 
@@ -54,12 +55,33 @@ def test_rows_in_a_network_or_one_by_one(cpu, rng):
             check_sorts(a)
 
 
-def test_one_row_in_a_network_or_by_radix(cpu, rng):
-    longest = (tuning.kMaxNetworkLengthPerCubedLane * lanes**3 for lanes in LANES)
-    for length in (*range(65, 1400, 19), *around(*longest)):
+def test_one_row_in_a_network_or_split_first(cpu, rng):
+    longest = (tuning.kMaxNetworkVectors * lanes for lanes in LANES)
+    for length in (*range(65, 1400, 19), *around(*longest), 20_011):
         a = rng.integers(-(2**31), 2**31, length, np.int32)
         a[::7] = 2**31 - 1  # as in the network's padding
         np.testing.assert_array_equal(mi.sort(to_mx(a)), np.sort(a))
+
+
+def hard_rows(rng, length):
+    """For a quicksort: in order, in a pattern that evenly spaced samples miss, and mostly tied."""
+    scores = rng.standard_normal(length).astype(np.float32)
+    yield from (scores, np.sort(scores), -np.sort(scores), scores.astype(BFLOAT16))
+    yield np.resize(scores[: length // tuning.kMaxPivotSamples], length)
+    ids = rng.integers(0, 2**32, length, np.uint32)
+    yield from (np.where(scores < 2, tie, ids) for tie in np.uint32([0, 2**31, 2**32 - 1]))
+
+
+def test_rows_that_are_hard_to_split(cpu, rng):
+    for a in hard_rows(rng, 40_000):
+        check_sorts(a)
+
+
+def test_a_long_row_partitioned(cpu, rng):
+    for a, kth in itertools.product(hard_rows(rng, 40_000), (400, 20_001, -999)):
+        values, expected = (np.float64(v) for v in (to_np(mi.partition(to_mx(a), kth)), a))
+        assert (values[:kth] <= values[kth]).all() and (values[kth:] >= values[kth]).all()
+        np.testing.assert_array_equal(np.sort(values), np.sort(expected))
 
 
 def test_a_long_row_shared_among_threads(cpu, rng):
@@ -109,9 +131,9 @@ def test_derivatives_follow_the_stable_order(backend, rng):
 
 
 @pytest.mark.parametrize(
-    ("kth", "sorts"), [(0, False), (64, False), (65, True), (-65, True), (-9, False), (8191, False)]
+    ("kth", "is_near"), [(0, True), (64, True), (65, False), (-65, False), (-9, True), (8191, True)]
 )
-def test_partition_sorts_unless_kth_is_near_an_end(backend, rng, kth, sorts):
+def test_only_a_gpu_sorts_to_partition_and_not_near_an_end(backend, rng, kth, is_near):
     ranks = mx.array(rng.permutation(8192), mx.float32)
     # Each value is its own cotangent, so the gradient is the input again.
     (values,), (gradient,) = mx.vjp(
@@ -120,7 +142,10 @@ def test_partition_sorts_unless_kth_is_near_an_end(backend, rng, kth, sorts):
     place, values = kth % 8192, np.array(values)
     assert values[place] == place and (values[:place] < place).all()
     assert mx.array_equal(gradient, ranks)
-    assert (values == np.arange(8192)).all() == sorts
+    tangent = mx.jvp(lambda x: mi.partition(x, kth), [ranks], [ranks])[1][0]
+    np.testing.assert_array_equal(tangent, values)
+    is_on_gpu = not has_float64(backend)
+    assert (values == np.arange(8192)).all() == (is_on_gpu and not is_near)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
@@ -156,6 +181,16 @@ def test_isin_compares_exactly(backend, a, candidates, expected):
 
 def test_isin_keeps_all_64_bits_of_python_floats():
     assert mi.isin(mx.array([1, 2**24 + 1, 2**24]), [1.5, 2.0**24 + 1]).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64, np.complex64])
+def test_runs_across_blocks(backend, rng, dtype):
+    choices = [0, -1, 1] if np.issubdtype(dtype, np.integer) else [0.0, -0.0, 1, np.nan]
+    a = np.repeat(rng.choice(choices, 3 * tuning.kBlock), 2).astype(dtype)
+    for part in (np.s_[:], np.s_[1:], np.s_[::-3]):
+        starts = np.append(True, a[part][1:] != a[part][:-1])
+        inverse = mi.unique_consecutive(mx.array(a)[part], return_inverse=True)[1]
+        np.testing.assert_array_equal(inverse, starts.cumsum() - 1)
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])

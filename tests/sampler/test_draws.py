@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
+from mlx_indexing.ops._sampler_arguments import random_keys
 from tests.support.arrays import BFLOAT16, lazy, to_mx
 from tests.support.backends import is_slow
 from tests.support.draws import assert_follows, keys, log_probabilities
@@ -257,3 +258,9 @@ def test_a_filled_row_has_no_gradient():
 def test_a_bad_mode_or_fill_value(options, cause):
     with pytest.raises(ValueError, match=rf"^\[sample\] .*{cause}"):
         mi.sample([0.0], **options)
+
+
+def test_unseeded_keys_are_the_plain_bits_of_mlx():
+    keys = random_keys((1000,), None)
+    assert keys.dtype == mx.uint32
+    assert 0.4 < (keys & 1).mean() < 0.6 and 0.4 < (keys >> 31).mean() < 0.6

@@ -28,6 +28,7 @@ class Differentiable:
 
     def __call__(self, *primals):
         out = leaves(self.op.run(self.call, self.merged(self.operands, primals)))[0]
+        out = self.op.settled(self.call, out)
         return out if self.is_finite.all() else mx.where(to_mx(self.is_finite), out, 0)
 
     def random_like(self, x):

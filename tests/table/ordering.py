@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+import mlx_indexing as mi
+from mlx_indexing.ops.ordering import _SHORTEST_SELECTED_AXIS
 from tests.support.arrays import widen
 from tests.table.masks import fit, size_options
 from tests.table.record import Call, Op, each, floats, needs, with_axis
@@ -111,6 +113,12 @@ def sorted_partitions(call, indices):
 
 def partition(a, kth, axis=-1):
     return sort(a, axis)
+
+
+def sorted_if_long(call, values):
+    """`partition` sorts a short axis itself."""
+    axis = call.kwargs["axis"] or 0
+    return mi.sort(values, axis) if values.shape[axis] >= _SHORTEST_SELECTED_AXIS else values
 
 
 def argsort(a, axis=-1, *, descending=False):
@@ -243,6 +251,7 @@ OPS = (
         build_argpartition,
         errors=_BAD_KTH,
         canonical=sorted_sides,
+        settled=sorted_if_long,
         error_floor=lambda expected: 0.0,
         **_AS_IN_MLX,
     ),

@@ -85,6 +85,7 @@ class Op:
     shapeless: a shapeless compilation must follow new shapes instead of refusing them.
     missing_size: names the argument that a call would need in order to stay lazy.
     canonical: `(call, output)` removes what the contract leaves open, such as an order.
+    settled: the same in differentiable MLX ops, where derivatives depend on what is left open.
     error_floor: the magnitude below which rounding errors no longer shrink with the value.
     """
 
@@ -102,6 +103,7 @@ class Op:
     in_mlx: bool = False
     missing_size: Callable = lambda call: None
     canonical: Callable = lambda call, output: output
+    settled: Callable = lambda call, output: output
     error_floor: Callable = lambda expected: 1.0
 
     @property

@@ -165,12 +165,12 @@ class Compaction {
 
 // Stages many masks as one block, and counts each from its bits.
 void count_short_masks(const CompactJob& job) {
-  int64_t length = job.length(), masks_per_block = kBlock / length;
   Reader mask(job.mask);
   int64_t cost = job.mask.size() + tuning::kMaskCountCost * job.out.size();
   parallel_ranges(job.out.size(), cost, [&](int64_t begin, int64_t end) {
     Buffer<uint64_t> assembled;
     Buffer<uint8_t> staged;
+    const int64_t length = job.length(), masks_per_block = kBlock / length;
     for (; begin < end; begin += masks_per_block) {
       int64_t masks = std::min(masks_per_block, end - begin), size = masks * length;
       const uint8_t* flags = read_flags(mask.line(begin * length, size, assembled), size, staged);
@@ -181,11 +181,12 @@ void count_short_masks(const CompactJob& job) {
         before[word] = std::exchange(total, total + std::popcount(bits[word]));
       }
       uint64_t previous = 0;
+      int32_t* counts = reinterpret_cast<int32_t*>(job.out.data) + begin;
+#pragma GCC unroll 4
       for (uint64_t i = 0, stop = length; i < uint64_t(masks); ++i, stop += length) {
         uint64_t so_far =
             before[stop / 64] + std::popcount(bits[stop / 64] & ((uint64_t(1) << stop % 64) - 1));
-        reinterpret_cast<int32_t*>(job.out.data)[begin + i] =
-            int32_t(so_far - std::exchange(previous, so_far));
+        counts[i] = int32_t(so_far - std::exchange(previous, so_far));
       }
     }
   });

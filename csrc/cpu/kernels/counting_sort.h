@@ -13,7 +13,8 @@ class CountingSort {
         bins_(bins),
         pitch_(round_up(bins, kGap) + kGap),
         cost_(threaded ? tuning::kCountingPassCost * count : 0),
-        parts_(std::clamp<int64_t>(count / bins, 1, threads_for(cost_))) {
+        parts_(std::clamp<int64_t>(count / bins / tuning::kMinKeysPerSharedBin, 1,
+                                   threads_for(cost_))) {
     counters_.reserve(parts_ * pitch_);
   }
 

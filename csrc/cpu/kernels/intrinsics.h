@@ -220,6 +220,44 @@ MI_FUNC int32_t* append_set_bits(int32_t* to, int32_t first, uint64_t bits) {
   return to;
 }
 
+#if !defined(__AVX512F__)
+// For each set of lanes, as bits: those lanes, and then the others.
+struct LanesInFront {
+  int32_t of[1 << kFloatLanes][kFloatLanes] = {};
+  constexpr LanesInFront() {
+    for (int bits = 0; bits < 1 << kFloatLanes; ++bits) {
+      for (int lane = 0, front = 0, back = kFloatLanes; lane < kFloatLanes; ++lane)
+        of[bits][bits >> lane & 1 ? front++ : --back] = lane;
+    }
+  }
+};
+#endif
+
+// Reorders the lanes so that those below `pivot` come first, and returns how many they are.
+MI_FUNC int move_below_to_front(Words& words, Words pivot) {
+#if defined(__AVX512F__)
+  __m512i all = __m512i(words);
+  __mmask16 below = _mm512_cmplt_epu32_mask(all, __m512i(pivot));
+  __m512i backwards = __m512i(Ints{15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0});
+  __m512i others = _mm512_mask_compress_epi32(all, _knot_mask16(below), all);
+  words =
+      Words(_mm512_mask_compress_epi32(_mm512_permutexvar_epi32(backwards, others), below, all));
+#else
+#if defined(__AVX2__)
+  unsigned below = _mm256_movemask_ps(__m256(words < pivot));
+#elif defined(__x86_64__)
+  unsigned below = _mm_movemask_ps(__m128(words < pivot));
+#else
+  unsigned below = vaddvq_u32(uint32x4_t(words < pivot) & uint32x4_t{1, 2, 4, 8});
+#endif
+  alignas(kVectorBytes) static constexpr LanesInFront kOrders;
+  Ints order;
+  std::memcpy(&order, kOrders.of[below], sizeof order);
+  words = Words(permute(Floats(words), order));
+#endif
+  return __builtin_popcount(below);
+}
+
 MI_FUNC Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);

@@ -22,7 +22,6 @@ const Kernels kKernels = {.run = run_any,
                           .first_bad_index = first_bad_index,
                           .first_bad_offset = first_bad_offset,
                           .first_bad_row = first_bad_row,
-                          .integer_at = integer_at,
-                          .exponentiate = exponentiate};
+                          .integer_at = integer_at};
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -11,6 +11,7 @@ namespace mi::cpu::MI_LEVEL {
 bool run(const GatherJob& job);
 bool run(const ScatterJob& job);
 bool run(const SelectJob& job);
+bool run(const BinaryJob& job);
 bool run(const ScanJob& job);
 bool run(const PairedScanJob& job);
 bool run(const SelectiveScanJob& job);
@@ -24,6 +25,7 @@ bool run(const RowDotJob& job);
 bool run(const CompactJob& job);
 bool run(const TopKJob& job);
 bool run(const SortJob& job);
+bool run(const RunStartsJob& job);
 bool run(const SearchJob& job);
 bool run(const SampleJob& job);
 bool run(const TopLogprobsJob& job);
@@ -31,6 +33,5 @@ bool run(const TopLogprobsJob& job);
 int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds);
 int64_t first_bad_offset(const Tensor& offsets, int64_t limit);
 BadRow first_bad_row(const SampleJob& job);
-void exponentiate(const float* values, float* out, int64_t count);
 
 }  // namespace mi::cpu::MI_LEVEL

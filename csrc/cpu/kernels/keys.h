@@ -42,6 +42,39 @@ Words block_maxima(Line block, const uint32_t* allowed);
 // read_keys for up to kBlock logits, under the same rule.
 void read_allowed_keys(Line logits, int64_t count, const uint32_t* allowed, uint32_t* keys);
 
+using tuning::kMaxRankedKeys;
+
+// ranks[i] is the number of keys that beat keys[i], ties going to the earlier. `ranks` needs room
+// for a whole last vector.
+template <typename Key>
+MI_FUNC void rank_keys(const Key* keys, int64_t count, Key* ranks) {
+  using V = Vector<Key>;
+  for (int64_t first = 0; first < count; first += kLanes<Key>) {
+    V mine = load<Key>(keys + first, count - first), place = lane_numbers<Key>() + Key(first);
+    V rank = {};
+    for (int64_t j = 0; j < count; ++j) {
+      V other = splat(keys[j]);
+      V if_later = other > mine ? rank + 1 : rank, if_earlier = other >= mine ? rank + 1 : rank;
+      rank = Key(j) < place ? if_earlier : if_later;
+    }
+    store<Key>(ranks + first, rank);
+  }
+}
+
+// The n-th largest of `count` keys, which may be reordered.
+template <typename Key>
+MI_FUNC Key nth_largest(Key* keys, int64_t count, int64_t n) {
+  if (count > kMaxRankedKeys) {
+    std::nth_element(keys, keys + n - 1, keys + count, std::greater<>());
+    return keys[n - 1];
+  }
+  Buffer<Key, kMaxRankedKeys> ranks;
+  rank_keys<Key>(keys, count, ranks);
+  Key found = 0;
+  for (int64_t i = 0; i < count; ++i) found |= ranks.items[i] == Key(n - 1) ? keys[i] : 0;
+  return found;
+}
+
 // Keys, each with the position it came from.
 template <typename Key>
 struct KeyList {

@@ -13,35 +13,36 @@ class ContiguousScan {
   using Operands = ScanOperands<Op, T, S>;
   using Block = typename Loops::Block;
   using Carry = typename Loops::Carry;
-  using Buffers = typename Operands::Buffers;
 
  public:
-  explicit ContiguousScan(Operands operands) : scan_(std::move(operands)) {}
+  explicit ContiguousScan(const ScanOperands<Op, T, S>& operands, bool packs = false)
+      : scan_(operands), packs_(packs) {}
 
-  // Each task takes whole lines.
-  void run() const {
-    parallel_ranges(size_of(scan_.lines), scan_.cost(), [&](int64_t begin, int64_t end) {
-      Buffers buffers;
-      // Reversed lines are taken last first, so that the walk through memory has one direction.
-      Cursor line(scan_.lines, scan_.job.reverse ? end - 1 : begin);
-      for (int64_t i = begin; i < end; ++i, scan_.job.reverse ? line.previous() : line.next()) {
-        scan_steps(line.locations(), 0, scan_.axis.size, initial_carry(line.locations()), buffers);
-      }
-    });
-  }
+  // A unit of work is a line.
+  int64_t units() const { return size_of(scan_.lines); }
+  int64_t unit_size() const { return scan_.axis.size; }
 
-  // Stages many lines as one block.
-  void run_packed() const {
-    int64_t length = scan_.axis.size, lines_per_block = kBlock / length;
-    parallel_ranges(scan_.lines[0].size, scan_.cost(), [&](int64_t begin, int64_t end) {
-      Buffers buffers;
-      for (; begin < end; begin += lines_per_block) {
-        int64_t count = std::min(lines_per_block, end - begin) * length;
-        Block block = scan_.stage({}, scan_.axis, begin * length, count, buffers);
+  void run(int64_t begin, int64_t end, T* paired) const {
+    Buffers buffers;
+    int64_t length = scan_.axis.size;
+    auto paired_at = [&](int64_t i) { return paired ? paired + (i - begin) * length : nullptr; };
+    if (packs_) {
+      // Many lines are staged as one block.
+      for (int64_t i = begin, lines = kBlock / length; i < end; i += lines) {
+        Block block = stage({}, i * length, std::min(lines, end - i) * length, buffers);
+        block.paired = paired_at(i);
         Loops::contiguous_packed(block, length);
-        scan_.write_back({}, scan_.axis, begin * length, block);
+        write_back({}, i * length, block);
       }
-    });
+      return;
+    }
+    // Reversed lines are taken last first, so that the walk through memory has one direction.
+    bool reverse = scan_.job.reverse;
+    Cursor line(scan_.lines, reverse ? end - 1 : begin);
+    for (int64_t n = 0; n < end - begin; ++n, reverse ? line.previous() : line.next()) {
+      scan_steps(line.locations(), 0, length, initial_carry(line.locations()), buffers,
+                 paired_at(reverse ? end - 1 - n : begin + n));
+    }
   }
 
   // A task folds its chunk, takes the carry from the task before, passes it on, and finishes the
@@ -73,6 +74,33 @@ class ContiguousScan {
  private:
   static constexpr int64_t kChunk = tuning::kScanChunkBytes / sizeof(T);
 
+  // The working memory of one task.
+  struct Buffers {
+    Buffer<S> x, coefficients, out;
+    Buffer<uint8_t> flags;
+    Buffer<int32_t> resets;
+  };
+
+  // Elements [first, first + count) of a line. Pass the block to `write_back` once it is scanned.
+  MI_FUNC Block stage(const Steps& at, int64_t first, int64_t count, Buffers& buffers) const {
+    auto line = [&](Operand operand)
+                    MI_INLINE { return scan_.line(operand, at, scan_.axis, first); };
+    const S* x = read<S>(line(kX), count, buffers.x);
+    return {.x = x,
+            .coefficients =
+                Loops::kIsAffine ? read<S>(line(kCoefficients), count, buffers.coefficients) : x,
+            .out = destination<S>(line(kOut), buffers.out),
+            .size = count,
+            .reverse = scan_.job.reverse,
+            .inclusive = scan_.job.inclusive,
+            .pairing = scan_.pairing};
+  }
+
+  MI_FUNC void write_back(const Steps& at, int64_t first, const Block& block) const {
+    if (!block.is(Pairing::keeps_results))
+      write(scan_.line(kOut, at, scan_.axis, first), block.size, block.out);
+  }
+
   MI_FUNC Carry initial_carry(const Steps& at) const {
     return scan_.job.initial
                ? Loops::start(splat(T(read_one<S>(scan_.line(kInitial, at, scan_.axis)))))
@@ -91,16 +119,17 @@ class ContiguousScan {
 
   // Scans steps [begin, end) of the line at `at`, and returns the carry after them.
   MI_FUNC Carry scan_steps(const Steps& at, int64_t begin, int64_t end, Carry carry,
-                           Buffers& buffers) const {
+                           Buffers& buffers, T* paired = nullptr) const {
     for_blocks(begin, end, [&](int64_t first, int64_t count) MI_INLINE {
-      Block block = scan_.stage(at, scan_.axis, first, count, buffers);
+      Block block = stage(at, first, count, buffers);
+      if (paired) block.paired = paired + first;
       if (scan_.job.resets) {
         auto flags = read_flags(scan_.line(kResets, at, scan_.axis, first), count, buffers.flags);
         scan_between_resets(block, buffers.resets, find_flags(flags, count, buffers.resets), carry);
       } else {
         Loops::contiguous(block, carry);
       }
-      scan_.write_back(at, scan_.axis, first, block);
+      write_back(at, first, block);
     });
     return carry;
   }
@@ -131,7 +160,7 @@ class ContiguousScan {
     Buffers buffers;
     Carry total = Loops::start();
     for_blocks(begin, end, [&](int64_t first, int64_t count) {
-      total = Loops::push(total, Loops::reduce(scan_.stage(at, scan_.axis, first, count, buffers)));
+      total = Loops::push(total, Loops::reduce(stage(at, first, count, buffers)));
     });
     Carry carry = take_carry();
     pass_on(Loops::push(carry, total.state));
@@ -153,7 +182,7 @@ class ContiguousScan {
                   : destination<T>(scan_.line(kOut, at, scan_.axis, lowest), staged);
     Carry total = Loops::start();
     for_blocks(begin, end, [&](int64_t first, int64_t count) {
-      Block block = scan_.stage(at, scan_.axis, first, count, buffers);
+      Block block = stage(at, first, count, buffers);
       block.out = sums + (first - lowest);
       Loops::contiguous(block, total);
     });
@@ -165,11 +194,12 @@ class ContiguousScan {
       T* out = destination<T>(scan_.line(kOut, at, scan_.axis, first), buffers.out);
       Block block{.x = sums + (first - lowest), .out = out, .size = count};
       Loops::add_carry(block, carry);
-      scan_.write_back(at, scan_.axis, first, block);
+      write_back(at, first, block);
     });
   }
 
-  const Operands scan_;
+  const Operands& scan_;
+  const bool packs_;
 };
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -27,7 +27,7 @@ struct ScanLoops {
     S* out;
     int64_t size;
     bool reverse, inclusive;
-    // The results of a PairedScanJob's inner scan, side by side with `out`.
+    // The results of a PairedScanJob's inner scan, one for each of `out`.
     Pairing pairing = Pairing::none;
     T* paired = nullptr;
 
@@ -203,88 +203,159 @@ struct ScanLoops {
 
   // ---- Strided scans: each lane is a line of its own, called a column, with its own carry. ----
 
-  // Takes one vector of columns through kSteps steps, and calls emit(t, result) for each. A sum is
-  // compensated once for them all.
+  // Steps of the same columns, which lie a pitch apart. There is at least a vector of columns.
+  struct Rows {
+    Block first;
+    int64_t steps, done;  // here, and before the first
+    int64_t x_pitch = 0, coefficient_pitch = 0, out_pitch = 0, paired_pitch = 0;
+    const V* bases = nullptr;  // what each vector of a sum's results is added to, if anything
+
+    MI_FUNC Block operator[](int64_t t) const {
+      Block row = first;
+      row.x += t * x_pitch, row.coefficients += t * coefficient_pitch, row.out += t * out_pitch;
+      if (!row.is(Pairing::none)) row.paired += t * paired_pitch;
+      return row;
+    }
+    Rows reversed() const {
+      return {(*this)[steps - 1], steps,      done,          -x_pitch,
+              -coefficient_pitch, -out_pitch, -paired_pitch, bases};
+    }
+  };
+
+  // The last vector overlaps the one before, so that all are whole.
+  static MI_FUNC int64_t first_column(int64_t vector, int64_t columns) {
+    return std::min(vector * kVectorLanes, columns - kVectorLanes);
+  }
+
+  // Adding it changes no float.
+  static MI_FUNC V minus_zero() {
+    if constexpr (kIsComplex<T>) {
+      return {-0.0f, -0.0f};
+    } else {
+      return -V{};
+    }
+  }
+
+  // The fold that a carry stands for. Between two compensations, a sum of floats collects its terms
+  // in the error that it owes, which takes one operation for each.
+  static MI_FUNC State folded(Carry carry) {
+    if constexpr (kAddsFloats<Op, T>) return carry.state - carry.error;
+    return carry.state;
+  }
+
+  // Takes one vector of columns through kSteps steps, and calls emit(t, state) after each.
   template <int kSteps, typename F>
-  static MI_FUNC Carry take_steps(Carry carry, const State* inputs, bool inclusive, F emit) {
-    State before = carry.state;
-    auto emit_step = [&](int t, State after) MI_INLINE {
-      emit(t, Op<V>::lower(inclusive ? after : before));
-      before = after;
-    };
-    if constexpr (kIsSum && kSteps > 1) {
-      V totals[kSteps] = {inputs[0]};
+  static MI_FUNC Carry take_steps(Carry carry, const State* inputs, bool compensates, F emit) {
+    if constexpr (kAddsFloats<Op, T> && kSteps > 1) {
+      V owed[kSteps] = {carry.error - inputs[0]};
 #pragma GCC unroll 8
-      for (int t = 1; t < kSteps; ++t) totals[t] = totals[t - 1] + inputs[t];
-      if (!may_be_out_of_range(totals[kSteps - 1], totals[kSteps - 1])) [[likely]] {
+      for (int t = 1; t < kSteps; ++t) owed[t] = owed[t - 1] - inputs[t];
+      Carry after = {carry.state, owed[kSteps - 1]};
+      if (compensates) after = push(after, V{});
+      if (!any_non_finite(owed[kSteps - 1])) [[likely]] {
 #pragma GCC unroll 8
-        for (int t = 0; t < kSteps; ++t) emit_step(t, carry.state + (totals[t] - carry.error));
-        return push(carry, totals[kSteps - 1]);
+        for (int t = 0; t < kSteps; ++t) emit(t, carry.state - owed[t]);
+        return after;
       }
-    }
+      // Only the columns whose own terms have overflowed are taken in order.
+      auto in_order = owed[kSteps - 1] - owed[kSteps - 1] != V{};
+      Carry each = push(carry, V{});
 #pragma GCC unroll 8
-    for (int t = 0; t < kSteps; ++t) {
-      carry = push(carry, inputs[t]);
-      emit_step(t, carry.state);
+      for (int t = 0; t < kSteps; ++t) {
+        each = push(each, inputs[t]);
+        emit(t, in_order ? each.state : carry.state - owed[t]);
+      }
+      return {in_order ? each.state : after.state, in_order ? each.error : after.error};
+    } else {
+#pragma GCC unroll 8
+      for (int t = 0; t < kSteps; ++t) {
+        carry = push(carry, inputs[t]);
+        emit(t, carry.state);
+      }
+      return carry;
     }
-    return carry;
   }
 
-  // Each of the kSteps blocks holds one step of all the columns.
-  template <int kSteps>
-  static void strided(const Block* steps, Carry* carries) {
-    Block blocks[kSteps];
-    std::copy_n(steps, kSteps, blocks);
-    // The hardware does not prefetch from one step to the next, because they lie far apart.
-    int64_t steps_ahead =
-        kSteps * std::max<int64_t>(1, tuning::kScanPrefetchColumns / blocks[0].size);
-    auto fetch = [&](auto Block::* operand, int t, int64_t i) MI_INLINE {
-      constexpr int kNext = kSteps > 1 ? 1 : 0;
-      uintptr_t step_bytes = uintptr_t(blocks[kNext].*operand) - uintptr_t(blocks[0].*operand);
-      prefetch(blocks[t].*operand, i, int64_t(steps_ahead * step_bytes));
-    };
-    for_vectors<T>(blocks[0].size, [&](int64_t i, int64_t count) MI_INLINE {
+  // Takes `groups` groups of kSteps steps. It is one loop, since with few columns an inner one
+  // would take longer to start than to run.
+  template <bool kWrites, int kSteps>
+  static MI_FUNC void take_groups(Rows rows, int64_t groups, Carry* carries) {
+    const int64_t columns = rows.first.size, vectors = ceil_div(columns, kVectorLanes);
+    // The hardware does not prefetch from one step to the next, if they lie far apart.
+    const int64_t ahead =
+        kSteps * std::max<int64_t>(1, tuning::kScanPrefetchElements / kSteps / columns);
+    constexpr uint64_t kVectorsPerLine =
+        std::max<int64_t>(1, kCacheLineBytes / sizeof(S) / kVectorLanes);
+    Carry carry = carries[0];
+    V zeros = {};  // NaN once a sum that is not written has been infinite
+    for (int64_t v = 0; groups > 0;) {
+      Rows here = rows;
+      here.first = rows.first.part(first_column(v, columns), kVectorLanes);
       State inputs[kSteps];
-      for (int t = 0; t < kSteps; ++t) inputs[t] = load_inputs(blocks[t], i, count);
-      auto emit = [&](int t, V result) MI_INLINE {
-        if (kSteps > 1 && i * sizeof(S) % kCacheLineBytes == 0) {
-          fetch(&Block::x, t, i);
-          fetch(&Block::out, t, i);
-          if (kIsAffine) fetch(&Block::coefficients, t, i);
+#pragma GCC unroll 8
+      for (int t = 0; t < kSteps; ++t) inputs[t] = load_inputs(here[t], 0, kVectorLanes);
+      if (kSteps > 1 && v % kVectorsPerLine == 0) {
+#pragma GCC unroll 8
+        for (int t = 0; t < kSteps; ++t) {
+          prefetch(here[t].x, ahead * rows.x_pitch);
+          if (kWrites && !rows.first.is(Pairing::keeps_results))
+            prefetch(here[t].out, ahead * rows.out_pitch);
+          if (kIsAffine) prefetch(here[t].coefficients, ahead * rows.coefficient_pitch);
         }
-        store_results(blocks[t], i, result, count);
-      };
-      Carry& carry = carries[i / kVectorLanes];
-      if constexpr (kIsAffine) {
-        // Only the term of an affine carry changes, so only that is loaded and stored.
-        auto& [coefficient, term] = carry.state;
-        term =
-            Op<V>::term(take_steps<kSteps>(start(term), inputs, blocks[0].inclusive, emit).state);
-      } else {
-        carry = take_steps<kSteps>(carry, inputs, blocks[0].inclusive, emit);
       }
-    });
+      // A lone carry stays in registers, since each group waits for it.
+      if (vectors > 1) carry = carries[v];
+      if constexpr (kIsAffine) carry = start(Op<V>::term(carry.state));
+      if constexpr (std::is_integral_v<T>) carry.error = V{};
+      State before = folded(carry);
+      bool compensates = uint64_t(rows.done + kSteps) % tuning::kStepsPerCompensation == 0;
+      V base = kAddsFloats<Op, T> && rows.bases ? rows.bases[v] : minus_zero();
+      carry = take_steps<kSteps>(carry, inputs, compensates, [&](int t, State after) MI_INLINE {
+        if constexpr (!kWrites && kAddsFloats<Op, T>) zeros = zeros + (after - after);
+        if (!kWrites) return;
+        V result = Op<V>::lower(rows.first.inclusive ? after : before);
+        store_results(here[t], 0, kAddsFloats<Op, T> ? base + result : result, kVectorLanes);
+        before = after;
+      });
+      // Only what has changed is stored.
+      if constexpr (kIsAffine) {
+        carries[v].state.second = Op<V>::term(carry.state);
+      } else if constexpr (kAddsFloats<Op, T> || kIsOperator<Op, LogAddExp>) {
+        carries[v] = carry;
+      } else {
+        carries[v].state = carry.state;
+      }
+      if (++v == vectors) v = 0, --groups, rows.done += kSteps, rows.first = rows[kSteps];
+    }
+    if constexpr (!kWrites && kAddsFloats<Op, T>) carries[0].state = carries[0].state - zeros;
   }
 
-  // The block holds whole steps, each of `columns` elements.
-  static void strided_packed(const Block block, int64_t columns, Carry* carries) {
-    constexpr int kSteps = tuning::kPackedScanSteps;
-    int64_t steps = block.size / columns, pitch = block.reverse ? -columns : columns;
-    for_vectors<T>(columns, [&](int64_t column, int64_t count) MI_INLINE {
-      Carry carry = carries[column / kVectorLanes];
-      int64_t place = block.reverse ? block.size - columns + column : column;
-      auto take = [&]<int kNow>(std::integral_constant<int, kNow>) MI_INLINE {
-        State inputs[kNow];
-        for (int t = 0; t < kNow; ++t) inputs[t] = load_inputs(block, place + t * pitch, count);
-        carry = take_steps<kNow>(carry, inputs, block.inclusive, [&](int t, V result) MI_INLINE {
-          store_results(block, place + t * pitch, result, count);
-        });
-        place += kNow * pitch;
-      };
-      for (int64_t t = 0; t < steps / kSteps; ++t) take(std::integral_constant<int, kSteps>());
-      for (int64_t t = 0; t < steps % kSteps; ++t) take(std::integral_constant<int, 1>());
-      carries[column / kVectorLanes] = carry;
-    });
+  // The usual kinds of scan get loops of their own, without branches on their settings.
+  template <bool kWrites, int kSteps>
+  static __attribute__((noinline)) void strided_groups(Rows rows, int64_t groups, Carry* carries) {
+    auto take_if = [&](Pairing pairing, bool inclusive) MI_INLINE {
+      if (rows.first.pairing != pairing || rows.first.inclusive != inclusive) return false;
+      rows.first.pairing = pairing, rows.first.inclusive = inclusive;
+      take_groups<kWrites, kSteps>(rows, groups, carries);
+      return true;
+    };
+    if constexpr (kWrites && kSteps > 1 && std::is_same_v<S, float>) {
+      if (take_if(Pairing::none, /*inclusive=*/true)) return;
+      if (kMultipliesFloats<Op, T> && take_if(Pairing::keeps_results, /*inclusive=*/false)) return;
+      if (kIsAffine && take_if(Pairing::scales_results, /*inclusive=*/true)) return;
+    }
+    take_groups<kWrites, kSteps>(rows, groups, carries);
+  }
+
+  // Without kWrites, only the carries move on, and some carry is NaN if any sum was not finite.
+  template <bool kWrites>
+  static MI_FUNC void strided(Rows rows, Carry* carries) {
+    constexpr int kSteps = tuning::kStridedScanSteps;
+    int64_t groups = rows.steps / kSteps, left = rows.steps % kSteps;
+    if (groups > 0) strided_groups<kWrites, kSteps>(rows, groups, carries);
+    if (left == 0) return;
+    rows.first = rows[groups * kSteps];
+    strided_groups<kWrites, 1>(rows, left, carries);
   }
 };
 

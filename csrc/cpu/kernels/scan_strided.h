@@ -1,136 +1,312 @@
-// The methods of Scan whose vectors run across lines that lie side by side, the columns. See
+// The method of Scan whose vectors run across lines that lie side by side, the columns. See
 // scan.cpp.
 #pragma once
 
+#include <atomic>
+
 #include "cpu/kernels/scan_operands.h"
+#include "cpu/kernels/transpose.h"
 
 namespace mi::cpu::MI_LEVEL {
 
+// Transposes `rows` x `columns` elements of 4 bytes, at least a square of them. The elements that
+// lie `from_ahead` and `to_ahead` further on are prefetched.
+inline void transpose_words(const void* from, int64_t from_pitch, int64_t rows, int64_t columns,
+                            void* to, int64_t to_pitch, int64_t from_ahead, int64_t to_ahead) {
+  constexpr int kSide = kSquareSide<uint32_t>;
+  // The last squares overlap those before.
+  for (int64_t r = 0; r < rows; r += kSide) {
+    for (int64_t c = 0; c < columns; c += kSide) {
+      int64_t row = std::min(r, rows - kSide), column = std::min(c, columns - kSide);
+      const uint32_t* source = static_cast<const uint32_t*>(from) + row * from_pitch + column;
+      uint32_t* target = static_cast<uint32_t*>(to) + column * to_pitch + row;
+      if (from_ahead && c % kEntriesPerFetch == 0) {
+        for (int i = 0; i < kSide; ++i) prefetch(source, i * from_pitch + from_ahead);
+      }
+      if (to_ahead && r % kEntriesPerFetch == 0) {
+        for (int i = 0; i < kSide; ++i) prefetch(target, i * to_pitch + to_ahead);
+      }
+      Square<uint32_t>(source, from_pitch).store(target, to_pitch);
+    }
+  }
+}
+
+// A unit of work is a piece of the columns. No column's rounding depends on its neighbours, so the
+// pieces may depend on the number of threads.
 template <template <typename> class Op, typename T, typename S>
 class StridedScan {
   using Loops = ScanLoops<Op, T, S>;
   using Operands = ScanOperands<Op, T, S>;
-  using Block = typename Loops::Block;
+  using Rows = typename Loops::Rows;
   using Carry = typename Loops::Carry;
-  using Buffers = typename Operands::Buffers;
+  using V = Vector<T>;
 
  public:
-  explicit StridedScan(Operands operands) : scan_(std::move(operands)) {}
+  // Each piece has at most `widest` columns.
+  explicit StridedScan(const ScanOperands<Op, T, S>& operands, int64_t widest = kBlock)
+      : scan_(operands), outer_(operands.lines), columns_(take_dim(outer_, outer_.size() - 1)) {
+    piece_ = round_up(ceil_div(columns_.size, ceil_div(columns_.size, widest)), kPieceMultiple);
+    pieces_ = ceil_div(columns_.size, piece_);
+  }
 
-  // Each task takes a piece of the columns through all the steps.
-  void run() const {
-    // Pieces hold whole vectors at every level, so that rounding does not depend on the threads.
-    constexpr int64_t kPieceMultiple = 64;
-    Space outer = scan_.lines;
-    Dim columns = take_dim(outer, outer.size() - 1);
-    int64_t cost = scan_.cost(), wanted_pieces = ceil_div(threads_for(cost), size_of(outer));
-    int64_t piece =
-        std::min(kBlock, round_up(ceil_div(columns.size, wanted_pieces), kPieceMultiple));
-    int64_t pieces = ceil_div(columns.size, piece);
-    parallel_ranges(size_of(outer) * pieces, cost, [&](int64_t begin, int64_t end) {
-      Buffers buffers;
-      for (int64_t task = begin; task < end; ++task) {
-        int64_t first = task % pieces * piece;
-        scan_columns(Cursor(outer, task / pieces).locations(), columns, first,
-                     std::min(piece, columns.size - first), buffers);
-      }
+  int64_t units() const { return size_of(outer_) * pieces_; }
+  int64_t unit_size() const { return scan_.axis.size * padded(std::min(piece_, columns_.size)); }
+
+  // Takes units [begin, end) through all the steps.
+  void run(int64_t begin, int64_t end, T* paired) const {
+    for_pieces(begin, end, [&](const Piece& piece, Buffers& buffers) {
+      start_carries(piece, buffers);
+      scan_steps</*kWrites=*/true>(piece, 0, scan_.axis.size, nullptr, paired, buffers);
+      if (paired) paired += unit_size();
     });
   }
 
-  // Stages many steps as one block.
-  void run_packed() const {
-    Space outer = scan_.lines;
-    Dim columns = take_dim(outer, outer.size() - 1);
-    static_assert(tuning::kMaxPackedScanColumns * tuning::kPackedScanSteps <= kBlock);
-    int64_t steps_per_block =
-        kBlock / columns.size / tuning::kPackedScanSteps * tuning::kPackedScanSteps;
-    parallel_ranges(size_of(outer), scan_.cost(), [&](int64_t begin, int64_t end) {
-      Buffers buffers;
-      Carry carries[kBlock / kLanes<T>];
-      for (Cursor at(outer, begin); begin < end; ++begin, at.next()) {
-        start_carries(at.locations(), columns, 0, columns.size, carries, buffers);
-        for (int64_t done = 0; done < scan_.axis.size; done += steps_per_block) {
-          int64_t steps = std::min(steps_per_block, scan_.axis.size - done);
-          int64_t first =
-              (scan_.job.reverse ? scan_.axis.size - done - steps : done) * columns.size;
-          Block block = scan_.stage(at.locations(), columns, first, steps * columns.size, buffers);
-          Loops::strided_packed(block, columns.size, carries);
-          scan_.write_back(at.locations(), columns, first, block);
+  // Cuts the axis into parts, which are first folded and then scanned. Returns false, with nothing
+  // written, if a sum within a part is not finite, since the running sum still may be.
+  bool run_in_parts() const {
+    constexpr int64_t kParts = tuning::kStridedScanParts;
+    int64_t steps = round_up(ceil_div(scan_.axis.size, kParts), tuning::kStepsPerCompensation);
+    int64_t parts = ceil_div(scan_.axis.size, steps), vectors = piece_ / kLanes<T>;
+    std::vector<Carry> totals(parts * units() * vectors);
+    // Calls body(part, total, piece, buffers), where total(p) is the piece's fold of part p.
+    auto for_parts = [&](auto body) {
+      parallel_ranges(parts * units(), scan_.cost(), [&](int64_t task, int64_t end) {
+        for (; task < end; ++task) {
+          // Threads share the parts out by their place in memory.
+          int64_t unit = task % units(), place = task / units();
+          auto total = [&](int64_t p) { return &totals[(p * units() + unit) * vectors]; };
+          for_pieces(unit, unit + 1, [&](const Piece& piece, Buffers& buffers) {
+            body(scan_.job.reverse ? parts - 1 - place : place, total, piece, buffers);
+          });
+        }
+      });
+    };
+    auto end_of = [&](int64_t part) { return std::min((part + 1) * steps, scan_.axis.size); };
+
+    std::atomic<bool> is_finite = true;
+    for_parts([&](int64_t part, auto total, const Piece& piece, Buffers& buffers) {
+      start_carries(piece, buffers, /*is_first=*/part == 0);
+      scan_steps</*kWrites=*/false>(piece, part * steps, end_of(part), nullptr, nullptr, buffers);
+      std::copy_n(buffers.carries, piece.vectors(), total(part));
+      if constexpr (kAddsFloats<Op, T>) {
+        for (int64_t v = 0; v < piece.vectors(); ++v) {
+          T sums[kLanes<T>];
+          store<T>(sums, Loops::folded(buffers.carries[v]));
+          if (!are_finite(sums, std::min<int64_t>(kLanes<T>, piece.count))) is_finite = false;
         }
       }
     });
+    if (!is_finite) return false;
+
+    for_parts([&](int64_t part, auto total, const Piece& piece, Buffers& buffers) {
+      start_carries(piece, buffers, /*is_first=*/part == 0);
+      V bases[kAddsFloats<Op, T> ? kBlock / kLanes<T> : 1];
+      for (int64_t p = 0; p < part; ++p) {
+        for (int64_t v = 0; v < piece.vectors(); ++v) {
+          auto fold = Loops::folded(total(p)[v]);
+          // To stay monotonic (scan_loops.h), sums start from zero again and are added to a base.
+          if constexpr (kAddsFloats<Op, T>) {
+            bases[v] = p == 0 ? fold : bases[v] + fold;
+          } else {
+            buffers.carries[v] = Loops::push(buffers.carries[v], fold);
+          }
+        }
+      }
+      scan_steps</*kWrites=*/true>(piece, part * steps, end_of(part), part > 0 ? bases : nullptr,
+                                   nullptr, buffers);
+    });
+    return true;
   }
 
  private:
-  void start_carries(const Steps& at, const Dim& columns, int64_t first, int64_t count,
-                     Carry* carries, Buffers& buffers) const {
-    const S* initial = scan_.job.initial
-                           ? read<S>(scan_.line(kInitial, at, columns, first), count, buffers.x)
-                           : nullptr;
-    for_vectors<T>(count, [&](int64_t i, int64_t n) {
-      carries[i / kLanes<T>] = initial ? Loops::start(load<T>(initial + i, n)) : Loops::start();
+  // A piece holds whole vectors at every level, and whole cache lines.
+  static constexpr int64_t kPieceMultiple = 16;
+  static constexpr int64_t kStaged = tuning::kStridedScanSteps * kBlock;
+
+  struct Piece {
+    Steps at;
+    int64_t first, count;  // columns
+    int64_t vectors() const { return ceil_div(count, kLanes<T>); }
+  };
+
+  struct Buffers {
+    Buffer<S, kStaged> x, coefficients, out, lines;
+    Buffer<uint8_t> flags;
+    Buffer<int32_t> resets;
+    Carry carries[kBlock / kLanes<T>];
+  };
+
+  static int64_t padded(int64_t columns) { return std::max<int64_t>(columns, kLanes<T>); }
+
+  template <typename F>
+  MI_FUNC void for_pieces(int64_t begin, int64_t end, F body) const {
+    Buffers buffers;
+    for_line_parts(outer_, pieces_, begin, end, [&](const Cursor& at, int64_t i, int64_t last) {
+      for (; i < last; ++i) {
+        int64_t first = i * piece_;
+        body(Piece{at.locations(), first, std::min(piece_, columns_.size - first)}, buffers);
+      }
     });
   }
 
-  // Takes columns [first, first + count) through all the steps.
-  void scan_columns(Steps at, const Dim& columns, int64_t first, int64_t count,
-                    Buffers& buffers) const {
-    Carry carries[kBlock / kLanes<T>];
-    start_carries(at, columns, first, count, carries, buffers);
-    auto advance = [&](int64_t steps) MI_INLINE {
-      for (int operand = kOut; operand <= kResets; ++operand)
-        at[operand] += steps * scan_.axis.step[operand];
-    };
-    if (scan_.job.reverse) advance(scan_.axis.size - 1);
-    int64_t t = 0, direction = scan_.job.reverse ? -1 : 1;
-    // There are buffers for only one step, so several go together only where they need none.
-    constexpr int kSteps = tuning::kStridedScanSteps;
-    auto is_direct = [&](Operand operand) {
-      return !*scan_.tensors[operand] || is_contiguous_as<S>(scan_.line(operand, at, columns));
-    };
-    bool groups_steps =
-        !scan_.job.resets && is_direct(kOut) && is_direct(kX) && is_direct(kCoefficients);
-    for (; groups_steps && t + kSteps <= scan_.axis.size; t += kSteps) {
-      Block blocks[kSteps];
-      for (Block& block : blocks) {
-        block = scan_.stage(at, columns, first, count, buffers);
-        advance(direction);
-      }
-      Loops::template strided<kSteps>(blocks, carries);
+  // The piece's columns at one place on the axis.
+  MI_FUNC Line row_of(Operand operand, const Piece& piece, int64_t place) const {
+    Line row = scan_.line(operand, piece.at, columns_, piece.first);
+    row.data += place * scan_.axis.step[operand] * width_of(row.type);
+    return row;
+  }
+
+  void start_carries(const Piece& piece, Buffers& buffers, bool is_first = true) const {
+    if (!is_first || !scan_.job.initial)
+      return void(std::fill_n(buffers.carries, piece.vectors(), Loops::start()));
+    const S* initial = read<S>(row_of(kInitial, piece, 0), piece.count, buffers.x);
+    for (int64_t v = 0; v < piece.vectors(); ++v) {
+      int64_t column = Loops::first_column(v, padded(piece.count));
+      buffers.carries[v] = Loops::start(load<T>(initial + column, piece.count));
     }
-    for (; t < scan_.axis.size; ++t, advance(direction)) {
-      Block block = scan_.stage(at, columns, first, count, buffers);
-      if (scan_.job.resets)
-        reset_columns(scan_.line(kResets, at, columns, first), block, carries, buffers);
-      Loops::template strided<1>(&block, carries);
-      scan_.write_back(at, columns, first, block);
+  }
+
+  // Whether whole vectors can be loaded from the operand's own memory, and stored there.
+  bool is_direct(Operand operand, const Piece& piece) const {
+    // A last vector that overlaps the one before would read results, if the scan is in place.
+    bool reads_results =
+        operand == kX && scan_.job.x.data == scan_.job.out.data && piece.count % kLanes<T> != 0;
+    return is_contiguous_as<S>(row_of(operand, piece, 0)) && piece.count >= kLanes<T> &&
+           !reads_results;
+  }
+
+  // Whether the piece's rows follow one another without gaps.
+  bool is_packed(Operand operand, const Piece& piece) const {
+    return scan_.axis.step[operand] == piece.count * columns_.step[operand];
+  }
+
+  // Whether the operand's lines are contiguous, so that squares of them are turned in registers.
+  bool is_transposed(Operand operand, const Piece& piece, int64_t steps) const {
+    return std::is_same_v<S, float> && scan_.axis.step[operand] == 1 &&
+           std::min(piece.count, steps) >= kSquareSide<uint32_t>;
+  }
+
+  // Stages `steps` rows from `place` on. Returns the first, and the distance to the next.
+  std::pair<const S*, int64_t> read_rows(Operand operand, const Piece& piece, int64_t place,
+                                         int64_t steps, S* buffer, S* lines) const {
+    Line row = row_of(operand, piece, place);
+    int64_t pitch = scan_.axis.step[operand];
+    if (is_direct(operand, piece)) return {reinterpret_cast<const S*>(row.data), pitch};
+    if (pitch == 0) steps = 1;
+    if (is_packed(operand, piece)) {
+      convert_from(row, steps * piece.count, buffer);
+    } else if (is_transposed(operand, piece, steps)) {
+      if (width_of(row.type) != sizeof(S)) {
+        for (int64_t c = 0; c < piece.count; ++c)
+          convert_from({row.from(c).data, row.type, 1}, steps, lines + c * steps);
+        row = {reinterpret_cast<char*>(lines), Type::f32, steps};
+      }
+      transpose_words(row.data, row.step, piece.count, steps, buffer, piece.count,
+                      scan_.job.reverse ? -steps : steps, 0);
+    } else {
+      for (int64_t t = 0; t < steps; ++t)
+        convert_from(row_of(operand, piece, place + t), piece.count, buffer + t * piece.count);
+    }
+    if (piece.count < kLanes<T>) std::fill_n(buffer + steps * piece.count, kLanes<T>, S{});
+    return {buffer, pitch == 0 ? 0 : piece.count};
+  }
+
+  void write_rows(const Piece& piece, int64_t place, int64_t steps, S* rows, int64_t pitch,
+                  S* lines) const {
+    const int64_t count = piece.count;
+    if (pitch != count) {
+      for (int64_t t = 1; t < steps; ++t) {
+        S row[kLanes<T>];
+        std::memcpy(row, rows + t * pitch, sizeof row);
+        std::memcpy(rows + t * count, row, sizeof row);
+      }
+    }
+    if (is_packed(kOut, piece)) return convert_to(row_of(kOut, piece, place), steps * count, rows);
+    if (is_transposed(kOut, piece, steps)) {
+      Line row = row_of(kOut, piece, place);
+      if (width_of(row.type) == sizeof(S))
+        return transpose_words(rows, count, steps, count, row.data, row.step, 0,
+                               scan_.job.reverse ? -steps : steps);
+      transpose_words(rows, count, steps, count, lines, steps, 0, 0);
+      for (int64_t c = 0; c < count; ++c)
+        convert_to({row.from(c).data, row.type, 1}, steps, lines + c * steps);
+      return;
+    }
+    for (int64_t t = 0; t < steps; ++t)
+      convert_to(row_of(kOut, piece, place + t), count, rows + t * count);
+  }
+
+  // Takes the carries in `buffers` through steps [begin, end), which count in the scan's direction.
+  template <bool kWrites>
+  void scan_steps(const Piece& piece, int64_t begin, int64_t end, const V* bases, T* paired,
+                  Buffers& buffers) const {
+    const ScanJob& job = scan_.job;
+    const int64_t width = padded(piece.count);
+    const bool stages_out =
+        kWrites && scan_.pairing != Pairing::keeps_results && !is_direct(kOut, piece);
+    const bool stages = stages_out || !is_direct(kX, piece) ||
+                        (Loops::kIsAffine && !is_direct(kCoefficients, piece));
+    constexpr int64_t kSteps = tuning::kStridedScanSteps;
+    int64_t most = job.resets ? 1
+                   : stages   ? std::max(kSteps, kBlock / width / kSteps * kSteps)
+                              : end;
+    for (int64_t done = begin, steps; (steps = std::min(most, end - done)) > 0; done += steps) {
+      // A few last steps join those before, since they might not fill a square.
+      if (!job.resets && end - done < 2 * most && (end - done) * width <= kStaged)
+        steps = end - done;
+      int64_t place = job.reverse ? scan_.axis.size - done - steps : done;
+      Rows rows{.first = {.size = width, .inclusive = job.inclusive, .pairing = scan_.pairing},
+                .steps = steps,
+                .done = done,
+                .bases = bases};
+      std::tie(rows.first.x, rows.x_pitch) =
+          read_rows(kX, piece, place, steps, buffers.x, buffers.lines);
+      std::tie(rows.first.coefficients, rows.coefficient_pitch) =
+          Loops::kIsAffine
+              ? read_rows(kCoefficients, piece, place, steps, buffers.coefficients, buffers.lines)
+              : std::pair(rows.first.x, rows.x_pitch);
+      rows.first.out =
+          stages_out ? buffers.out : reinterpret_cast<S*>(row_of(kOut, piece, place).data);
+      // A vector runs on into the next rows, which does no harm only if they are written later.
+      rows.out_pitch = !stages_out ? scan_.axis.step[kOut] : job.reverse ? width : piece.count;
+      if (paired) rows.first.paired = paired + place * width, rows.paired_pitch = width;
+      if (job.resets) reset_columns(row_of(kResets, piece, place), piece, rows, buffers);
+      Loops::template strided<kWrites>(job.reverse ? rows.reversed() : rows, buffers.carries);
+      if (stages_out) write_rows(piece, place, steps, buffers.out, rows.out_pitch, buffers.lines);
     }
   }
 
   // Clears the carries of the flagged columns, and their coefficients, which may be infinite.
-  void reset_columns(Line resets, Block& block, Carry* carries, Buffers& buffers) const {
+  void reset_columns(Line resets, const Piece& piece, Rows& row, Buffers& buffers) const {
     if (resets.step == 0 && !*read_flags(resets, 1, buffers.flags)) return;
-    auto flags = read_flags(resets, block.size, buffers.flags);
-    int64_t count = find_flags(flags, block.size, buffers.resets);
+    auto flags = read_flags(resets, piece.count, buffers.flags);
+    int64_t count = find_flags(flags, piece.count, buffers.resets);
     const Carry cleared = Loops::start();
-    for (int64_t i = 0; i < count; ++i) {
-      int64_t column = buffers.resets.items[i];
+    auto clear = [&](int64_t vector, int64_t column) {
+      int64_t lane = column - Loops::first_column(vector, padded(piece.count));
       // A Carry is a few vectors, and one lane of each belongs to the column.
-      for (size_t byte = column % kLanes<T> * sizeof(T); byte < sizeof(Carry);
-           byte += sizeof(Vector<T>)) {
-        std::memcpy(reinterpret_cast<char*>(carries + column / kLanes<T>) + byte,
+      for (size_t byte = lane * sizeof(T); lane >= 0 && byte < sizeof(Carry); byte += sizeof(V)) {
+        std::memcpy(reinterpret_cast<char*>(buffers.carries + vector) + byte,
                     reinterpret_cast<const char*>(&cleared) + byte, sizeof(T));
       }
+    };
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t column = buffers.resets.items[i];
+      clear(column / kLanes<T>, column);
+      clear(piece.vectors() - 1, column);
     }
     if (!Loops::kIsAffine || count == 0) return;
-    for (int64_t i = 0; i < block.size; ++i) {
-      S coefficient = block.coefficients[i];
+    for (int64_t i = 0; i < piece.count; ++i) {
+      S coefficient = row.first.coefficients[i];
       buffers.coefficients.items[i] = flags[i] ? S{} : coefficient;
     }
-    block.coefficients = buffers.coefficients;
+    row.first.coefficients = buffers.coefficients;
   }
 
-  const Operands scan_;
+  const Operands& scan_;
+  Space outer_;
+  const Dim columns_;
+  int64_t piece_, pieces_;
 };
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -1,5 +1,6 @@
 // Sort. Short rows go through a network, side by side. In the others, group ids and keys in a dense
-// range take one counting pass, and the rest a radix sort, or a network if only values are wanted.
+// range take one counting pass, and the rest a radix sort, or a quicksort if only values are
+// wanted.
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -7,8 +8,8 @@
 #include "cpu/kernels/counting_sort.h"
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/keys.h"
+#include "cpu/kernels/quicksort.h"
 #include "cpu/kernels/sort_short_rows.h"
-#include "cpu/kernels/sorting_network.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -91,13 +92,21 @@ class LineSorter {
     const bool checks_loss = is_lossless;
     std::optional<KeyRange<Key>> whole;
     std::mutex mutex;
+    auto include = [](auto& range, KeyRange<Key> more) {
+      range ? range->include(more) : void(range = more);
+    };
     for_ranges([&](int64_t first, int64_t end) {
-      bool lossless = checks_loss && keys_are_lossless(x.from(first), end - first);
-      read_keys<Key>(x.from(first), end - first, flip_, items_.keys + first);
-      KeyRange<Key> part = range_of<Key>(items_.keys + first, end - first);
+      bool lossless = checks_loss;
+      std::optional<KeyRange<Key>> part;
+      // A block at a time, so that only the first look at it leaves the cache.
+      for (int64_t size; (size = std::min(kBlock, end - first)) > 0; first += size) {
+        read_keys<Key>(x.from(first), size, flip_, items_.keys + first);
+        lossless = lossless && keys_are_lossless(x.from(first), size);
+        include(part, range_of<Key>(items_.keys + first, size));
+      }
       std::lock_guard lock(mutex);
       is_lossless &= lossless;
-      whole ? whole->include(part) : void(whole = part);
+      include(whole, *part);
     });
     range_ = *whole;
     return is_lossless;
@@ -141,11 +150,10 @@ class LineSorter {
   void sort_values(Line out) {
     if (int64_t bins = bins_up_to(count_ / tuning::kMinKeysPerFilledBin))
       return fill_bins(bins, out);
-    constexpr int64_t kCubedLanes = kFloatLanes * kFloatLanes * kFloatLanes;
     // With fewer bits, a radix sort needs only two passes.
     bool is_wide = range_.high_bit() - range_.low_bit() > 2 * max_digit_bits(count_);
-    if (is_wide && count_ <= tuning::kMaxNetworkLengthPerCubedLane * kCubedLanes)
-      return write_values(sort_words(items_.keys, count_, spare_.keys), count_, flip_, out);
+    if (is_wide || job_.only_place >= 0)
+      return quicksort_values(items_.keys, count_, job_.only_place, flip_, out, threaded_);
     sort_keys(items_.keys, spare_.keys, count_, range_, threaded_);
     for_ranges([&](int64_t first, int64_t end) {
       write_values(items_.keys + first, end - first, flip_, out.from(first));

@@ -1,10 +1,14 @@
 #include "cpu/kernels/staging.h"
 
+#include <bit>
+
 #include "cpu/kernels/transpose.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 namespace {
+
+using tuning::kFlagsAtOnce;
 
 // The common steps have loops of their own, which the compiler can vectorise.
 template <typename Bits>
@@ -211,9 +215,28 @@ void convert_to_flags(Line line, int64_t count, uint8_t* flags) {
 
 int64_t find_flags(const uint8_t* flags, int64_t count, int32_t* places) {
   int32_t* end = places;
-  for (int64_t i = 0; i < count; i += 64) {
-    if (uint64_t bits = flag_bits(flags + i, count - i))
-      end = append_set_bits(end, int32_t(i), bits);
+  for (int64_t first = 0; first < count; first += kBlock) {
+    // The words that hold a flag. A branch on each would often be mispredicted.
+    uint64_t words[kBlock / 64];
+    int32_t starts[kBlock / 64];
+    int64_t kept = 0, total = 0;
+    for (int64_t i = first; i < std::min(count, first + kBlock); i += 64) {
+      uint64_t bits = flag_bits(flags + i, count - i);
+      words[kept] = bits, starts[kept] = int32_t(i);
+      kept += bits != 0, total += std::popcount(bits);
+    }
+    if (2 * total > kFlagsAtOnce * kept) {
+      for (int64_t w = 0; w < kept; ++w) end = append_set_bits(end, starts[w], words[w]);
+      continue;
+    }
+    for (int64_t w = 0; w < kept; ++w) {
+      uint64_t bits = words[w];
+      int32_t* next = std::exchange(end, end + std::popcount(bits));
+      do {
+        for (int j = 0; j < kFlagsAtOnce; ++j, bits &= bits - 1)
+          *next++ = starts[w] + std::countr_zero(bits);
+      } while (bits);
+    }
   }
   return end - places;
 }

@@ -153,9 +153,6 @@ class Reader {
     if (from.data != to) copy_line(from, {to, tensor_.type, 1}, count);
   }
 
-  // Whether all elements are one and the same.
-  bool is_broadcast() const { return outer_.empty() && inner_.step[0] == 0; }
-
   // Whether neighbouring rows are interleaved in memory. Then `line` is much quicker if it is
   // asked for whole panels of kPanelRows rows.
   bool is_transposed() const {
