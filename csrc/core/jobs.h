@@ -53,6 +53,14 @@ struct ScatterJob {
   bool unique;  // no two updates meet
 };
 
+// The transpose of an assignment. out = base; then, from the last entry to the first, dense =
+// addressed[indices] and addressed[indices] = 0. An entry out of bounds gets 0. `dense` is
+// row-major, and the rest is as in ScatterJob.
+struct WithdrawJob {
+  Indexing at;
+  Tensor base, out;
+};
+
 // `out` has no gaps, but its dimensions may lie in any order.
 struct SelectJob {
   Tensor condition, x, y, out;
@@ -264,6 +272,6 @@ struct TopLogprobsJob {
 using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
                          SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
                          SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob, SelectiveScanJob,
-                         SelectiveScanGradientJob, PeakJob, RowDotJob>;
+                         SelectiveScanGradientJob, PeakJob, RowDotJob, WithdrawJob>;
 
 }  // namespace mi

@@ -56,15 +56,18 @@ inline constexpr int64_t kRowsPerColumnCopy = 256;
 
 // ---- Rows at scattered locations (prefetch.h, row_copy.h) ----
 
-// How many rows ahead of its use a row is prefetched, and how much of it.
-inline constexpr int64_t kRowsAhead = 16;
-inline constexpr int64_t kMaxPrefetchBytes = 256;
+// A row is prefetched this many bytes of rows ahead of its use, and up to this much of it.
+inline constexpr int64_t kBytesAhead = 4096;
+inline constexpr int64_t kMaxPrefetchBytes = 512;
+
+// The same distance for the rows of segments, which take longer to fold than to copy.
+inline constexpr int64_t kRowsAhead = 24;
 
 // A row up to this size seldom spans two cache lines, so only its start is prefetched.
 inline constexpr int64_t kMaxSinglePrefetchBytes = 16;
 
 // Up to this size, a row is copied by inline moves, which save the call to memcpy.
-inline constexpr int64_t kMaxInlineCopyBytes = 1024;
+inline constexpr int64_t kMaxInlineCopyBytes = 4096;
 
 // ---- Tiles, for Gather and Scatter (addressing.h) ----
 //
@@ -112,7 +115,7 @@ inline constexpr int64_t kMaxPrefetchedReachPerEntry = 2;
 inline constexpr int64_t kMinElementsToTranspose = 64 << 10;
 inline constexpr int64_t kMaxTableRowsPerIndex = 2;
 
-// ---- Scatter (scatter.cpp, scatter_loops.cpp) ----
+// ---- Scatter (scatter.cpp, scatter_loops.cpp, scatter_panels.cpp) ----
 
 // Each private copy must be filled and then combined, so it needs several updates for each element
 // of the output. [rounding]
@@ -152,6 +155,21 @@ inline constexpr int kMinHotVotes = 5;
 // Updates to a hot element are spread over this many partial results, a power of two, so that each
 // need not wait for the one before. [rounding]
 inline constexpr int kHotPartials = 16;
+
+// This many of a tile's first updates show whether they come in runs to one row. So many vectors of
+// that row then stay in registers.
+inline constexpr int kRunSamples = 16;
+inline constexpr int kRunVectors = 4;
+
+// Lines that share their indices are transposed, a panel at a time, if they are this many and this
+// long. The output is transposed twice, so it must be smaller than the updates by this factor, and
+// a panel of it must stay in cache. Panels do not regroup their sums, so all are [rounding].
+inline constexpr int64_t kMinPanelScatterSide = 4 * kPanelRows;
+inline constexpr int64_t kMinPanelUpdatesPerElement = 2;
+inline constexpr int64_t kMaxPanelSlots = 4096;
+
+// The entries of a panel that are transposed at a time, into L1 cache.
+inline constexpr int64_t kPanelEntries = 256;
 
 // ---- Scan (scan.cpp and its headers) ----
 //
@@ -329,9 +347,14 @@ inline constexpr int kFloatColumnVectors = 8;
 inline constexpr int kOtherColumnVectors = 2;
 
 // The rows that are folded before the registers join the totals. Rows too wide for the registers
-// are visited several times, so they go in smaller batches that stay in cache. [rounding]
-inline constexpr int64_t kRowsPerFold = 256;
-inline constexpr int64_t kWideRowsPerFold = 16;
+// are visited several times, so a batch has about this many elements, which stay in cache.
+// [rounding]
+inline constexpr int64_t kElementsPerFold = 8192;
+inline constexpr int64_t kMinRowsPerFold = 16;
+inline constexpr int64_t kMaxRowsPerFold = 256;
+
+// The results that are checked and written together, while they are in L1 cache. At least kBlock.
+inline constexpr int64_t kSegmentResultsBlock = 2 * kBlock;
 
 // Float32 sums whose weights differ by head take all heads as one row, if that fits a block and has
 // at most this many, which bounds the weights that are staged. [rounding]
@@ -370,6 +393,9 @@ inline constexpr int64_t kMaxPeakColumns = 128;
 // spend longer on picking them than on folding them. [rounding]
 inline constexpr int64_t kMinShareToTableForRows = 5;
 inline constexpr int64_t kMinShareToTableForElements = 3;
+// Two shares pay sooner than more, since two threads that divide the groups each read all the data.
+// [rounding]
+inline constexpr int64_t kMinHalfToTable = 2;
 // A share has at least this many elements, and a job no more shares than could run at once.
 // [rounding]
 inline constexpr int64_t kMinShareElements = 32 << 10;
@@ -382,7 +408,8 @@ inline constexpr int kMaxUnshiftedLogit = 64;
 // Per element of the data, for each pass over it.
 inline constexpr int64_t kPeakCost = 8;
 
-// RowDot takes this many entries through all its lines, while their rows are in cache.
+// RowDot takes this many entries through all its lines, while their rows are in cache. It is a
+// multiple of every vector's lanes.
 inline constexpr int64_t kRowDotEntries = 64;
 
 // ---- Select and Compact (elementwise.cpp, compact.cpp) ----

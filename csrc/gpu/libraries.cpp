@@ -62,7 +62,7 @@ std::string key_library(const char* file, Type type) {
 std::vector<std::string> all_libraries() {
   std::set<std::string> names = {"compact",        "elementwise",  "gather",          "row_dots",
                                  "sample",         "segment_ids",  "segment_softmax", "select",
-                                 "selective_scan", "top_logprobs", "verify"};
+                                 "selective_scan", "top_logprobs", "verify",          "withdraw"};
   for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {
     for (const char* file : {"peaks", "sort", "top_k"}) names.insert(key_library(file, type));

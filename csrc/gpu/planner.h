@@ -92,6 +92,7 @@ void require_supported(const Tensor& tensor);
 
 void add(Planner& planner, const GatherJob& job);          // plan_gather.cpp
 void add(Planner& planner, const ScatterJob& job);         // plan_scatter.cpp
+void add(Planner& planner, const WithdrawJob& job);        // plan_withdraw.cpp
 void add(Planner& planner, const SelectJob& job);          // plan_elementwise.cpp
 void add(Planner& planner, const ArangeJob& job);          // plan_elementwise.cpp
 void add(Planner& planner, const ScanJob& job);            // plan_scan.cpp

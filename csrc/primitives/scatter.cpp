@@ -6,6 +6,87 @@ namespace {
 
 enum Operand { kArray, kUpdates, kIndices };
 
+// The iteration dimension of each axis of the array, or -1 for an indexed axis.
+std::vector<int> dims_of_axes(const IndexMap& map, int rank) {
+  std::vector<int> dims;
+  dims.reserve(rank);
+  DimSet left = map.array_dims;
+  for (int axis = 0; axis < rank; ++axis) {
+    bool indexed = map.indexed_axes >> axis & 1;
+    dims.push_back(indexed ? -1 : std::countr_zero(left));
+    if (!indexed) left &= left - 1;
+  }
+  return dims;
+}
+
+// The array's `shape`, broadcast to that of the `updates` where it may grow.
+Dims grown(Dims shape, const Dims& updates, const ScatterParams& params) {
+  std::vector<int> dims = dims_of_axes(params.map, int(shape.size()));
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (dims[axis] >= 0 && (params.growing >> dims[axis] & 1)) shape[axis] = updates[dims[axis]];
+  }
+  return shape;
+}
+
+ScatterParams batched(ScatterParams params) {
+  params.map = params.map.batched();
+  params.growing = params.growing << 1 | 1;
+  return params;
+}
+
+// What the output starts from, or nothing if it has taken over the array's buffer.
+Tensor base_for(const Tensor& a, const Tensor& out) {
+  return out.data && out.data == a.data ? Tensor{} : a.broadcast_to(out.shape);
+}
+
+// The array with zeros at the indices, and what each index took out of it. Among duplicates the
+// last gets the element, and the others 0. That is both gradients of an assignment.
+Arrays withdraw(const array& a, const Arrays& indices, const ScatterParams& params,
+                const Call& call);
+
+class Withdraw : public IndexingNode<ScatterParams> {
+ public:
+  Withdraw(const Call& call, const ScatterParams& params) : IndexingNode(call, params, 1) {}
+  const char* name() const override { return "mlx_indexing.Withdraw"; }
+
+ protected:
+  std::vector<Dims> shapes(const Tensors& in) const override {
+    Dims entries = iteration_shape(in);
+    return {grown(in[kArray].shape, entries, params_), entries};
+  }
+
+  void allocate(const Arrays& inputs, Arrays& outputs) const override {
+    if (!take_over(inputs[kArray], outputs[0])) allocate_new(outputs[0]);
+    allocate_new(outputs[1]);
+  }
+
+  Job job(const Tensors& in, const Tensors& out) const override {
+    return WithdrawJob{.at = layout(out[0], in).indexing(out[1], params_.bounds),
+                       .base = base_for(in[kArray], out[0]),
+                       .out = out[0]};
+  }
+
+  Operands vjp_rule(const Operands& in, const Arrays& cotangents, const Arrays&) const override {
+    return {scatter(cotangents[0], indices_of(in), cotangents[1], params_, call_)};
+  }
+
+  Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
+    Arrays results = withdraw(*tangents[kArray], indices_of(in), params_, call_);
+    return {results[0], results[1]};
+  }
+
+  Arrays vmap_rule(const Operands& in) const override {
+    return withdraw(*in[kArray], indices_of(in), batched(params_), call_);
+  }
+};
+
+Arrays withdraw(const array& a, const Arrays& indices, const ScatterParams& params,
+                const Call& call) {
+  Operands operands = {a};
+  operands.insert(operands.end(), indices.begin(), indices.end());
+  return make<Withdraw>(params, operands, {a.dtype(), a.dtype()}, call);
+}
+
 class Scatter : public IndexingNode<ScatterParams> {
  public:
   Scatter(const Call& call, const ScatterParams& params) : IndexingNode(call, params, kIndices) {}
@@ -24,26 +105,8 @@ class Scatter : public IndexingNode<ScatterParams> {
                                        " do not broadcast to ", text_of(gathered));
   }
 
-  // The iteration dimension of each axis of the array, or -1 for an indexed axis.
-  std::vector<int> dims_of_axes(int rank) const {
-    std::vector<int> dims;
-    dims.reserve(rank);
-    DimSet left = params_.map.array_dims;
-    for (int axis = 0; axis < rank; ++axis) {
-      bool indexed = params_.map.indexed_axes >> axis & 1;
-      dims.push_back(indexed ? -1 : std::countr_zero(left));
-      if (!indexed) left &= left - 1;
-    }
-    return dims;
-  }
-
   std::vector<Dims> shapes(const Tensors& in) const override {
-    Dims updates = update_shape(in), shape = in[kArray].shape;
-    std::vector<int> dims = dims_of_axes(in[kArray].rank());
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (dims[axis] >= 0 && (params_.growing >> dims[axis] & 1)) shape[axis] = updates[dims[axis]];
-    }
-    return {shape};
+    return {grown(in[kArray].shape, update_shape(in), params_)};
   }
 
   void allocate(const Arrays& inputs, Arrays& outputs) const override {
@@ -51,13 +114,12 @@ class Scatter : public IndexingNode<ScatterParams> {
   }
 
   Job job(const Tensors& in, const Tensors& out) const override {
-    bool in_place = out[0].data && out[0].data == in[kArray].data;
     // A sum of booleans is their maximum.
     Fold fold = params_.fold == Fold::sum && out[0].type == Type::bool_ ? Fold::max : params_.fold;
     return ScatterJob{
         .at = layout(out[0], in)
                   .indexing(in[kUpdates].broadcast_to(update_shape(in)), params_.bounds),
-        .base = in_place ? Tensor{} : in[kArray].broadcast_to(out[0].shape),
+        .base = base_for(in[kArray], out[0]),
         .out = out[0],
         .fold = fold,
         .include_self = params_.include_self || params_.from_identity,
@@ -67,35 +129,36 @@ class Scatter : public IndexingNode<ScatterParams> {
   Operands vjp_rule(const Operands& in, const Arrays& cotangents,
                     const Arrays& outputs) const override {
     const array& cotangent = cotangents[0];
-    array of_updates = at_updates(cotangent, in);
-    if (params_.fold == Fold::assign) {
-      return {without_touched(cotangent, in),
-              params_.unique ? of_updates
-                             : select(survivors(cotangent, of_updates, in), of_updates,
-                                      array(0, cotangent.dtype()), call_)};
-    }
+    if (params_.fold == Fold::assign) return vjp_of_assignment(in, cotangent);
     array of_array = params_.include_self ? cotangent : without_touched(cotangent, in);
-    if (params_.fold == Fold::sum) return {of_array, of_updates};
-    auto [array_slope, update_slope] = slopes(in, outputs[0]);
-    return {times(of_array, mx::conjugate(array_slope, call_)),
-            times(of_updates, mx::conjugate(update_slope, call_))};
+    if (params_.fold == Fold::sum) return {of_array, at_updates(cotangent, in)};
+    if (params_.fold == Fold::prod) {
+      auto [array_slope, update_slope] = product_slopes(in, outputs[0]);
+      return {times(of_array, mx::conjugate(array_slope, call_)),
+              times(at_updates(cotangent, in), mx::conjugate(update_slope, call_))};
+    }
+    Ties ties = ties_for(in, outputs[0]);
+    return {only_at(ties.of_array, times(of_array, ties.share)),
+            only_at(ties.of_updates, at_updates(times(cotangent, ties.share), in))};
   }
 
   Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
-    if (params_.fold == Fold::assign || params_.fold == Fold::sum) {
-      return {into(*tangents[kArray], *tangents[kUpdates], params_.fold, in)};
+    const array &of_array = *tangents[kArray], &of_updates = *tangents[kUpdates];
+    if (params_.fold == Fold::assign || params_.fold == Fold::sum)
+      return {into(of_array, of_updates, params_.fold, in)};
+    array result = into(*in[kArray], *in[kUpdates], params_.fold, in);
+    if (params_.fold == Fold::prod) {
+      auto [array_slope, update_slope] = product_slopes(in, result);
+      return {into(times(of_array, array_slope), times(of_updates, update_slope), Fold::sum, in)};
     }
-    auto [array_slope, update_slope] =
-        slopes(in, into(*in[kArray], *in[kUpdates], params_.fold, in));
-    return {into(times(*tangents[kArray], array_slope), times(*tangents[kUpdates], update_slope),
-                 Fold::sum, in)};
+    Ties ties = ties_for(in, result);
+    Maybe update_share = ties.share ? Maybe(at_updates(*ties.share, in)) : std::nullopt;
+    return {into(only_at(ties.of_array, times(of_array, ties.share)),
+                 only_at(ties.of_updates, times(of_updates, update_share)), Fold::sum, in)};
   }
 
   Arrays vmap_rule(const Operands& in) const override {
-    ScatterParams params = params_;
-    params.map = params.map.batched();
-    params.growing = params.growing << 1 | 1;
-    return {scatter(*in[kArray], indices_of(in), *in[kUpdates], params, call_)};
+    return {scatter(*in[kArray], indices_of(in), *in[kUpdates], batched(params_), call_)};
   }
 
  private:
@@ -119,11 +182,27 @@ class Scatter : public IndexingNode<ScatterParams> {
     return into(slots, array(0, slots.dtype()), Fold::assign, in);
   }
 
-  array times(const array& value, const array& slope) const {
-    array product = mx::multiply(widen(value, call_), slope, call_);
-    if (params_.fold == Fold::prod) return product;
-    // What lost a minimum or maximum gets nothing, even of an infinite cotangent.
-    return select(slope, product, array(0, product.dtype()), call_);
+  array times(const array& value, const Maybe& slope) const {
+    return slope ? mx::multiply(widen(value, call_), *slope, call_) : widen(value, call_);
+  }
+
+  // The others get nothing, even of an infinite derivative.
+  array only_at(const array& flags, const array& derivative) const {
+    return select(flags, derivative, array(0, derivative.dtype()), call_);
+  }
+
+  Operands vjp_of_assignment(const Operands& in, const array& cotangent) const {
+    array of_updates = at_updates(cotangent, in);
+    if (params_.unique) return {without_touched(cotangent, in), of_updates};
+    // Indices of slices need only a small table to find their survivors. Withdraw has one entry for
+    // each index, so it does not serve where the updates broadcast the indices.
+    bool addresses_elements = params_.map.index_dims == dims_below(params_.map.rank);
+    if (addresses_elements && !is_tracing_shapeless()) {
+      Arrays both = withdraw(cotangent, indices_of(in), params_, call_);
+      if (both[1].shape() == of_updates.shape()) return {both[0], both[1]};
+    }
+    return {without_touched(cotangent, in),
+            only_at(survivors(cotangent, of_updates, in), of_updates)};
   }
 
   // Flags the updates that no later one overwrites, by scattering their numbers. Dimensions that
@@ -131,7 +210,7 @@ class Scatter : public IndexingNode<ScatterParams> {
   array survivors(const array& slots, const array& updates, const Operands& in) const {
     const IndexMap& map = params_.map;
     DimSet varying_axes = 0;
-    std::vector<int> dims = dims_of_axes(int(slots.ndim()));
+    std::vector<int> dims = dims_of_axes(map, int(slots.ndim()));
     for (size_t axis = 0; axis < dims.size(); ++axis) {
       if (dims[axis] < 0 || (map.index_dims >> dims[axis] & 1)) varying_axes |= DimSet(1) << axis;
     }
@@ -143,25 +222,25 @@ class Scatter : public IndexingNode<ScatterParams> {
     return mx::equal(last, numbers, call_);
   }
 
-  // The derivative of each slot by its old value, and by each update that lands in it.
-  std::pair<array, array> slopes(const Operands& in, const array& result) const {
-    return params_.fold == Fold::prod ? product_slopes(in, result) : shares_of_ties(in, result);
-  }
+  // Flags the old values and the updates that equal their slot's minimum or maximum. Each has its
+  // slot's share of the derivative or, without a share, all of it.
+  struct Ties {
+    array of_array, of_updates;
+    Maybe share;
+  };
 
-  std::pair<array, array> shares_of_ties(const Operands& in, const array& result) const {
+  Ties ties_for(const Operands& in, const array& result) const {
     array best = mx::stop_gradient(widen(result, call_), call_), one(1, best.dtype());
-    auto ties_with = [&](const array& value, const array& winner) {
-      return mx::astype(mx::equal(widen(value, call_), winner, call_), best.dtype(), call_);
-    };
-    array a_ties = ties_with(*in[kArray], best);
-    array update_ties = ties_with(*in[kUpdates], at_updates(best, in));
-    if (!params_.shares_ties) return {a_ties, update_ties};
-    array ties = into(a_ties, update_ties, Fold::sum, in);
-    array share = mx::divide(one, select(ties, ties, one, call_), call_);
-    return {mx::multiply(a_ties, share, call_),
-            mx::multiply(update_ties, at_updates(share, in), call_)};
+    Ties ties{mx::equal(widen(*in[kArray], call_), best, call_),
+              mx::equal(widen(*in[kUpdates], call_), at_updates(best, in), call_)};
+    if (!params_.shares_ties) return ties;
+    array count = into(only_at(ties.of_array, one), only_at(ties.of_updates, one), Fold::sum, in);
+    ties.share = mx::divide(one, select(count, count, one, call_), call_);
+    return ties;
   }
 
+  // The derivative of each slot by its old value, and by each update that lands in it.
+  //
   // An update's slope is the product of the other factors in its slot. With the updates sorted by
   // slot, that is the product of those before it times the product of those after it. Dividing the
   // whole product instead would fail at zeros and infinities, and where it is out of range.

@@ -53,16 +53,14 @@ class SegmentSoftmax : public NodeWith<int> {
  private:
   // The Jacobian is symmetric, so this serves both directions: y * (v - sum(y * v)).
   array jacobian_times(const Operands& in, const array& result, const array& vector) const {
-    const array& offsets = *in[kOffsets];
-    int batch_dims = int(offsets.ndim()) - 1;
-    array y = widen(result, call_), v = widen(vector, call_);
-    array sums =
-        segment_reduce({mx::multiply(y, v, call_), offsets},
-                       {.fold = Fold::sum, .axis = params_, .batch_dims = batch_dims}, call_);
-    array ids = along_entries(segment_ids(offsets, y, {.axis = params_}, call_), y, params_,
-                              batch_dims, call_);
-    array expected = gather(sums, {ids}, {IndexMap::along(int(y.ndim()), params_), kDrop}, call_);
-    return mx::multiply(y, mx::subtract(v, expected, call_), call_);
+    PeakOperands operands{.data = result,
+                          .offsets = in[kOffsets],
+                          .tangent = mx::astype(vector, result.dtype(), call_)};
+    return from_peaks(operands,
+                      {.output = PeakOutput::softmax_derivative,
+                       .axis = params_,
+                       .batch_dims = int(in[kOffsets]->ndim()) - 1},
+                      call_)[0];
   }
 };
 

@@ -11,6 +11,11 @@ namespace indexing {
 enum Operand { kDense, kAddressed, kFirstIndex };
 }
 
+// kWinners is the GPU's scratch, with the number of the last entry that addresses each element.
+namespace withdraw {
+enum Operand { kOut, kBase, kWinners, kOperandCount };
+}
+
 namespace select {
 enum Operand { kOut, kCondition, kX, kY, kOperandCount };
 }

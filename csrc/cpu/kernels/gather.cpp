@@ -37,10 +37,11 @@ void gather_elements(const Bits* source, const TileLocations& resolved, Upcoming
 template <typename Bits>
 void gather_rows(const Bits* source, const int64_t* locations, int64_t count, int64_t columns,
                  Bits fill, Bits* out, int64_t step) {
+  RowPrefetcher prefetcher(columns * sizeof(Bits));
   with_row_copy(columns * sizeof(Bits), [=](auto copy) MI_INLINE {
     for (int64_t i = 0; i < count; ++i) {
-      if (i + tuning::kRowsAhead < count)
-        prefetch_row(source, locations[i + tuning::kRowsAhead], columns);
+      if (int64_t ahead = i + prefetcher.rows_ahead; ahead < count)
+        prefetcher.fetch(source, locations[ahead]);
       if (locations[i] == kNowhere) [[unlikely]] {
         fill_line(reinterpret_cast<char*>(out + i * step), sizeof(Bits), fill, columns);
       } else {

@@ -11,6 +11,7 @@
 
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/offsets.h"
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/row_copy.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -29,6 +30,8 @@ struct EntryBlock {
   const int32_t* groups;  // of each entry
   const int32_t* picks;   // how far each lies after `first`, or null if none was left out
   Line elements, tangents;
+  Upcoming next[3] =
+      {};  // the next block's ids, elements and tangents, spread over `count` entries
 };
 
 // Some neighbouring elements of a row.
@@ -77,14 +80,18 @@ void fold_block(const EntryBlock& block, const Item* items, int64_t columns, A* 
     return;
   }
   auto fold_rows = [=](int64_t padded_columns) MI_INLINE {
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < count; ++i) {
-      A* row = table + groups[i] * padded_columns;
-      for (int64_t c = 0; c < padded_columns; c += kCount) {
-        V total = combine(load_as(row + c), load_as(items + i * columns + c));
-        std::memcpy(row + c, &total, sizeof total);
-      }
-    }
+    for_each_prefetching(
+        count,
+        [=](int64_t i) MI_INLINE {
+          A* row = table + groups[i] * padded_columns;
+          for (int64_t c = 0; c < padded_columns; c += kCount) {
+            V total = combine(load_as(row + c), load_as(items + i * columns + c));
+            std::memcpy(row + c, &total, sizeof total);
+          }
+        },
+        [&](int64_t i) MI_INLINE {
+          for (const Upcoming& next : block.next) next.fetch_rows(i);
+        });
   };
   pitch == kCount ? fold_rows(kCount) : fold_rows(pitch);
 }
@@ -271,6 +278,15 @@ class GroupedLine {
     EntryBlock block{first, taken, groups, nullptr,
                      elements(first, count, staging.elements.assembled)};
     if (job.tangent) block.tangents = tangents(first, count, staging.tangents.assembled);
+    auto after = [&](Line line, int64_t size) -> Upcoming {
+      if (line.step != 1) return {};
+      return {line.from(size).data, ceil_div(size * width_of(line.type), taken)};
+    };
+    if (job.ids)
+      block.next[0] = after(line_at(job.ids, at_[operand::peak::kIds]).from(first), count);
+    if (data_.can_merge(0)) block.next[1] = after(block.elements, count * columns);
+    if (job.tangent && tangent_.can_merge(0))
+      block.next[2] = after(block.tangents, count * columns);
     if (taken == count) return block;
 
     const int32_t* picks = block.picks = staging.picks;

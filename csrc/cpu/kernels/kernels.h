@@ -10,6 +10,7 @@ namespace mi::cpu::MI_LEVEL {
 
 bool run(const GatherJob& job);
 bool run(const ScatterJob& job);
+bool run(const WithdrawJob& job);
 bool run(const SelectJob& job);
 bool run(const ScanJob& job);
 bool run(const PairedScanJob& job);

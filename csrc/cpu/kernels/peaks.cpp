@@ -327,10 +327,14 @@ class Winners {
         const Bits* entries = reinterpret_cast<const Bits*>(data.data);
         Bits* to = reinterpret_cast<Bits*>(values);
         int64_t entry_step = data.strides[0], column_step = data.strides[1];
-        for (int64_t i = 0, c = 0; i < size; ++i, c = c + 1 == columns ? 0 : c + 1) {
-          if (int64_t winner = winners.items[i]; winner >= 0)
-            to[i] = entries[winner * entry_step + c * column_step];
-        }
+        auto for_winners = [&](auto visit) MI_INLINE {
+          for (int64_t i = 0, c = 0; i < size; ++i, c = c + 1 == columns ? 0 : c + 1) {
+            if (int64_t winner = winners.items[i]; winner >= 0)
+              visit(i, winner * entry_step + c * column_step);
+          }
+        };
+        for_winners([=](int64_t, int64_t location) { prefetch(entries, location); });
+        for_winners([=](int64_t i, int64_t location) { to[i] = entries[location]; });
         write_rows(out, first, count, to);
       });
       write_rows<int32_t>(positions, first, count, winners);
@@ -357,8 +361,9 @@ bool for_lines(const PeakJob& job, void (Worker::*task)(const GroupedLine&)) {
   int64_t table_bytes = job.groups * GroupedLine::pitch_for(columns) * sizeof(double);
   int64_t ratio =
       columns > 1 ? tuning::kMinShareToTableForRows : tuning::kMinShareToTableForElements;
+  int64_t tables = entries * columns * job.data.width() / table_bytes;
   int64_t affordable =
-      std::min({entries * columns * job.data.width() / (ratio * table_bytes),
+      std::min({std::max(tables / ratio, std::min<int64_t>(tables / tuning::kMinHalfToTable, 2)),
                 entries * columns / tuning::kMinShareElements, tuning::kMaxPeakShares / count});
   int64_t shares = std::bit_floor(uint64_t(std::max<int64_t>(affordable, 1)));
   int64_t cost = tuning::kPeakCost * (job.data.size() + job.out.size());

@@ -13,14 +13,22 @@ MI_FUNC void prefetch(const T* items, int64_t location, int64_t further_bytes = 
       reinterpret_cast<void*>(uintptr_t(items) + uintptr_t(location) * sizeof(T) + further_bytes));
 }
 
-template <typename T>
-MI_FUNC void prefetch_row(const T* items, int64_t location, int64_t columns) {
-  int64_t bytes = std::min<int64_t>(columns * sizeof(T), tuning::kMaxPrefetchBytes);
-  prefetch(items, location);
-  if (bytes <= tuning::kMaxSinglePrefetchBytes) return;
-  for (int64_t i = kCacheLineBytes; i < bytes; i += kCacheLineBytes) prefetch(items, location, i);
-  prefetch(items, location, bytes - 1);
-}
+// For rows of one size. Narrow rows are soon done, so they are asked for more rows ahead.
+struct RowPrefetcher {
+  explicit RowPrefetcher(int64_t row_bytes)
+      : bytes(std::min(row_bytes, tuning::kMaxPrefetchBytes)),
+        rows_ahead(tuning::kBytesAhead / std::max<int64_t>(bytes, kCacheLineBytes)) {}
+
+  template <typename T>
+  MI_FUNC void fetch(const T* items, int64_t location) const {
+    prefetch(items, location);
+    if (bytes <= tuning::kMaxSinglePrefetchBytes) return;
+    for (int64_t i = kCacheLineBytes; i < bytes; i += kCacheLineBytes) prefetch(items, location, i);
+    prefetch(items, location, bytes - 1);
+  }
+
+  const int64_t bytes, rows_ahead;
+};
 
 // A cache line holds this many entries of 4 bytes.
 inline constexpr int kEntriesPerFetch = kCacheLineBytes / 4;
@@ -46,6 +54,12 @@ struct Upcoming {
   MI_FUNC void fetch(int64_t entry) const {
     prefetch(start, entry * entry_bytes);
     if (entry_bytes > 4) prefetch(start, entry * entry_bytes, kCacheLineBytes);
+  }
+
+  // The same for entries of any size.
+  MI_FUNC void fetch_rows(int64_t entry) const {
+    for (int64_t i = 0; i < kEntriesPerFetch * entry_bytes; i += kCacheLineBytes)
+      prefetch(start, entry * entry_bytes, i);
   }
 };
 

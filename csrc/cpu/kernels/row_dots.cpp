@@ -8,19 +8,40 @@ namespace {
 
 using namespace operand::row_dot;
 
-// Rows that are not contiguous values of T are staged a block at a time.
+// The products of two rows, summed lane by lane.
+template <typename T, typename A, typename B>
+MI_FUNC Vector<T> lane_sums(const A* a, const B* b, int64_t columns) {
+  Vector<T> sums = {};
+  for_vectors<T>(columns, [&](int64_t i, int64_t n)
+                              MI_INLINE { sums += load<T>(a + i, n) * load<T>(b + i, n); });
+  return sums;
+}
+
+// The same for rows that are not contiguous values of T, which are staged a block at a time.
 template <typename T>
-MI_FUNC T dot(Line a, Line b, int64_t columns) {
+Vector<T> staged_lane_sums(Line a, Line b, int64_t columns) {
   Buffer<T> a_buffer, b_buffer;
-  Vector<T> sum = {};
+  Vector<T> sums = {};
   for (int64_t first = 0; first < columns; first += kBlock) {
     int64_t count = std::min(kBlock, columns - first);
-    const T* x = read<T>(first ? a.from(first) : a, count, a_buffer);
-    const T* y = read<T>(first ? b.from(first) : b, count, b_buffer);
-    for_vectors<T>(count, [&](int64_t i, int64_t n)
-                              MI_INLINE { sum += load<T>(x + i, n) * load<T>(y + i, n); });
+    sums += lane_sums<T>(read<T>(a.from(first), count, a_buffer),
+                         read<T>(b.from(first), count, b_buffer), count);
   }
-  return fold_lanes<Sum, T>(sum);
+  return sums;
+}
+
+// Lane i of the result is the total of sums_of(first + i), given kCount = kLanes<T>. Adding
+// neighbouring lanes of two vectors at once takes one step for each, where each alone takes
+// several.
+template <typename T, int kCount = kLanes<T>, typename F>
+MI_FUNC Vector<T> totals_of(int64_t first, F sums_of) {
+  if constexpr (kCount == 1) {
+    return sums_of(first);
+  } else {
+    Vector<T> low = totals_of<T, kCount / 2>(first, sums_of);
+    Vector<T> high = totals_of<T, kCount / 2>(first + kCount / 2, sums_of);
+    return shuffle<0, 2>(low, high) + shuffle<1, 2>(low, high);
+  }
 }
 
 // Returns whether a row of `b` was out of bounds.
@@ -32,10 +53,14 @@ bool find_dots(const RowDotJob& job) {
   lines.emplace_back();
   int64_t a_width = job.a.width(), b_width = job.b.width(), entries = job.out.length();
   int64_t columns = job.columns, out_step = job.out.step();
+  bool are_plain = is_contiguous_as<T>({nullptr, job.a.type, job.a_column_step}) &&
+                   is_contiguous_as<T>({nullptr, job.b.type, job.b_column_step});
+  RowPrefetcher prefetcher(heads.size * columns * b_width);
   std::atomic<bool> faulted = false;
 
   auto find = [&](const Cursor& line, int64_t first, int64_t end) {
     Buffer<int64_t, tuning::kRowDotEntries> a_rows, b_rows;
+    Vector<T> sums[tuning::kRowDotEntries] = {};
     const char *a = job.a.at(line[kA]), *b = job.b.at(line[kB]);
     for (; first < end; first += tuning::kRowDotEntries) {
       int64_t count = std::min(tuning::kRowDotEntries, end - first);
@@ -44,21 +69,34 @@ bool find_dots(const RowDotJob& job) {
       if (!resolve_line(line_at(job.b_rows, line[kBRows]).from(first), count, job.b.length(),
                         job.b.step() * b_width, job.bounds, b_rows))
         faulted = true;
-      for (int64_t i = 0; i < count; ++i)
-        prefetch_row(b, b_rows.items[i], heads.size * columns * b_width);
-      T* out = reinterpret_cast<T*>(job.out.at(line[kOut] + first * out_step));
-      for (int64_t h = 0; h < heads.size; ++h, out += heads.step[kOut]) {
+      for (int64_t i = 0; i < count; ++i) prefetcher.fetch(b, b_rows.items[i]);
+      for (int64_t h = 0; h < heads.size; ++h) {
         char* a_head = const_cast<char*>(a) + h * heads.step[kA] * a_width;
         char* b_head = const_cast<char*>(b) + h * heads.step[kB] * b_width;
-        Line x{a_head, job.a.type, job.a_column_step}, y{b_head, job.b.type, job.b_column_step};
-        for (int64_t i = 0; i < count; ++i) {
-          if (a_rows.items[i] == kNowhere || b_rows.items[i] == kNowhere) {
-            out[i * out_step] = 0;
-            continue;
+        auto sum_pairs = [&](auto sum_pair) MI_INLINE {
+          for (int64_t i = 0; i < count; ++i) {
+            bool exists = a_rows.items[i] != kNowhere && b_rows.items[i] != kNowhere;
+            sums[i] =
+                exists ? sum_pair(a_head + a_rows.items[i], b_head + b_rows.items[i]) : Vector<T>{};
           }
-          x.data = a_head + a_rows.items[i], y.data = b_head + b_rows.items[i];
-          out[i * out_step] = dot<T>(x, y, columns);
+        };
+        if (are_plain) {
+          sum_pairs([=](const char* x, const char* y) MI_INLINE {
+            return lane_sums<T>(reinterpret_cast<const T*>(x), reinterpret_cast<const T*>(y),
+                                columns);
+          });
+        } else {
+          sum_pairs([&](char* x, char* y) {
+            return staged_lane_sums<T>({x, job.a.type, job.a_column_step},
+                                       {y, job.b.type, job.b_column_step}, columns);
+          });
         }
+        T* out =
+            reinterpret_cast<T*>(job.out.at(line[kOut] + first * out_step)) + h * heads.step[kOut];
+        for_vectors<T>(count, [&](int64_t i, int64_t n) MI_INLINE {
+          Vector<T> dots = totals_of<T>(i, [&](int64_t j) MI_INLINE { return sums[j]; });
+          for (int64_t j = 0; j < n; ++j) out[(i + j) * out_step] = dots[j];
+        });
       }
     }
   };

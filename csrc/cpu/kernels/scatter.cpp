@@ -12,11 +12,14 @@
 //   A task converts its range, applies the updates, and converts the range back.
 // - widen_touched_rows, for few updates to a large output of that kind. A task converts only the
 //   rows that get an update.
+//
+// Many lines that share their indices go to scatter_panels.cpp instead. Withdraw works in place,
+// and takes the updates in reverse.
 #include <atomic>
 #include <bit>
 #include <unordered_map>
 
-#include "cpu/kernels/scatter_loops.h"
+#include "cpu/kernels/scatter_panels.h"
 
 namespace mi::cpu::MI_LEVEL {
 
@@ -66,23 +69,26 @@ bool holds_finite_floats(Line line, int64_t count) {
 
 class Scatter {
  public:
-  explicit Scatter(const ScatterJob& job)
+  explicit Scatter(const ScatterJob& job, bool withdraws = false)
       : job_(job),
         tiling_(job.at, /*keeps_order=*/true),
-        loop_(scatter_loop(job.fold, job.at.dense.type)),
+        loop_(withdraws ? withdraw_loop(job.out.type) : scatter_loop(job.fold, job.at.dense.type)),
         out_size_(job.out.size()),
         update_size_(job.at.dense.size()),
         entries_(update_size_ / tiling_.row.size),
         cost_(2 * ((job.base ? out_size_ : 0) + update_size_) * job.out.width() +
               tuning::kScatterEntryCost * entries_),
-        widens_(needs_widening(job)) {}
+        widens_(needs_widening(job)),
+        withdraws_(withdraws) {}
 
   // Returns whether an index was out of bounds.
   bool run() {
+    if (!widens_ && !withdraws_ && suits_panels(job_)) return scatter_in_panels(job_);
     bool may_regroup = job_.fold != Fold::assign && !multiplies_floats(job_);
     // Regrouping can overflow where a sum in order does not.
     if (!try_strategy(choose_strategy(may_regroup)))
       try_strategy(choose_strategy(/*may_regroup=*/false));
+    if (withdraws_ && faulted_) clear_dropped_entries();
     return faulted_;
   }
 
@@ -167,8 +173,13 @@ class Scatter {
     TileLocations resolved(job_.at, tiling_);
     TileBuffer<uint8_t> flags;
     TileBuffer<int32_t> picks;
-    Cursor tile(tiling_.tiles, tiles.begin);
-    for (int64_t t = tiles.begin; t < tiles.end; ++t, tile.next()) {
+    // Memory is quicker forwards, so a withdrawal turns around only if two tiles can meet.
+    bool backwards =
+        withdraws_ && std::any_of(tiling_.tiles.begin(), tiling_.tiles.end(), [](const Dim& dim) {
+          return dim.size > 1 && dim.step[indexing::kAddressed] == 0;
+        });
+    Cursor tile(tiling_.tiles, backwards ? tiles.end - 1 : tiles.begin);
+    for (int64_t left = tiles.size(); left > 0; --left, backwards ? tile.previous() : tile.next()) {
       // Whatever its indices, the tile lands in [first, limit).
       int64_t first = tile[indexing::kAddressed], columns = tiling_.columns(tile);
       int64_t limit = first + tiling_.reach + columns;
@@ -203,7 +214,8 @@ class Scatter {
         if (batch.count < resolved.count) batch.picks = picks;
       }
       limit = std::min(limit, owned.end);
-      if (job_.fold == Fold::assign && resolved.runs.count > 0 && batch.count == resolved.count) {
+      bool copies = job_.fold == Fold::assign && !withdraws_;
+      if (copies && resolved.runs.count > 0 && batch.count == resolved.count) {
         for (const int64_t* run = resolved.runs.starts; run[0] < resolved.count; ++run) {
           int64_t location = locations[run[0]];
           const char* updates = batch.updates + run[0] * job_.out.width();
@@ -265,6 +277,22 @@ class Scatter {
     });
     for (auto [location, row] : touched)
       convert_to(out_at(location), row.size(), &totals[row.begin]);
+  }
+
+  // No range has taken the entries of a withdrawal that are out of bounds.
+  void clear_dropped_entries() const {
+    const Tensor& dense = job_.at.dense;
+    parallel_ranges(all_tiles().end, cost_, [&](int64_t begin, int64_t end) {
+      TileLocations resolved(job_.at, tiling_);
+      for (Cursor tile(tiling_.tiles, begin); begin < end; ++begin, tile.next()) {
+        resolved.move_to(tile);
+        for (int64_t i = 0; i < resolved.count; ++i) {
+          if (resolved.base != kNowhere && resolved.locations[i] != kNowhere) continue;
+          int64_t entry = tile[indexing::kDense] + i * tiling_.line.step[indexing::kDense];
+          fill_line(dense.at(entry), dense.width(), /*bits=*/0, tiling_.columns(tile));
+        }
+      }
+    });
   }
 
   // Returns false, with the base intact, if a sum of floats is not finite.
@@ -329,12 +357,20 @@ class Scatter {
   const ScatterLoop loop_;
   const int64_t out_size_, update_size_;  // in elements
   const int64_t entries_, cost_;
-  const bool widens_;
+  const bool widens_, withdraws_;
 
   std::atomic<bool> faulted_ = false;
 };
 
 }  // namespace
+
+bool run(const WithdrawJob& job) {
+  ScatterJob assignment{.at = job.at, .base = job.base, .out = job.out, .fold = Fold::assign};
+  const Tensor& dense = job.at.dense;
+  if (job.out.size() > 0 && dense.size() > 0) return Scatter(assignment, /*withdraws=*/true).run();
+  fill_line(dense.data, dense.width(), /*bits=*/0, dense.size());
+  return run(assignment);
+}
 
 bool run(const ScatterJob& job) {
   if (job.out.size() == 0 || job.at.dense.size() == 0) {

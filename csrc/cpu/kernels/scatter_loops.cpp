@@ -33,11 +33,12 @@ MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body)
   const S* updates = reinterpret_cast<const S*>(batch.updates);
   const int32_t* picks = batch.picks;
   const int64_t* locations = batch.locations.int64;
+  RowPrefetcher prefetcher(batch.columns * sizeof(S));
   for (int64_t i = 0; i < batch.count; ++i) {
-    if (kPrefetches && i + tuning::kRowsAhead < batch.count) {
-      int64_t ahead = picks ? picks[i + tuning::kRowsAhead] : i + tuning::kRowsAhead;
-      prefetch_row(target, shift + locations[ahead], batch.columns);
-      if (picks) prefetch_row(updates, ahead * batch.entry_step, batch.columns);
+    if (int64_t later = i + prefetcher.rows_ahead; kPrefetches && later < batch.count) {
+      int64_t ahead = picks ? picks[later] : later;
+      prefetcher.fetch(target, shift + locations[ahead]);
+      if (picks) prefetcher.fetch(updates, ahead * batch.entry_step);
     }
     int64_t entry = picks ? picks[i] : i;
     body(target + (shift + locations[entry]), updates + entry * batch.entry_step);
@@ -59,6 +60,28 @@ void assign(char* target_bytes, int64_t shift, const UpdateBatch& batch) {
   } else {
     with_row_copy(columns * sizeof(Bits),
                   [&](auto copy) MI_INLINE { for_rows<Bits, Bits>(target, shift, batch, copy); });
+  }
+}
+
+template <typename Bits>
+void withdraw(char* target_bytes, int64_t shift, const UpdateBatch& given) {
+  const UpdateBatch batch = given;
+  Bits* target = reinterpret_cast<Bits*>(target_bytes);
+  Bits* entries = reinterpret_cast<Bits*>(const_cast<char*>(batch.updates));
+  if (const int32_t* locations = batch.locations.int32; locations && !batch.picks) {
+    return for_each_prefetching(
+        batch.count,
+        [=](int64_t done) MI_INLINE {
+          int64_t i = batch.count - 1 - done;
+          entries[i * batch.entry_step] = std::exchange(target[shift + locations[i]], 0);
+        },
+        [=](int64_t i) MI_INLINE { batch.next_indices.fetch(i); });
+  }
+  for (int64_t i = batch.count; i-- > 0;) {
+    int64_t entry = batch.picks ? batch.picks[i] : i;
+    Bits *from = target + (shift + batch.locations[entry]),
+         *to = entries + entry * batch.entry_step;
+    for (int64_t c = 0; c < batch.columns; ++c) to[c] = std::exchange(from[c], 0);
   }
 }
 
@@ -114,6 +137,7 @@ void add_hot_rows(float* hot_row, UpdateBatch& batch, int32_t* others) {
     others[other_count] = entry;
     hot_count += is_hot, other_count += !is_hot;
   }
+  if (hot_count == 0) return;
   Buffer<float, tuning::kMaxTileColumns> sums;
   fold_rows<Sum, float, S>({.data = batch.updates,
                             .locations = hot_updates,
@@ -123,9 +147,51 @@ void add_hot_rows(float* hot_row, UpdateBatch& batch, int32_t* others) {
                             .prefetches = false,
                             .overwrites = true},
                            sums);
-  if (hot_count == 0 || !are_finite<float>(sums, batch.columns)) return;
+  if (!are_finite<float>(sums, batch.columns)) return;
   for (int64_t c = 0; c < batch.columns; ++c) hot_row[c] += sums.items[c];
   batch.picks = others, batch.count = other_count;
+}
+
+// Whether the first few updates mostly go where the one before did, as with sorted indices.
+bool starts_with_runs(const UpdateBatch& batch) {
+  if (batch.picks || batch.count <= tuning::kRunSamples) return false;
+  int repeats = 0;
+  for (int i = 0; i < tuning::kRunSamples; ++i)
+    repeats += batch.locations.int64[i] == batch.locations.int64[i + 1];
+  return 2 * repeats > tuning::kRunSamples;
+}
+
+// Each update of a run would wait for the store of the one before. So a few vectors of the row stay
+// in registers through the run, and the order stays the same. A row fills at least one vector.
+template <template <typename> class Op, typename S>
+void combine_runs(float* target, int64_t shift, const UpdateBatch batch) {
+  constexpr int kVectors = tuning::kRunVectors;
+  const int64_t* locations = batch.locations.int64;
+  for (int64_t begin = 0, end = 0; begin < batch.count; begin = end) {
+    while (++end < batch.count && locations[end] == locations[begin]) {
+    }
+    for (int64_t first = 0, size; first < batch.columns; first += size) {
+      // Vectors overlap within a strip, but not between two. So the last must fill one.
+      int64_t left = batch.columns - first;
+      size = left <= kVectors * kFloatLanes
+                 ? left
+                 : std::min<int64_t>(kVectors * kFloatLanes, left - kFloatLanes);
+      auto column = [=](int v) {
+        return first + std::min<int64_t>(v * kFloatLanes, size - kFloatLanes);
+      };
+      float* row = target + (shift + locations[begin]);
+      Floats totals[kVectors];
+      for (int v = 0; v < kVectors; ++v) totals[v] = load<float>(row + column(v));
+      for (int64_t i = begin; i < end; ++i) {
+        const S* from = reinterpret_cast<const S*>(batch.updates) + i * batch.entry_step;
+        for (int v = 0; v < kVectors; ++v) {
+          prefetch(from, column(v), tuning::kBytesAhead);
+          totals[v] = Op<Floats>::combine(totals[v], load<float>(from + column(v)));
+        }
+      }
+      for (int v = 0; v < kVectors; ++v) store<float>(row + column(v), totals[v]);
+    }
+  }
 }
 
 template <template <typename> class Op, typename S>
@@ -140,6 +206,10 @@ void combine(char* target_bytes, int64_t shift, const UpdateBatch& given) {
   if constexpr (kIsOperator<Op, Sum> && std::is_same_v<T, float>) {
     if (batch.hot != kNowhere && !is_broadcast)
       add_hot_rows<S>(target + (shift + batch.hot), batch, others);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (!is_broadcast && columns >= kFloatLanes && starts_with_runs(batch))
+      return combine_runs<Op, S>(target, shift, batch);
   }
   if constexpr (std::is_arithmetic_v<S>) {
     // Rows narrower than a vector go in whole small vectors where they can. A partial store cannot
@@ -221,6 +291,10 @@ ScatterLoop scatter_loop(Fold fold, Type type) {
       }
     });
   });
+}
+
+ScatterLoop withdraw_loop(Type type) {
+  return with_width(width_of(type), []<typename Bits>(Bits) { return &withdraw<Bits>; });
 }
 
 uint64_t identity_bits(Fold fold, Type type) {

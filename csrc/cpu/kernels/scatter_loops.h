@@ -34,6 +34,9 @@ using ScatterLoop = void (*)(char* target, int64_t shift, const UpdateBatch& bat
 
 ScatterLoop scatter_loop(Fold fold, Type type);
 
+// The loop of a WithdrawJob, which writes to `updates` and starts from the last.
+ScatterLoop withdraw_loop(Type type);
+
 // The element that leaves any other unchanged under `fold`.
 uint64_t identity_bits(Fold fold, Type type);
 

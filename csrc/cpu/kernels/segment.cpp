@@ -107,15 +107,7 @@ class LineFolder {
       int64_t from = begin - first_, count = std::min(end, last_) - begin;
       if (layout_.row.size > 1) {
         RowLoop loop = kInOrder ? row_loops_.in_order : row_loops_.regrouped;
-        loop({.data = rows_,
-              .locations = locations_.items + from,
-              .weights = weights_ ? weights_ + from * layout_.heads.size : nullptr,
-              .count = count,
-              .columns = columns,
-              .prefetches = bool(job_.rows),
-              .overwrites = std::exchange(overwrites, false),
-              .heads = {layout_.heads.size, layout_.head_of_column.data()}},
-             totals);
+        loop(rows_at(from, count, std::exchange(overwrites, false)), totals);
       } else if constexpr (kInOrder) {
         *totals = std::accumulate(values_ + from, values_ + from + count, *totals,
                                   [](T a, T b) { return Op<T>::combine(a, b); });
@@ -126,17 +118,50 @@ class LineFolder {
         });
         *totals = Op<T>::combine(*totals, fold_lanes<Op, T>(part));
       }
-      used += count;
-      if (job_.mean && skips_entries_)
-        used -= std::count(&locations_[from], &locations_[from + count], kNowhere);
+      if (job_.mean) used += taking_part(from, count);
       begin += count;
     }
     return used;
   }
 
+  // Folds as many of the first `count` segments of rows as fit one call of the loop, and returns
+  // how many that is. Each gets a row of `totals` and, for a mean, an entry of `used`.
+  int64_t fold_short_segments(const int64_t* offsets, int64_t count, T* totals, int64_t* used) {
+    int64_t begin = offsets[0], limit = begin + rows_per_fold_;
+    if (begin == job_.entries() || offsets[1] > limit) return 0;
+    if (begin < first_ || begin >= last_) stage(begin / kBlock * kBlock);
+    limit = std::min(limit, last_);
+    if (offsets[count] > limit)
+      count = std::upper_bound(offsets, offsets + count, limit) - offsets - 1;
+    if (count == 0) return 0;
+    RowBatch<T> rows = rows_at(begin - first_, offsets[count] - begin, /*overwrites=*/true);
+    rows.segments = {count, offsets};
+    row_loops_.regrouped(rows, totals);
+    for (int64_t s = 0; job_.mean && s < count; ++s)
+      used[s] = taking_part(offsets[s] - first_, offsets[s + 1] - offsets[s]);
+    return count;
+  }
+
   const int64_t columns;
 
  private:
+  // Some of the staged entries.
+  MI_FUNC RowBatch<T> rows_at(int64_t from, int64_t count, bool overwrites) const {
+    return {.data = rows_,
+            .locations = locations_.items + from,
+            .weights = weights_ ? weights_ + from * layout_.heads.size : nullptr,
+            .count = count,
+            .columns = columns,
+            .prefetches = job_.rows || columns * job_.data.width() > kCacheLineBytes,
+            .overwrites = overwrites,
+            .heads = {layout_.heads.size, layout_.head_of_column.data()}};
+  }
+
+  MI_FUNC int64_t taking_part(int64_t from, int64_t count) const {
+    const int64_t* locations = locations_.items + from;
+    return count - (skips_entries_ ? std::count(locations, locations + count, kNowhere) : 0);
+  }
+
   Line line(const Tensor& tensor, int operand) const {
     return line_at(tensor, line_[operand]).from(first_);
   }
@@ -166,7 +191,7 @@ class LineFolder {
         skips_entries_ = layout_.faulted = true;
       }
     } else if (job_.mask || layout_.row.size > 1) {
-      for (int64_t i = 0; i < count; ++i) locations[i] = (first + i) * step;
+      for (int64_t i = 0; i < count + tuning::kRowsAhead; ++i) locations[i] = (first + i) * step;
     }
     if (job_.mask) {
       const uint8_t* flags = read_flags(line(job_.mask, kMask), count, flags_);
@@ -226,6 +251,7 @@ class LineFolder {
   const SegmentJob& job_;
   const Cursor& line_;
   RowLoops row_loops_;
+  const int64_t rows_per_fold_ = rows_per_fold(columns);
   int64_t first_ = 0, last_ = 0;  // the entries that are staged
   bool skips_entries_ = false;
   char* rows_ = nullptr;
@@ -269,8 +295,9 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoops row_lo
   auto reduce = [&](const Cursor& line, int64_t from, int64_t to) {
     LineFolder<Op, T> folder(layout, line, row_loops);
     int64_t columns = folder.columns;
-    Buffer<int64_t> offset_buffer;
-    Buffer<T> results, initial_buffer;
+    Buffer<int64_t> offset_buffer, used;
+    Buffer<T> initial_buffer;
+    Buffer<T, tuning::kSegmentResultsBlock> results;
     // A long segment takes the totals of the chunks inside it from the first phase.
     auto fold_regrouped = [&](int64_t begin, int64_t end, T* totals) MI_INLINE {
       int64_t used = 0;
@@ -288,54 +315,67 @@ void reduce_segments(Layout& layout, typename LineFolder<Op, T>::RowLoops row_lo
       }
       return used + folder.fold(begin, end, totals, /*overwrites=*/!is_long);
     };
-    // Single columns are written a block of segments at a time, and rows one by one.
     bool by_rows = layout.row.size > 1;
     auto part_of = [&](const Tensor& tensor, int operand, int64_t segment) {
       Line part = line_at(tensor, line[operand]).from(segment);
       if (by_rows) part.step = layout.row.step[operand];
       return part;
     };
+    auto read_initial = [&](int64_t segment) {
+      return read<T>(part_of(job.initial, kInitial, segment), columns, initial_buffer);
+    };
+    auto fold_in_order = [&](int64_t segment, const int64_t* bounds, bool seeded, T* totals) {
+      seeded ? std::copy_n(read_initial(segment), columns, totals)
+             : std::fill_n(totals, columns, Op<T>::neutral());
+      folder.template fold</*kInOrder=*/true>(bounds[0], bounds[1], totals, /*overwrites=*/false);
+    };
+    // Gives each of `count` segments from `first` on a row of `totals`.
+    auto fold_segments = [&](int64_t first, const int64_t* offsets, int64_t count, T* totals) {
+      if constexpr (kMultipliesFloats<Op, T>) {
+        for (int64_t s = 0; s < count; ++s)
+          fold_in_order(first + s, offsets + s, bool(job.initial), totals + s * columns);
+      } else {
+        for (int64_t s = 0, done; s < count; s += std::max<int64_t>(done, 1)) {
+          T* row = totals + s * columns;
+          done = by_rows ? folder.fold_short_segments(offsets + s, count - s, row, used + s) : 0;
+          if (done == 0) used.items[s] = fold_regrouped(offsets[s], offsets[s + 1], row);
+        }
+        // A regrouped sum may have overflowed, and is then taken again in order.
+        auto is_in_doubt = [](const T* sums, int64_t size) {
+          if constexpr (kAddsFloats<Op, T>) return !are_finite(sums, size);
+          return false;
+        };
+        bool has_doubts = is_in_doubt(totals, count * columns);
+        if (!has_doubts && !job.initial && !job.mean) return;
+        for (int64_t s = 0; s < count; ++s, totals += columns) {
+          // A mean uses the initial value only for a segment with no entries.
+          bool divides = job.mean && used.items[s] > 0, adds_initial = job.initial && !divides;
+          if (has_doubts && is_in_doubt(totals, columns)) [[unlikely]]
+            fold_in_order(first + s, offsets + s, std::exchange(adds_initial, false), totals);
+          if (adds_initial) {
+            const T* initial = read_initial(first + s);
+            for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(initial[c], totals[c]);
+          } else if (int64_t size = used.items[s]; divides) {
+            for (int64_t c = 0; c < columns; ++c) totals[c] = Number<T>::divide(totals[c], size);
+          }
+        }
+      }
+    };
+    // Segments whose results form one line are finished and written together.
+    bool forms_a_line = !by_rows || job.out.step() == columns * layout.row.step[kOut];
+    int64_t together = forms_a_line ? tuning::kSegmentResultsBlock / columns : 1;
     // A block of offsets bounds one segment fewer.
     for (; from < to; from += kBlock - 1) {
       int64_t count = std::min(kBlock - 1, to - from);
       const int64_t* offsets =
           read<int64_t>(line_at(job.offsets, line[kOffsets]).from(from), count + 1, offset_buffer);
-      const Line first_out = part_of(job.out, kOut, from);
-      const int64_t out_pitch = job.out.step() * job.out.width();
-      for (int64_t s = 0; s < count; ++s) {
-        Line out{first_out.data + s * out_pitch, first_out.type, first_out.step};
-        T* totals = by_rows ? destination<T>(out, results) : results.items + s;
-        auto read_initial = [&] {
-          return read<T>(part_of(job.initial, kInitial, from + s), columns, initial_buffer);
-        };
-        if constexpr (kMultipliesFloats<Op, T>) {
-          job.initial ? std::copy_n(read_initial(), columns, totals)
-                      : std::fill_n(totals, columns, Op<T>::neutral());
-          folder.template fold</*kInOrder=*/true>(offsets[s], offsets[s + 1], totals,
-                                                  /*overwrites=*/false);
-        } else {
-          int64_t used = fold_regrouped(offsets[s], offsets[s + 1], totals);
-          // A mean uses the initial value only for a segment with no entries.
-          bool adds_initial = job.initial && !(job.mean && used > 0);
-          if constexpr (kAddsFloats<Op, T>) {
-            // The regrouped sum may have overflowed, so it is taken again in order.
-            if (by_rows ? !are_finite(totals, columns) : any_non_finite(*totals)) [[unlikely]] {
-              std::exchange(adds_initial, false) ? std::copy_n(read_initial(), columns, totals)
-                                                 : std::fill_n(totals, columns, T{});
-              folder.template fold</*kInOrder=*/true>(offsets[s], offsets[s + 1], totals,
-                                                      /*overwrites=*/false);
-            }
-          }
-          if (adds_initial) {
-            const T* initial = read_initial();
-            for (int64_t c = 0; c < columns; ++c) totals[c] = Op<T>::combine(initial[c], totals[c]);
-          } else if (job.mean && used > 0) {
-            for (int64_t c = 0; c < columns; ++c) totals[c] = Number<T>::divide(totals[c], used);
-          }
-        }
-        if (by_rows) write<T>(out, columns, totals);
+      for (int64_t s = 0; s < count; s += together) {
+        int64_t taken = std::min(together, count - s);
+        Line out = part_of(job.out, kOut, from + s);
+        T* totals = destination<T>(out, results);
+        fold_segments(from + s, offsets + s, taken, totals);
+        write<T>(out, taken * columns, totals);
       }
-      if (!by_rows) convert_to<T>(first_out, count, results);
     }
   };
   parallel_ranges(lines * segments, layout.cost, [&](int64_t first, int64_t last) {

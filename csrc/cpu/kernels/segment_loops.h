@@ -12,6 +12,18 @@ struct Heads {
   const int32_t* of_column = nullptr;  // padded to whole vectors
 };
 
+// Consecutive segments that divide a batch. Each has its own row of totals.
+struct Segments {
+  int64_t count = 1;
+  const int64_t* offsets = nullptr;  // from any origin; null for one segment
+};
+
+// The rows that are folded before the registers join the totals.
+MI_FUNC int64_t rows_per_fold(int64_t columns) {
+  return std::clamp<int64_t>(tuning::kElementsPerFold / columns, tuning::kMinRowsPerFold,
+                             tuning::kMaxRowsPerFold);
+}
+
 // The rows at data[locations[i]] for i in [0, count), leaving out those at kNowhere.
 template <typename T>
 struct RowBatch {
@@ -19,9 +31,10 @@ struct RowBatch {
   const int64_t* locations;
   const T* weights;  // one for each head of each row, or null
   int64_t count, columns;
-  bool prefetches;   // if so, `locations` must have tuning::kRowsAhead more entries
-  bool overwrites;   // the fold replaces the totals, and does not continue from them
-  Heads heads = {};  // only in float32 sums, where `weights` must then be padded
+  bool prefetches;         // if so, `locations` must have tuning::kRowsAhead more entries
+  bool overwrites;         // the fold replaces the totals, and does not continue from them
+  Heads heads = {};        // only in float32 sums, where `weights` must then be padded
+  Segments segments = {};  // several need `overwrites`, and at most rows_per_fold() rows in all
 };
 
 // Folds columns [first, first + columns) in kVectors registers. Vectors that would pass the last
@@ -35,25 +48,38 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
   auto column = [=](int v) {
     return 2 * v < kVectors - 1 ? v * kLanes<T> : std::min<int64_t>(v * kLanes<T>, last);
   };
-  V parts[kVectors];
-  for (V& part : parts) part = splat(Op<T>::neutral());
+  int64_t count = kPartial ? columns : kLanes<T>;
   auto walk = [&](auto weigh) MI_INLINE {
-    for (int64_t i = 0; i < rows.count; ++i) {
-      if (rows.prefetches) {
-        int64_t ahead = rows.locations[i + tuning::kRowsAhead];
-        for (size_t byte = 0; byte < (kVectors - 1) * kLanes<T> * sizeof(S) || byte == 0;
-             byte += kCacheLineBytes) {
-          prefetch(data, ahead, byte);
+    const int64_t* offsets = rows.segments.offsets;
+    int64_t origin = offsets ? offsets[0] : 0;
+    T* to = totals + first;
+    for (int64_t s = 0, i = 0; s < rows.segments.count; ++s, to += rows.columns) {
+      V parts[kVectors];
+      for (V& part : parts) part = splat(Op<T>::neutral());
+      for (int64_t end = offsets ? offsets[s + 1] - origin : rows.count; i < end; ++i) {
+        if (rows.prefetches) {
+          int64_t ahead = rows.locations[i + tuning::kRowsAhead];
+          for (size_t byte = 0; byte < (kVectors - 1) * kLanes<T> * sizeof(S) || byte == 0;
+               byte += kCacheLineBytes) {
+            prefetch(data, ahead, byte);
+          }
+          prefetch(data, ahead, columns * sizeof(S) - 1);
         }
-        prefetch(data, ahead, columns * sizeof(S) - 1);
-      }
-      if (rows.locations[i] == kNowhere) continue;
-      const S* row = data + rows.locations[i];
+        if (rows.locations[i] == kNowhere) continue;
+        const S* row = data + rows.locations[i];
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        V value = load<T>(row + column(v), kPartial ? columns : kLanes<T>);
-        parts[v] = Op<V>::combine(parts[v], weigh(value, i, v));
+        for (int v = 0; v < kVectors; ++v) {
+          V value = load<T>(row + column(v), count);
+          parts[v] = Op<V>::combine(parts[v], weigh(value, i, v));
+        }
       }
+      if (!rows.overwrites) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v)
+          parts[v] = Op<V>::combine(load<T>(to + column(v), count), parts[v]);
+      }
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) store<T>(to + column(v), parts[v], count);
     }
   };
   if (!rows.weights) {
@@ -73,12 +99,6 @@ MI_FUNC void fold_columns(const RowBatch<T> rows, int64_t first, int64_t columns
       return value * permute(load<T>(weights[v] + i * rows.heads.count), sources[v]);
     });
   }
-  int64_t count = kPartial ? columns : kLanes<T>;
-  if (!rows.overwrites) {
-    for (int v = 0; v < kVectors; ++v)
-      parts[v] = Op<V>::combine(load<T>(totals + first + column(v), count), parts[v]);
-  }
-  for (int v = 0; v < kVectors; ++v) store<T>(totals + first + column(v), parts[v], count);
 }
 
 // Folds one row after another onto the totals.
@@ -102,10 +122,8 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
       std::is_same_v<T, float> ? tuning::kFloatColumnVectors : tuning::kOtherColumnVectors;
   RowBatch<T> rows = all;
   int64_t left = rows.count;
-  int64_t rows_per_fold =
-      rows.columns > kMaxVectors * kLanes<T> ? tuning::kWideRowsPerFold : tuning::kRowsPerFold;
-  for (; left > 0; left -= rows.count, rows.locations += rows.count) {
-    rows.count = std::min(left, rows_per_fold);
+  do {
+    rows.count = rows.segments.offsets ? left : std::min(left, rows_per_fold(rows.columns));
     for (int64_t first = 0; first < rows.columns; first += kMaxVectors * kLanes<T>) {
       int64_t columns = std::min<int64_t>(kMaxVectors * kLanes<T>, rows.columns - first);
       int64_t vectors = ceil_div(columns, kLanes<T>);
@@ -121,7 +139,8 @@ void fold_rows(const RowBatch<T>& all, T* totals) {
     }
     if (rows.weights) rows.weights += rows.count * rows.heads.count;
     rows.overwrites = false;
-  }
+    rows.locations += rows.count;
+  } while ((left -= rows.count) > 0);
 }
 
 }  // namespace mi::cpu::MI_LEVEL

@@ -1,0 +1,34 @@
+// Withdraw. See withdraw.metal.
+#include "gpu/planner.h"
+
+namespace mi::gpu {
+
+void add(Planner& planner, const WithdrawJob& job) {
+  const Tensor& dense = job.at.dense;
+  require_supported(dense);
+  if (dense.size() > INT32_MAX) throw Unsupported("a GPU scatter takes fewer than 2^31 updates");
+  auto words_like = [&](const Tensor& layout) {
+    return view_of(planner.scratch_of<uint32_t>(layout.size()), Type::u32, layout);
+  };
+  Tensor numbers = words_like(dense), winners = words_like(job.out);
+  add(planner, ArangeJob{.out = numbers, .start = 1, .step = 1});
+  for (const Tensor& cleared : {dense, winners}) add(planner, ArangeJob{.out = cleared});
+  Indexing claims = job.at;
+  claims.dense = numbers;
+  claims.addressed = view_of(buffer_of(winners), Type::u32, job.at.addressed);
+  add(planner,
+      ScatterJob{.at = claims, .out = winners, .fold = Fold::assign, .include_self = true});
+  if (job.out.size() == 0) return;
+
+  const Tensor& base = job.base ? job.base : job.out;
+  auto args = elementwise_args<operand::withdraw::kOperandCount>({&job.out, &base, &winners});
+  args.pieces = args.length;
+  planner.per_thread("withdraw", "pay_winners", job.out.size())
+      .output(0, job.out)
+      .output(1, dense.size() > 0 ? buffer_of(dense) : buffer_of(numbers))
+      .input(2, base)
+      .input(3, winners)
+      .constants(4, args);
+}
+
+}  // namespace mi::gpu
