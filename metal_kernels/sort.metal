@@ -13,6 +13,8 @@
 //   count_digits   makes a histogram of each span
 //   sum_digits     turns those into running sums, if the row has many spans
 //   sort_by_digit  moves each key to its place
+// With few spans, sort_by_digit also makes the next digit's histograms, which follow its own. Only
+// the first digit then needs count_digits.
 //
 // Three kernels read sorted rows:
 //   take_sorted    copies the values in their order
@@ -98,7 +100,8 @@ inline SortedRun merged_run(const threadgroup Key* keys, const threadgroup ushor
 // A threadgroup takes as many whole rows as fit in a tile, each padded to whole runs.
 kernel void sort_short_rows(device char* out [[buffer(0)]], const device char* data [[buffer(1)]],
                             constant RowArgs& args [[buffer(2)]],
-                            constant uint& gives_values [[buffer(3)]],
+                            constant ShortSortArgs& results [[buffer(3)]],
+                            const device uint* origins [[buffer(4)]],
                             uint2 group [[threadgroup_position_in_grid]],
                             uint tid [[thread_index_in_threadgroup]]) {
   threadgroup Key keys[kTile];
@@ -127,13 +130,16 @@ kernel void sort_short_rows(device char* out [[buffer(0)]], const device char* d
   }
 
   if (!has_run) return;
+  long first_result = row_number * results.kept + first;
+  origins += row_number * args.length;
   MI_UNROLL for (int j = 0; j < kRun; ++j) {
-    if (first + j >= args.length) continue;
-    long number = row_number * args.length + first + j;
-    if (gives_values != 0) {
-      copy_value(out, number, row, run.positions[j]);
+    if (first + j >= results.kept) continue;
+    uint position = run.positions[j];
+    if (results.gives_values != 0) {
+      copy_value(out, first_result + j, row, position);
     } else {
-      store_as(out + number * sizeof(uint), uint(run.positions[j]));
+      if (results.has_origins != 0) position = origins[position];
+      store_as(out + (first_result + j) * sizeof(uint), position);
     }
   }
 }
@@ -189,12 +195,13 @@ kernel void sort_by_rank(device Key* sorted_keys [[buffer(0)]],
   if (args.threads_per_key > 1) rank = simd_sum(rank);
   if (tid % args.threads_per_key != 0) return;
   sorted_keys[row * args.length + rank] = key;
-  if (rank < args.kept)
-    sorted_positions[row * args.kept + rank] =
-        args.makes_positions != 0 ? place : positions[number];
+  sorted_positions[row * args.length + rank] =
+      args.makes_positions != 0 ? place : positions[number];
 }
 
 inline uint digit_of(Key key, constant SortArgs& args) { return uint(key >> args.shift) % kBins; }
+
+inline long words_of_histograms(constant SortArgs& args) { return args.rows * args.spans * kBins; }
 
 kernel void count_digits(device uint* histograms [[buffer(0)]],
                          const device Key* keys [[buffer(1)]],
@@ -217,8 +224,10 @@ kernel void count_digits(device uint* histograms [[buffer(0)]],
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  histograms[(long(group.y) * args.spans + group.x) * kBins + tid] =
-      atomic_load_explicit(bins + tid, memory_order_relaxed);
+  histograms += (long(group.y) * args.spans + group.x) * kBins + tid;
+  *histograms = atomic_load_explicit(bins + tid, memory_order_relaxed);
+  for (uint pass = 1; pass <= args.counted_ahead; ++pass)
+    histograms[pass * words_of_histograms(args)] = 0;
 }
 
 // Threadgroup (d, y) adds to each span's count of digit d those of the spans before it in row y.
@@ -237,13 +246,24 @@ kernel void sum_digits(device uint* histograms [[buffer(0)]], constant SortArgs&
   }
 }
 
+// The sum of one bin over `count` histograms.
+inline uint sum_of_bin(const device uint* bin, uint count) {
+  uint sum = 0;
+  for (uint first = 0; first < count; first += 2 * kRun) {
+    uint parts[2 * kRun] = {};
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) {
+      if (first + j < count) parts[j] = bin[(first + j) * kBins];
+    }
+    MI_UNROLL for (uint j = 0; j < 2 * kRun; ++j) sum += parts[j];
+  }
+  return sum;
+}
+
 // How often one digit occurs in the spans before `span`. `bin` is its bin in the first histogram.
 inline uint count_before(const device uint* bin, constant SortArgs& args, uint span) {
   if (args.has_running_sums == 0) return sum_of_bin(bin, span);
   return span == 0 ? 0 : bin[(span - 1) * kBins];
 }
-
-inline uint lanes_where(bool condition) { return uint(simd_vote::vote_t(simd_ballot(condition))); }
 
 // How many earlier keys of the simdgroup have this digit. `digit_counts` counts them from call to
 // call.
@@ -267,14 +287,17 @@ inline uint rank_in_simdgroup(uint digit, bool is_key, threadgroup ushort* digit
 kernel void sort_by_digit(
     device Key* sorted_keys [[buffer(0)]], device uint* sorted_positions [[buffer(1)]],
     const device Key* keys [[buffer(2)]], const device uint* positions [[buffer(3)]],
-    constant SortArgs& args [[buffer(4)]], const device uint* histograms [[buffer(5)]],
+    constant SortArgs& args [[buffer(4)]], device uint* histograms [[buffer(5)]],
     uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup uint totals[kSimdgroups];
   threadgroup ushort digit_counts[kSimdgroups * kBins];
   threadgroup uint tile_to_row[kBins];
   threadgroup Key tile_keys[kTile];
   threadgroup uint tile_positions[kTile];
-  histograms += long(group.y) * args.spans * kBins + tid;
+  histograms += long(group.y) * args.spans * kBins;
+  device atomic_uint* next_histograms =
+      reinterpret_cast<device atomic_uint*>(histograms + words_of_histograms(args));
+  histograms += tid;
   // Thread d keeps the row's next free place for digit d. Before it come all smaller digits, and
   // digit d of the earlier spans.
   uint next = count_before(histograms, args, group.x) +
@@ -330,6 +353,9 @@ kernel void sort_by_digit(
       uint place = tile_to_row[digit_of(key, args)] + i;
       sorted_keys[row_start + place] = key;
       sorted_positions[row_start + place] = tile_positions[i];
+      if (args.counted_ahead == 0) continue;
+      uint bin = place / args.span * kBins + digit_of(key >> kDigitBits, args);
+      atomic_fetch_add_explicit(next_histograms + bin, 1U, memory_order_relaxed);
     }
   }
 }

@@ -16,11 +16,18 @@ namespace mi {
 MI_CONSTANT int kMaxRank = 12;
 MI_CONSTANT int kMaxOperands = operand::indexing::kFirstIndex + kMaxIndexedAxes;
 
+// Divides numbers below 2^31 by a size without a division: (mulhi(n, factor) + n) >> shift.
+struct Reciprocal {
+  uint32_t factor, shift;
+};
+
 // An iteration space in row-major order: each dimension's size, and its step in each operand. It is
 // a Space of core/space.h at a fixed size.
 struct Walk {
-  int64_t rank;
+  int32_t rank;
+  int32_t is_narrow;  // whether every position and location fits an int32_t
   int64_t size[kMaxRank];
+  Reciprocal reciprocal[kMaxRank];  // of each size but the first, in a narrow walk
   int64_t step[kMaxRank][kMaxOperands];
 };
 
@@ -64,22 +71,45 @@ struct IndexArgs {
   Type index_type[kMaxIndexedAxes];
   Bounds bounds;
   int32_t indexed_axes;
-  int32_t unit;        // the bytes that move at a time
-  uint64_t fill;       // repeated through all 64 bits
-  int64_t scatters;    // whether bytes move from the dense operand, and not to it
-  int64_t slot_bytes;  // only for find_slots
+  int32_t unit;          // the bytes that move at a time
+  uint64_t fill;         // repeated through all 64 bits
+  int32_t scatters;      // whether bytes move from the dense operand, and not to it
+  int32_t scalar_width;  // unless 0, a copy repeats one element of this width
 };
 
-// A scatter's updates, as `positions` rows of `columns` units of `unit` bytes.
+MI_FUNC uint64_t repeated_through_64_bits(uint64_t element, int width) {
+  for (int bits = 8 * width; bits < 64; bits *= 2) element |= element << bits;
+  return element;
+}
+
+// How a scatter's updates go into its output, which may be of a wider type.
+struct FoldArgs {
+  Fold operation;
+  Type type, out_type;
+  int32_t out_unit;  // the bytes of the output that a thread writes at a time
+  int64_t include_self;
+};
+
+// A scatter's updates, as `positions` rows of `columns` units.
 struct UpdateArgs {
   Walk walk;  // from one row to the next. Its only operand is the updates.
   int64_t positions, columns, column_step;
-  int32_t unit;
-  Type type;
-  int32_t out_unit;  // in a fold, whose output may be of a wider type than the updates
-  Type out_type;
-  int64_t include_self;
-  int64_t slots;  // how many the output has, if that is fewer than `positions`, and otherwise 0
+  FoldArgs fold;
+};
+
+// See short_lines.h.
+struct ShortLineArgs {
+  uint32_t length, per_group;
+  uint32_t is_interleaved;  // whether neighbouring threads take neighbouring lines
+};
+
+// `count` tallies of `words` words each. See tallies.h.
+struct TallyArgs {
+  FoldArgs fold;
+  int64_t span;  // the updates that a threadgroup takes
+  uint32_t count, words;
+  uint32_t first_word;  // of those that this pass changes
+  uint32_t is_hashed;
 };
 
 // Scan.
@@ -117,8 +147,12 @@ struct SegmentIdsArgs {
   int64_t limit;                                        // the largest that is valid
 };
 
+// A softmax has the first operands of SegmentReduce, with scratch in the place of `initial`.
+MI_CONSTANT int kNormalizers = operand::segment::kInitial;
+MI_CONSTANT int kSoftmaxOperands = operand::segment::kOffsets + 1;
+
 struct SoftmaxArgs {
-  LineArgs<operand::segment_softmax::kOperandCount> lines;  // its `length` counts the entries
+  LineArgs<kSoftmaxOperands> lines;  // its `length` counts the entries
   int64_t segments;
   int64_t side_by_side;  // how many lines are interleaved in the output
 };
@@ -179,10 +213,17 @@ struct SortArgs {
   int64_t rows;
   uint32_t length, span, spans;
   uint32_t shift;             // where this pass's digit lies in a key
-  uint32_t kept;              // how many of a row's sorted positions are written
   uint32_t makes_positions;   // the positions count up from 0, and are not read
   uint32_t has_running_sums;  // sum_digits has run on the histograms
+  uint32_t counted_ahead;     // how many later passes get their histograms from the one before
   uint32_t threads_per_key;   // in sort_by_rank: 1, or a simdgroup
+};
+
+// What sort_short_rows writes.
+struct ShortSortArgs {
+  uint32_t kept;          // how many of a row's sorted entries
+  uint32_t gives_values;  // and not their positions
+  uint32_t has_origins;   // each position stands for the one that `origins` has there
 };
 
 struct GroupArgs {

@@ -96,9 +96,7 @@ def test_sampler_scratch_is_below_one_copy_of_the_logits(rows, vocabulary):
 def test_a_small_top_k_spares_the_later_reads(order, reads):
     x = logits(1, 151_936, mx.float32)
     _, cost, _ = run_counted(mi.sample, x, top_k=50, top_p=0.9, order=order)
-    # Every thread reads its row's state, which a cache serves.
-    state = cost.threadgroups * 256 * 56
-    assert cost.bytes_read < (reads + 0.1) * x.nbytes + state
+    assert cost.bytes_read < (reads + 0.1) * x.nbytes
 
 
 def test_a_mask_adds_no_dispatch_or_scratch():
@@ -192,4 +190,4 @@ def test_the_counts_command_has_a_row_for_each_workload(capsys):
     counts.main(size)
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len(rows) == len(recipes(size))
-    assert "| select, float32 | 1 | 4 | 36 | 36 | 16 | 16 |" in rows
+    assert "| select, float32 | 1 | 4 | 36 | 36 | 16 | 16 | 0 | 0 | 5 |" in rows

@@ -192,6 +192,8 @@ MSL_SHUFFLE(simd_shuffle_xor, __shfl_xor_sync)
 MSL_REDUCE(simd_sum, a + b) MSL_REDUCE(simd_min, min(a, b)) MSL_REDUCE(simd_max, max(a, b))
 MSL_REDUCE(simd_or, a | b) MSL_REDUCE(simd_and, a & b)
 MSL_FUNC uint simd_sum(uint a) { return __reduce_add_sync(~0u, a); }
+MSL_FUNC uint simd_min(uint a) { return __reduce_min_sync(~0u, a); }
+MSL_FUNC uint simd_max(uint a) { return __reduce_max_sync(~0u, a); }
 
 MSL_GENERIC simd_prefix_inclusive_sum(T value) {
   for (uint n = 1; n < 32; n *= 2) {
@@ -234,6 +236,14 @@ MSL_FUNC void atomic_store_explicit(atomic<T>* object, typename atomic<T>::Word 
   }
 MSL_FETCH(add, atomicAdd) MSL_FETCH(sub, atomicSub) MSL_FETCH(max, atomicMax)
 MSL_FETCH(min, atomicMin) MSL_FETCH(or, atomicOr) MSL_FETCH(and, atomicAnd)
+template <typename T>
+MSL_FUNC bool atomic_compare_exchange_weak_explicit(atomic<T>* object, T* expected,
+                                                    typename atomic<T>::Word value, memory_order,
+                                                    memory_order) {
+  T wanted = *expected;
+  *expected = atomicCAS(&object->word, wanted, value);
+  return *expected == wanted;
+}
 // clang-format on
 
 }  // namespace metal
