@@ -134,6 +134,13 @@ def _checks_of(dtype: mx.Dtype, rows: int, width: int) -> Iterator[Check]:
             lambda: mx.grad(lambda w: mi.embedding_bag(x, ids, offsets, weights=w).sum())(x[:, 0]),
             lambda: a[ids].sum(1),
         )
+        yield Check(
+            f"put_along_axis gradient {dtype} {a.shape}",
+            lambda: mx.vjp(lambda v: mi.put_along_axis(x, one_group[:, None], v, 0), [x], [x])[1][
+                0
+            ],
+            lambda: _assigned(np.zeros_like(a), -1, a[0]),
+        )
         yield check("sample", lambda: a.argmax(0), x.T, top_k=1)
         yield check("filter_logits", lambda: np.where(a == a.max(0), a, -np.inf).T, x.T, top_p=1e-4)
         yield from _serving_checks(a.T, x.T)

@@ -187,6 +187,9 @@ CASES = {
     ),
     "segments, winners, fault below": lambda: winners(mi.segment_reduce, floats(9), lazy([-9, 5])),
     "segments, winners, fault above": lambda: winners(mi.segment_reduce, floats(9), lazy([0, 19])),
+    "put_along_axis, gradient": lambda: pulled_back(
+        lambda v: mi.put_along_axis(floats(3, 7), ids(7, 3, 9), v, 1, mode="drop"), floats(3, 9)
+    ),
     "embedding_bag, weights' gradient": lambda: pulled_back(
         lambda w: mi.embedding_bag(
             floats(7, 3, 11), ids(7, 99), lazy([2, 5, 90]), weights=w, mode="drop"

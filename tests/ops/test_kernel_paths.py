@@ -117,7 +117,7 @@ def test_rows_of_every_way_of_copying(cpu, rng):
     moves = (4, 8, 16, 32, 64)
     for width in around(*moves, tuning.kMaxInlineCopyBytes, tuning.kMaxTileColumns):
         table = rng.integers(0, 200, (9, width)).astype(np.uint8)
-        check_rows(rng, table, rng.integers(0, 9, tuning.kRowsAhead + 3))
+        check_rows(rng, table, rng.integers(0, 9, 70))
 
 
 def test_one_tile_or_two(cpu, rng):
@@ -229,6 +229,56 @@ def test_when_a_location_counts_as_hot(cpu, rng, width):
         ids = rng.permutation(count)
         ids[: votes * (count // (tuning.kHotSamples + 1)) + 1] = count
         check_index_add(rng, mx.float32, (count + 1, width), ids)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_runs_of_updates_to_one_row(cpu, rng, dtype):
+    ids = np.sort(rng.integers(0, 30, 5 * tuning.kRunSamples + 9))
+    ids[: tuning.kRunSamples] = 0
+    vectors = (1, tuning.kRunVectors, tuning.kRunVectors + 1)
+    for width in around(*(count * lanes for count in vectors for lanes in LANES)):
+        check_index_add(rng, dtype, (30, width), ids)
+        values, expected = (
+            rng.permuted(np.indices((len(ids), width))[0], axis=0),
+            np.ones((30, width)),
+        )
+        np.maximum.at(expected, ids, values)
+        best = mi.index_reduce(mx.ones((30, width), dtype), ids, values, reduce="max")
+        same(best.astype(mx.float32), expected)
+
+
+def check_shared_indices(rng, lines, entries, slots):
+    """Some indices are out of bounds."""
+    base, ids = small_integers(rng, (lines, slots)), rng.integers(-slots, slots + 2, entries)
+    values, kept = small_integers(rng, (lines, entries + 3))[:, :entries], ids < slots
+    assigned, added = base.copy(), base.copy()
+    assigned[:, ids[kept]] = values[:, kept]
+    np.add.at(added.T, ids[kept], values.T[kept])
+    same(
+        mi.index_put(transposed(base), ids, mx.array(values.base)[:, :entries], 1, mode="drop"),
+        assigned,
+    )
+    same(mi.index_add(mx.array(base) + 0, ids, values, 1, mode="drop"), added)
+
+
+def test_lines_that_share_their_indices_go_in_panels(cpu, rng):
+    side, ratio = tuning.kMinPanelScatterSide, tuning.kMinPanelUpdatesPerElement
+    for lines, entries in itertools.product(around(side), around(side, tuning.kPanelEntries)):
+        for slots in (1, tuning.kPanelRows + 1, entries // ratio, entries // ratio + 1):
+            check_shared_indices(rng, lines, entries, slots)
+    for slots in around(tuning.kMaxPanelSlots):
+        check_shared_indices(rng, side + 5, ratio * slots, slots)
+    with pytest.raises(IndexError, match="index 3 "):
+        mi.eval(mi.index_add(mx.ones((side, 3)), mx.arange(side), mx.ones((side, side)), 1))
+
+
+def test_a_panel_adds_in_order(cpu):
+    """A hot element of a single line is regrouped, and would keep the ones."""
+    side, entries = tuning.kMinPanelScatterSide, tuning.kMinEntriesForHotLocation
+    for lines, in_order in ((side - 1, False), (side, True)):
+        ones = np.ones((lines, 4 * entries), np.float32)
+        sums = mi.index_add(mx.full((lines, 2), 2.0**24), [0] * 4 * entries, ones, 1)
+        assert (sums == 2**24).all().item() == in_order
 
 
 # TopK, Sort and Search
@@ -453,10 +503,31 @@ def test_segments_that_hold_a_whole_chunk(cpu, rng):
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_segments_of_rows_that_fit_the_registers_or_not(cpu, rng, dtype):
     vectors = (1, tuning.kOtherColumnVectors, tuning.kFloatColumnVectors)
-    offsets = np.cumsum([0, *around(tuning.kWideRowsPerFold, tuning.kRowsPerFold)])
+    offsets = np.cumsum([0, *around(tuning.kMinRowsPerFold, tuning.kMaxRowsPerFold)])
     for width in around(*(count * lanes for count in vectors for lanes in LANES)):
         x = small_integers(rng, (offsets[-1], width)).astype(dtype)
         same(mi.segment_reduce(x, offsets), np.add.reduceat(x, offsets[:-1]))
+
+
+@pytest.mark.parametrize("width", [2, 37, 150, tuning.kBlock + 5])
+def test_many_short_segments_of_rows(cpu, rng, width):
+    """They cross blocks of entries and of results, and one sum overflows if it is regrouped."""
+    fitting = min(tuning.kElementsPerFold // width, tuning.kMaxRowsPerFold)
+    sizes = np.concatenate([rng.integers(0, 3, tuning.kBlock + 76), around(fitting), [0, 0]])
+    offsets, segments = np.cumsum([0, *sizes]), np.repeat(np.arange(len(sizes)), sizes)
+    x, kept = small_integers(rng, (offsets[-1], width)), rng.random(offsets[-1]) < 0.8
+    sums, counts = np.zeros((len(sizes), width), np.float32), np.zeros((len(sizes), 1), np.float32)
+    np.add.at(sums, segments[kept], x[kept])
+    np.add.at(counts, segments[kept], 1)
+    halves = mi.segment_reduce(mx.array(x, mx.float16), offsets, mask=kept, initial=5)
+    same(halves, sums + 5)
+    ids = np.where(kept, np.arange(len(x)), -1)
+    same(mi.embedding_bag(x, ids, offsets, "mean", mode="drop"), sums / np.maximum(counts, 1))
+
+    pair = np.flatnonzero(sizes == 2)[9]
+    x[offsets[pair] : offsets[pair + 1]] = 2.0**127
+    initial = np.where(np.arange(len(sizes))[:, None] == pair, -(2.0**127), 0).astype(np.float32)
+    assert (mi.segment_reduce(x, offsets, initial=initial)[pair.item()] == 2.0**127).all()
 
 
 def test_softmax_of_segments_in_one_block_or_many(cpu, rng):
