@@ -133,6 +133,15 @@ CASES = {
     "index_add, hot": lambda: mi.index_add(
         floats(300, 5), one_hot_slot(4501, 300), floats(4501, 5), mode="drop"
     ),
+    "index_add, sorted batches": lambda: mi.index_add(
+        floats(2, 30, 5), ids(30, 259), floats(2, 259, 5), 1, mode="drop"
+    ),
+    "index_reduce, product": lambda: mi.index_reduce(
+        mx.ones(99), ints(99, 259), ints(3, 259, low=1), reduce="prod"
+    ),
+    "index_add, 64 bits": lambda: mi.index_add(
+        floats(9, dtype=mx.int64), ints(9, 259), floats(259, dtype=mx.int64)
+    ),
     "index_add, tallies": lambda: into(mi.index_add, 700, 2501, 1),
     "index_add, hashed": lambda: into(mi.index_add, 2000, 301, 2),
     "index_add, fault": lambda: mi.index_add(floats(3), lazy([0] * 300 + [3]), floats(301)),
@@ -151,6 +160,8 @@ CASES = {
     "cumsum, long joined lines": lambda: mi.cumsum(floats(3, 4099), 1, resets=flags(3, 4099)),
     "cumsum, whole lines": lambda: mi.cumsum(floats(3, 4104), 1, reverse=True),
     "cumsum, columns": lambda: mi.cumsum(floats(75, 9), 0),
+    "cumprod, gradient": lambda: pulled_back(mi.cumprod, ints(3, 11, low=1) / 2),
+    "cumprod, tangent": lambda: mx.jvp(mi.cumprod, [ints(3, 11, low=1) / 2], [floats(11)])[1][0],
     "selective_scan, one token": lambda: selective(2, 1, 3, 19),
     "selective_scan, spans": lambda: selective(2, 67, 6, 11, groups=2),
     "selective_scan, infinite": lambda: mi.selective_scan(
@@ -181,6 +192,7 @@ CASES = {
         floats(7, 8), ids(7, 99), lazy([0, 3, 99]), weights=floats(99), mode="drop"
     ),
     "segment_softmax": lambda: mi.segment_softmax(floats(43, 3), lazy([2, 5, *[9] * 12, 11, 40])),
+    "segment_softmax, fault": lambda: mi.segment_softmax(floats(9), lazy([-9, 5, 19])),
     "segment_softmax, few offsets": lambda: mi.segment_softmax(floats(43), lazy([2, 5, 40])),
     "segments, winners": lambda: winners(
         mi.segment_reduce, floats(43, 3), lazy([2, 5, 5, 40]), mask=flags(43), initial=7
@@ -209,6 +221,9 @@ CASES = {
     ),
     "group_softmax": lambda: mi.group_softmax(floats(601, 3), ids(3, 601), 3, mode="drop"),
     "group_softmax, fault": lambda: mi.group_softmax(floats(3), lazy([0, 2, 1]), 2),
+    "group logsumexp, gradient": lambda: pulled_back(
+        lambda x: mi.group_reduce(x, ids(5, 43), 5, "logsumexp", mode="drop"), floats(43, 3)
+    ),
     "group_softmax, gradient": lambda: pulled_back(
         lambda x: mi.group_softmax(x, ids(5, 43), 5, mode="drop"), floats(43, 3)
     ),
@@ -217,7 +232,7 @@ CASES = {
     "repeat, vmapped": lambda: mx.vmap(lambda n: mi.repeat(floats(5), n, size=9))(ints(3, 2, 5)),
     "repeat, fault": lambda: mi.repeat(floats(3), lazy([2, -1, 2]), size=9),
     "group_by": lambda: mi.group_by(ids(300, 4501), 300, mode="drop"),
-    "group_by, many spans": lambda: mi.group_by(ints(5, 70_001), 5),
+    "group_by, many spans": lambda: mi.group_by(ints(5, 270_001), 5),
     "group_by, fault": lambda: mi.group_by(lazy([0, 3]), 3),
     "unique": lambda: mi.unique(floats(43), size=20, return_counts=True),
     "sort, short": lambda: mi.sort(floats(90, 43)),
@@ -239,6 +254,9 @@ CASES = {
     "top_k, search": lambda: mi.top_k(floats(2, 9001), 300),
     "top_k, search, last": lambda: mi.top_k(-best_last(4101), 4101),
     "top_k, search, ties": lambda: mi.top_k(mx.full((2, 4101), LOWEST), 4100),
+    "top_k, search, many winners": lambda: mi.top_k(ints(2**40, 2, 4101, dtype=mx.int64), 2050),
+    "top_k, search, one digit": lambda: mi.top_k(ints(99, 2, 9001, dtype=mx.int8), 300),
+    "argpartition, short": lambda: partition_sides(floats(9, 601), 7),
     "argpartition": lambda: partition_sides(floats(2, 4101), 1000),
     "sample": lambda: draw(logits(2, 9001)),
     "sample, last": lambda: draw(best_last(4101), top_p=0.9),

@@ -163,6 +163,13 @@ struct PeakJob {
   OperandList operands() const { return {&out, &data, &initial, &ids, &offsets, &mask, &tangent}; }
 };
 
+// The gradient of a log-sum-exp: a softmax by `ids`, with each share multiplied by its group's
+// entry of `scales`. A share of 0 stays 0.
+struct ScaledSoftmaxJob {
+  PeakJob softmax;
+  Tensor scales;
+};
+
 // Along the last dimension, out[e] is the dot product of rows a[a_rows[e]] and b[b_rows[e]], or 0
 // if either does not exist. `a` and `b` give each row's first column. Only `b_rows` follow
 // `bounds`.
@@ -269,9 +276,10 @@ struct TopLogprobsJob {
   int64_t likeliest() const { return ids.length() - bool(tokens); }
 };
 
-using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
-                         SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
-                         SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob, SelectiveScanJob,
-                         SelectiveScanGradientJob, PeakJob, RowDotJob, WithdrawJob>;
+using Job =
+    std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob, SegmentIdsJob,
+                 CompactJob, TopKJob, SortJob, SearchJob, SampleJob, SegmentSoftmaxJob,
+                 PairedScanJob, TopLogprobsJob, SelectiveScanJob, SelectiveScanGradientJob, PeakJob,
+                 RowDotJob, WithdrawJob, ScaledSoftmaxJob>;
 
 }  // namespace mi

@@ -66,7 +66,7 @@ std::string key_library(const char* file, Type type) {
 std::vector<std::string> all_libraries() {
   std::set<std::string> names = {"compact",        "elementwise",  "gather", "row_dots",
                                  "sample",         "segment_ids",  "select", "scatter_tallies",
-                                 "selective_scan", "top_logprobs", "verify", "withdraw"};
+                                 "selective_scan", "top_logprobs", "verify", "gradients"};
   names.insert(softmax_library());
   for (const char* file : {"reduce", "scatter"}) names.insert(quad_library(file));
   for (auto [type, _] : kAccumulators) {

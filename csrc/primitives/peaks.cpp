@@ -5,10 +5,10 @@ namespace mi {
 
 namespace {
 
-enum Operand { kData, kIds, kOffsets, kMask, kInitial, kTangent };
+enum Operand { kData, kIds, kOffsets, kMask, kInitial, kTangent, kScales };
 
 PeakOperands named(const Operands& in) {
-  return {*in[kData], in[kIds], in[kOffsets], in[kMask], in[kInitial], in[kTangent]};
+  return {*in[kData], in[kIds], in[kOffsets], in[kMask], in[kInitial], in[kTangent], in[kScales]};
 }
 
 bool has_positions(PeakOutput output) {
@@ -43,6 +43,9 @@ class Peak : public NodeWith<PeakParams> {
     }
     if (params_.output != PeakOutput::softmax && !has(kTangent)) shape[params_.axis] = groups(in);
     for (int i : {kInitial, kTangent}) merge_shape(shape, in[i].shape, in);
+    for (int d = 0; d < in[kScales].rank(); ++d) {
+      if (d != params_.axis) merge_size(shape[d], in[kScales].shape[d], in);
+    }
     return std::vector<Dims>(1 + has_positions(params_.output), shape);
   }
 
@@ -50,17 +53,19 @@ class Peak : public NodeWith<PeakParams> {
     auto view = [&](const Tensor& tensor, int64_t length) {
       return side_view(tensor, out[0].shape, length, params_.axis, params_.batch_dims);
     };
-    return PeakJob{.data = view(in[kData], entries(in)),
-                   .ids = view(in[kIds], entries(in)),
-                   .offsets = view(in[kOffsets], in[kOffsets].length()),
-                   .mask = view(in[kMask], entries(in)),
-                   .initial = in[kInitial].broadcast_to(out[0].shape).with_last(params_.axis),
-                   .tangent = view(in[kTangent], entries(in)),
-                   .out = out.back().with_last(params_.axis),
-                   .positions = out.size() > 1 ? out[0].with_last(params_.axis) : Tensor{},
-                   .output = params_.output,
-                   .groups = groups(in),
-                   .bounds = params_.bounds};
+    PeakJob peaks{.data = view(in[kData], entries(in)),
+                  .ids = view(in[kIds], entries(in)),
+                  .offsets = view(in[kOffsets], in[kOffsets].length()),
+                  .mask = view(in[kMask], entries(in)),
+                  .initial = in[kInitial].broadcast_to(out[0].shape).with_last(params_.axis),
+                  .tangent = view(in[kTangent], entries(in)),
+                  .out = out.back().with_last(params_.axis),
+                  .positions = out.size() > 1 ? out[0].with_last(params_.axis) : Tensor{},
+                  .output = params_.output,
+                  .groups = groups(in),
+                  .bounds = params_.bounds};
+    if (in[kScales]) return ScaledSoftmaxJob{peaks, view(in[kScales], groups(in))};
+    return peaks;
   }
 
   std::vector<int> suspects() const override {
@@ -75,22 +80,23 @@ class Peak : public NodeWith<PeakParams> {
   Operands vjp_rule(const Operands& in, const Arrays& cotangents,
                     const Arrays& outputs) const override {
     const array& cotangent = cotangents.back();
-    if (params_.output == PeakOutput::softmax) return {jacobian_times(in, outputs[0], cotangent)};
+    if (is_plain_softmax()) return {jacobian_times(in, outputs[0], cotangent)};
     if (params_.output != PeakOutput::logsumexp)
       return vjp_through([this](const Operands& x) { return unfused(x); }, in, cotangent);
-    Shares shares = shares_of(in);
     array per_group = widen(cotangent, call_);
     Operands gradients(kInitial + 1);
     if (in[kInitial]) {
-      gradients[kInitial] = times(per_group, *shares.of_initial);
-      per_group = times(per_group, *shares.of_entries);
+      Shares shares = shares_of(in);
+      gradients[kInitial] = times(per_group, shares.of_initial);
+      per_group = times(per_group, shares.of_entries);
     }
-    gradients[kData] = times(at_entries(per_group, in), shares.within_group);
+    gradients[kData] =
+        in[kIds] ? shares_within_groups(in, per_group) : scaled_shares(in, per_group);
     return gradients;
   }
 
   Operands jvp_rule(const Operands& in, const Operands& tangents) const override {
-    if (params_.output == PeakOutput::softmax)
+    if (is_plain_softmax())
       return {jacobian_times(in, from_peaks(named(in), params_, call_)[0], *tangents[kData])};
     if (params_.output != PeakOutput::logsumexp) {
       Operands results(has_positions(params_.output));
@@ -98,11 +104,11 @@ class Peak : public NodeWith<PeakParams> {
           jvp_through([this](const Operands& x) { return unfused(x); }, in, tangents));
       return results;
     }
-    Shares shares = shares_of(in);
-    array tangent = sum_by_group(times(*tangents[kData], shares.within_group), in);
+    array tangent = sum_by_group(times(*tangents[kData], shares_within_groups(in)), in);
     if (!in[kInitial]) return {tangent};
-    return {mx::add(times(tangent, *shares.of_entries),
-                    times(*tangents[kInitial], *shares.of_initial), call_)};
+    Shares shares = shares_of(in);
+    return {mx::add(times(tangent, shares.of_entries),
+                    times(*tangents[kInitial], shares.of_initial), call_)};
   }
 
   int aligned_rank(int i, const Dims& ranks) const override {
@@ -116,6 +122,8 @@ class Peak : public NodeWith<PeakParams> {
   }
 
  private:
+  bool is_plain_softmax() const { return params_.output == PeakOutput::softmax && !has(kScales); }
+
   // Each entry's group, at the rank of the data. It is out of bounds where the entry takes no part.
   array entry_groups(const Operands& in) const {
     const array& data = *in[kData];
@@ -162,9 +170,10 @@ class Peak : public NodeWith<PeakParams> {
     return fold_by_group(values, in, Fold::sum, std::nullopt);
   }
 
-  // A softmax's derivative, or a minimum or maximum. The ties of those share a derivative equally,
-  // whether or not the positions are asked for.
+  // A softmax's derivative, a scaled softmax, or a minimum or maximum. The ties of those share a
+  // derivative equally, whether or not the positions are asked for.
   array unfused(const Operands& in) const {
+    if (in[kScales]) return scaled_shares(in, *in[kScales]);
     if (has_positions(params_.output)) {
       Fold fold = params_.output == PeakOutput::min ? Fold::min : Fold::max;
       return fold_by_group(*in[kData], in, fold, in[kInitial]);
@@ -191,30 +200,37 @@ class Peak : public NodeWith<PeakParams> {
     return from_peaks(operands, derivative, call_)[0];
   }
 
-  // The slopes of a log-sum-exp: each entry's within its group, and those of the entries together
-  // and of the initial value.
-  struct Shares {
-    array within_group;
-    Maybe of_entries, of_initial;
-  };
+  PeakOperands entries_of(const Operands& in) const {
+    return {widen(*in[kData], call_), in[kIds], in[kOffsets], in[kMask]};
+  }
 
-  // exp(entry - result) would lose as many digits as the result has before the point.
-  Shares shares_of(const Operands& in) const {
-    PeakOperands entries = named(in);
-    entries.data = widen(entries.data, call_);
-    entries.initial = std::nullopt;
+  // The slope of a log-sum-exp by each entry, leaving the initial value aside. exp(entry - result)
+  // would lose as many digits as the result has before the point. Only ids can have `scales`.
+  array shares_within_groups(const Operands& in, const Maybe& scales = {}) const {
+    PeakOperands entries = entries_of(in);
+    if (scales) entries.scales = mx::astype(*scales, entries.data.dtype(), call_);
     PeakParams softmax = params_;
     softmax.output = PeakOutput::softmax;
-    Shares shares{from_peaks(entries, softmax, call_)[0]};
-    if (!in[kInitial]) return shares;
-    array total = from_peaks(entries, params_, call_)[0], initial = widen(*in[kInitial], call_);
+    return from_peaks(entries, softmax, call_)[0];
+  }
+
+  array scaled_shares(const Operands& in, const array& scales) const {
+    return times(at_entries(scales, in), shares_within_groups(in));
+  }
+
+  // The slopes of a log-sum-exp by its entries together, and by its initial value.
+  struct Shares {
+    array of_entries, of_initial;
+  };
+
+  Shares shares_of(const Operands& in) const {
+    array total = from_peaks(entries_of(in), params_, call_)[0];
+    array initial = widen(*in[kInitial], call_);
     array are_equal_infinities =
         mx::logical_and(mx::equal(total, initial, call_), mx::isinf(total, call_), call_);
     array lead = select(are_equal_infinities, array(0, total.dtype()),
                         mx::subtract(total, initial, call_), call_);
-    shares.of_entries = mx::sigmoid(lead, call_);
-    shares.of_initial = mx::sigmoid(mx::negative(lead, call_), call_);
-    return shares;
+    return {mx::sigmoid(lead, call_), mx::sigmoid(mx::negative(lead, call_), call_)};
   }
 };
 
@@ -223,8 +239,9 @@ class Peak : public NodeWith<PeakParams> {
 Arrays from_peaks(const PeakOperands& in, const PeakParams& params, const Call& call) {
   std::vector<mx::Dtype> dtypes = {in.data.dtype()};
   if (has_positions(params.output)) dtypes.insert(dtypes.begin(), mx::int32);
-  return make<Peak>(params, {in.data, in.ids, in.offsets, in.mask, in.initial, in.tangent}, dtypes,
-                    call);
+  return make<Peak>(params,
+                    {in.data, in.ids, in.offsets, in.mask, in.initial, in.tangent, in.scales},
+                    dtypes, call);
 }
 
 }  // namespace mi

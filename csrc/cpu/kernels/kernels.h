@@ -21,6 +21,7 @@ bool run(const SegmentJob& job);
 bool run(const SegmentIdsJob& job);
 bool run(const SegmentSoftmaxJob& job);
 bool run(const PeakJob& job);
+bool run(const ScaledSoftmaxJob& job);
 bool run(const RowDotJob& job);
 bool run(const CompactJob& job);
 bool run(const TopKJob& job);

@@ -1,7 +1,9 @@
-// Withdraw. The entries are zeroed and numbered from 1, and an assignment of those numbers finds
-// the winner of each element: the last entry that addresses it. Then
+// The last steps of two gradients.
 //
-//   pay_winners  moves each element to its winner, or else to the output
+//   pay_winners   Withdraw. The entries have been zeroed, and an assignment of their numbers, from
+//                 1, has found each element's winner: the last entry that addresses it. The element
+//                 moves to its winner, or else to the output.
+//   scale_shares  Multiplies a softmax by the gathered scales of its groups.
 #include "runs.h"
 
 using namespace mi;
@@ -21,4 +23,15 @@ kernel void pay_winners(device char* out [[buffer(0)]], device char* entries [[b
   uint winner = load_as<uint>(winners + location_of(args, kWinners, element));
   if (winner != 0) store_bits(entries + long(winner - 1) * width, width, bits);
   store_bits(out + location_of(args, kOut, element), width, winner != 0 ? ulong(0) : bits);
+}
+
+kernel void scale_shares(device char* shares [[buffer(0)]], const device char* scales [[buffer(1)]],
+                         constant long& size [[buffer(2)]],
+                         uint2 group [[threadgroup_position_in_grid]],
+                         uint tid [[thread_index_in_threadgroup]]) {
+  long number = thread_number(group, tid);
+  if (number >= size) return;
+  long location = number * long(sizeof(float));
+  float share = load_as<float>(shares + location);
+  if (share != 0.0f) store_as(shares + location, share * load_as<float>(scales + location));
 }
