@@ -14,9 +14,27 @@ MI_FUNC auto with_indices(Line line, int64_t count, int64_t* buffer, F f) {
 
 // The top bit is set unless `position` lies in [0, size). `size` must not have that bit. Unlike a
 // comparison of 64-bit lanes, this is quick at every vector level.
-template <typename Unsigned>
-MI_FUNC Unsigned top_bit_if_outside(Unsigned position, Unsigned size) {
+template <typename V, typename Unsigned>
+MI_FUNC V top_bit_if_outside(V position, Unsigned size) {
   return position | (size - 1 - position);
+}
+
+// Folds lift(vector) over the indices and some zeros. There are several running results, so that no
+// step waits for the one before.
+template <typename T, typename Lift, typename Combine>
+MI_FUNC Vector<T> fold_indices(const T* indices, int64_t count, Lift lift, Combine combine) {
+  constexpr int kChains = 4;
+  Vector<T> chains[kChains] = {}, total = {};
+  for (; count >= kChains * kLanes<T>; count -= kChains * kLanes<T>) {
+    for (Vector<T>& chain : chains) {
+      chain = combine(chain, lift(load<T>(indices)));
+      indices += kLanes<T>;
+    }
+  }
+  for (Vector<T> chain : chains) total = combine(total, chain);
+  for_vectors<T>(count, [&](int64_t i, int64_t n)
+                            MI_INLINE { total = combine(total, lift(load<T>(indices + i, n))); });
+  return total;
 }
 
 // Whether all indices lie in [-end, size). `end` is `size` if negative indices count from the end,
@@ -24,11 +42,18 @@ MI_FUNC Unsigned top_bit_if_outside(Unsigned position, Unsigned size) {
 template <typename Index>
 MI_FUNC bool all_inside(const Index* indices, int64_t count, int64_t size, int64_t end) {
   if constexpr (sizeof(Index) == 8) {
-    uint64_t outside = 0;
-    for (int64_t i = 0; i < count; ++i)
-      outside |= top_bit_if_outside<uint64_t>(uint64_t(indices[i]) + end, size + end);
-    return int64_t(outside) >= 0;
+    using V = Vector<uint64_t>;
+    V outside = fold_indices(
+        reinterpret_cast<const uint64_t*>(indices), count,
+        [=](V some)
+            MI_INLINE { return top_bit_if_outside(some + uint64_t(end), uint64_t(size + end)); },
+        [](V a, V b) MI_INLINE { return a | b; });
+    return !any(Vector<int64_t>(outside) < 0);
   }
+  // Negative indices are rare, and look too large here.
+  if (are_all_below(reinterpret_cast<const uint32_t*>(indices), count,
+                    std::min<int64_t>(size, INT32_MAX)))
+    return true;
   Index lowest = 0, highest = 0;
   for (int64_t i = 0; i < count; ++i) {
     Index index = indices[i];
@@ -59,10 +84,9 @@ bool resolve_line_int32(Line line, int64_t count, int64_t size, int64_t stride, 
 }
 
 bool are_all_below(const uint32_t* indices, int64_t count, int64_t size) {
-  Words highest = {};
-  for_vectors<uint32_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
-    highest = Max<Words>::combine(highest, load<uint32_t>(indices + i, n));
-  });
+  Words highest = fold_indices(
+      indices, count, [](Words some) MI_INLINE { return some; },
+      [](Words a, Words b) MI_INLINE { return Max<Words>::combine(a, b); });
   return fold_lanes<Max, uint32_t>(highest) < size;
 }
 
@@ -87,6 +111,14 @@ bool resolve_line(Line line, int64_t count, int64_t size, int64_t stride, Bounds
     };
     auto as_given = [=](int64_t index) { return from_start(index, end); };
     if (all_inside(indices, count, size, end)) {
+      // Only AVX-512 multiplies lanes of 64 bits.
+      if (!starts && stride >= 0 && size * stride <= INT32_MAX) {
+        for (int64_t i = 0; i < count; ++i) {
+          uint32_t position = uint32_t(indices[i]) + (indices[i] < 0 ? uint32_t(end) : 0);
+          locations[i] = position * uint32_t(stride);
+        }
+        return true;
+      }
       // A constant stride saves the multiplication.
       return stride == 1 ? fill(as_given, /*may_be_outside=*/false, 1)
                          : fill(as_given, /*may_be_outside=*/false, stride);

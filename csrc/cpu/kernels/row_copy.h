@@ -26,7 +26,9 @@ MI_FUNC void with_row_copy(int64_t bytes, F f) {
     });
   } else if (bytes > 32) {
     both_ends(std::integral_constant<int, 32>());
-  } else if (bytes >= 16) {
+  } else if (bytes == 16) {
+    f([](void* to, const void* from) MI_INLINE { std::memcpy(to, from, 16); });
+  } else if (bytes > 16) {
     both_ends(std::integral_constant<int, 16>());
   } else if (bytes >= 8) {
     both_ends(std::integral_constant<int, 8>());

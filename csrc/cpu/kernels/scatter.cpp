@@ -60,6 +60,19 @@ int64_t hot_location(const Location* locations, int64_t count) {
   return kNowhere;
 }
 
+// Comparisons are as narrow as the locations, since 64-bit ones are slow in vectors.
+void flag_locations_in(Range range, Locations locations, int64_t count, uint8_t* flags) {
+  locations.visit([=]<typename T>(const T* all) MI_INLINE {
+    using Unsigned = std::make_unsigned_t<T>;
+    auto limited = [](int64_t bound) {
+      return Unsigned(
+          std::clamp<int64_t>(bound, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+    };
+    Unsigned lowest = limited(range.begin), span = limited(range.end - 1) - lowest;
+    for (int64_t i = 0; i < count; ++i) flags[i] = Unsigned(all[i]) - lowest <= span;
+  });
+}
+
 // For contiguous float32, float64 or complex64.
 bool holds_finite_floats(Line line, int64_t count) {
   if (line.type == Type::f64) return are_finite(reinterpret_cast<const double*>(line.data), count);
@@ -189,10 +202,8 @@ class Scatter {
       if (resolved.base == kNowhere) continue;
 
       const Locations locations = resolved.locations;
-      auto is_owned = [lowest = uint64_t(owned.begin - resolved.base),
-                       size = uint64_t(owned.size())](int64_t location) {
-        return uint64_t(location) - lowest < size;
-      };
+      Range own{owned.begin - resolved.base, owned.end - resolved.base};
+      if (own.begin > tiling_.reach || own.end <= -tiling_.reach) continue;
       UpdateBatch batch{.updates = job_.at.dense.at(tile[indexing::kDense]),
                         .entry_step = tiling_.line.step[indexing::kDense],
                         .column_step = tiling_.row.step[indexing::kDense],
@@ -203,13 +214,11 @@ class Scatter {
       if (job_.fold != Fold::assign) {
         int64_t hot =
             locations.visit([&](const auto* all) { return hot_location(all, resolved.count); });
-        if (is_owned(hot)) batch.hot = hot;
+        if (hot >= own.begin && hot < own.end) batch.hot = hot;
       }
       bool owns_all = resolved.all_in_bounds && first >= owned.begin && limit <= owned.end;
       if (!owns_all) {
-        locations.visit([&, count = resolved.count](const auto* all) MI_INLINE {
-          for (int64_t i = 0; i < count; ++i) flags.items[i] = is_owned(all[i]);
-        });
+        flag_locations_in(own, locations, resolved.count, flags);
         batch.count = find_flags(flags, resolved.count, picks);
         if (batch.count < resolved.count) batch.picks = picks;
       }
