@@ -14,12 +14,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_indexing._arguments import bounds_of
-from mlx_indexing._conversion import as_array, cast
+from mlx_indexing._conversion import as_array
 from mlx_indexing._types import INEXACT, Mode, Reduce
 from mlx_indexing.ops._index_maps import TooManyAxesError
 from mlx_indexing.ops._keys import Rules, read_key
 from mlx_indexing.ops.indexing import read, write
 from mlx_indexing.patching.like_mlx import (
+    MLX_REFUSALS,
     REFUSALS,
     Function,
     after_refusal,
@@ -30,6 +31,9 @@ from mlx_indexing.patching.like_mlx import (
 )
 
 _ARRAY_KEYS = (mx.array, list, np.ndarray, bool)
+
+# Looking up a member of an enum takes as long as a call.
+_READ, _WRITE = Rules.MLX_READ, Rules.MLX_WRITE
 
 _stock_setitem = mx.array.__setitem__
 _stock_at = vars(mx.array)["at"].__get__
@@ -43,7 +47,14 @@ def _is_plain_and_inside(a: mx.array, key: Any) -> bool:
     """Every subscript of a patched program pays for this, so it makes few calls."""
     if type(key) is slice or key is Ellipsis:
         return True
+    if type(key) is mx.array:
+        return False
     entries: Iterable[Any] = key if isinstance(key, tuple) else (key,)
+    for entry in entries:
+        if type(entry) is not slice and entry is not Ellipsis and entry is not None:
+            break
+    else:
+        return True
     # The entries after an Ellipsis are visited in a second round, from the end.
     axis, step = 0, 1
     while True:
@@ -125,10 +136,8 @@ def _operand(op: str, values: Any, dtype: mx.Dtype) -> mx.array:
 
 def _term(op: str, value: Any, dtype: mx.Dtype) -> mx.array:
     """As `_operand`, but a number of a higher kind keeps it, as 0.5 does beside integers."""
-    if isinstance(value, mx.array):
-        return value
     if dtype not in INEXACT and (dtype == mx.bool_ or type(value) is not int):
-        with contextlib.suppress(*REFUSALS, RuntimeError, OverflowError):
+        with contextlib.suppress(*MLX_REFUSALS):
             return _converted_by_mlx(value, dtype)
     return _operand(op, value, dtype)
 
@@ -138,7 +147,7 @@ def _written(
 ) -> mx.array | None:
     """The array after a write, or None if the key is beyond our limits."""
     try:
-        return checked_if_empty(a, write(op, a, key, values, mode, True, Rules.MLX_WRITE, reduce))
+        return checked_if_empty(a, write(op, a, key, values, mode, True, _WRITE, reduce))
     except TooManyAxesError:
         return None
     except REFUSALS as error:
@@ -162,38 +171,40 @@ class ArrayAt:
         return ArrayAt(self._array, self._mode, key)
 
     def add(self, value: Any) -> mx.array:
-        return self._updated("add", value, "sum")
+        return self._updated("at.add", value, "sum")
 
     def subtract(self, value: Any) -> mx.array:
-        return self._updated("subtract", value, "sum", mx.negative)
+        return self._updated("at.subtract", value, "sum", mx.negative)
 
     def multiply(self, value: Any) -> mx.array:
-        return self._updated("multiply", value, "prod")
+        return self._updated("at.multiply", value, "prod")
 
     def divide(self, value: Any) -> mx.array:
-        return self._updated("divide", value, "prod", mx.reciprocal)
+        return self._updated("at.divide", value, "prod", mx.reciprocal)
 
     def maximum(self, value: Any) -> mx.array:
-        return self._updated("maximum", value, "max")
+        return self._updated("at.maximum", value, "max")
 
     def minimum(self, value: Any) -> mx.array:
-        return self._updated("minimum", value, "min")
+        return self._updated("at.minimum", value, "min")
 
     def _updated(
-        self, name: str, value: Any, reduce: Reduce, inverse: Function | None = None
+        self, op: str, value: Any, reduce: Reduce, inverse: Function | None = None
     ) -> mx.array:
         """As in MLX, an `inverse` is taken before the value is cast to the array's dtype."""
-        a, key, op = self._array, self._key, f"at.{name}"
+        a, key = self._array, self._key
         if key is _NO_KEY:
-            raise ValueError(f"[{op}] needs a key, as in a.at[0].{name}(4)")
+            raise ValueError(f"[{op}] needs a key, as in a.at[0].{op.removeprefix('at.')}(4)")
         if _is_plain_and_inside(a, key) and not _has_array_bounds(key):
             key = _for_mlx_to_write(op, a, key)
         else:
-            terms = _term(op, value, a.dtype)
-            terms = cast(op, inverse(terms) if inverse else terms, a.dtype, None)
+            dtype = a.dtype
+            terms = value if isinstance(value, mx.array) else _term(op, value, dtype)
+            terms = inverse(terms) if inverse else terms
+            terms = terms if terms.dtype == dtype else terms.astype(dtype)
             if (result := _written(op, a, key, terms, self._mode, reduce)) is not None:
                 return result
-        stock: mx.array = getattr(_stock_at(a)[key], name)(value)
+        stock: mx.array = getattr(_stock_at(a)[key], op.removeprefix("at."))(value)
         return stock
 
 
@@ -209,7 +220,7 @@ def members(mode: Mode, thread: ThreadState) -> dict[str, Any]:
                 if thread.exporting or not _has_array_bounds(key):
                     raise
         try:
-            return checked_if_empty(a, read(a, key, bounds, rules=Rules.MLX_READ))
+            return checked_if_empty(a, read(a, key, bounds, 0, _READ))
         except TooManyAxesError:
             return stock_getitem(a, key)
         except REFUSALS as error:
@@ -224,7 +235,8 @@ def members(mode: Mode, thread: ThreadState) -> dict[str, Any]:
                     raise
         elif thread.exporting:
             return _stock_setitem(a, key, values)
-        values = _operand("setitem", values, a.dtype)
+        if not isinstance(values, mx.array):
+            values = _operand("setitem", values, a.dtype)
         result = _written("setitem", a, key, values, mode)
         if result is None:
             return _stock_setitem(a, key, values)
