@@ -30,8 +30,8 @@ struct EntryBlock {
   const int32_t* groups;  // of each entry
   const int32_t* picks;   // how far each lies after `first`, or null if none was left out
   Line elements, tangents;
-  Upcoming next[3] =
-      {};  // the next block's ids, elements and tangents, spread over `count` entries
+  // The next block's ids, elements and tangents, each spread over this one's entries.
+  Upcoming next[3] = {};
 };
 
 // Some neighbouring elements of a row.
