@@ -60,7 +60,7 @@ inline constexpr int64_t kRowsPerColumnCopy = 256;
 inline constexpr int64_t kBytesAhead = 4096;
 inline constexpr int64_t kMaxPrefetchBytes = 512;
 
-// The same distance for the rows of segments, which take longer to fold than to copy.
+// The distance in rows for scatters and segments, where a row takes longer than its copy would.
 inline constexpr int64_t kRowsAhead = 24;
 
 // A row up to this size seldom spans two cache lines, so only its start is prefetched.

@@ -35,7 +35,7 @@ MI_FUNC void for_rows(T* target, int64_t shift, const UpdateBatch batch, F body)
   const int64_t* locations = batch.locations.int64;
   RowPrefetcher prefetcher(batch.columns * sizeof(S));
   for (int64_t i = 0; i < batch.count; ++i) {
-    if (int64_t later = i + prefetcher.rows_ahead; kPrefetches && later < batch.count) {
+    if (int64_t later = i + tuning::kRowsAhead; kPrefetches && later < batch.count) {
       int64_t ahead = picks ? picks[later] : later;
       prefetcher.fetch(target, shift + locations[ahead]);
       if (picks) prefetcher.fetch(updates, ahead * batch.entry_step);
