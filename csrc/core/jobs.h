@@ -54,6 +54,14 @@ struct ScatterJob {
   bool unique;  // no two updates meet
 };
 
+// The transpose of an assignment. out = base; then, from the last entry to the first, dense =
+// addressed[indices] and addressed[indices] = 0. An entry out of bounds gets 0. `dense` is
+// row-major, and the rest is as in ScatterJob.
+struct WithdrawJob {
+  Indexing at;
+  Tensor base, out;
+};
+
 // `out` has no gaps, but its dimensions may lie in any order.
 struct SelectJob {
   Tensor condition, x, y, out;
@@ -162,6 +170,13 @@ struct PeakJob {
   Bounds bounds;
 
   OperandList operands() const { return {&out, &data, &initial, &ids, &offsets, &mask, &tangent}; }
+};
+
+// The gradient of a log-sum-exp: a softmax by `ids`, with each share multiplied by its group's
+// entry of `scales`. A share of 0 stays 0.
+struct ScaledSoftmaxJob {
+  PeakJob softmax;
+  Tensor scales;
 };
 
 // Along the last dimension, out[e] is the dot product of rows a[a_rows[e]] and b[b_rows[e]], or 0
@@ -281,9 +296,10 @@ struct TopLogprobsJob {
   int64_t likeliest() const { return ids.length() - bool(tokens); }
 };
 
-using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
-                         SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
-                         SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob, SelectiveScanJob,
-                         SelectiveScanGradientJob, PeakJob, RowDotJob, RunStartsJob, BinaryJob>;
+using Job =
+    std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob, SegmentIdsJob,
+                 CompactJob, TopKJob, SortJob, SearchJob, SampleJob, SegmentSoftmaxJob,
+                 PairedScanJob, TopLogprobsJob, SelectiveScanJob, SelectiveScanGradientJob, PeakJob,
+                 RowDotJob, RunStartsJob, BinaryJob, WithdrawJob, ScaledSoftmaxJob>;
 
 }  // namespace mi

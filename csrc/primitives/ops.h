@@ -156,10 +156,10 @@ struct PeakParams {
   bool operator==(const PeakParams&) const = default;
 };
 // One of `ids` and `offsets` is given. They have just the batch dimensions and the axis, and `mask`
-// has those or data's rank.
+// has those or data's rank. With `scales`, of data's rank and dtype, it is a ScaledSoftmaxJob.
 struct PeakOperands {
   array data;
-  Maybe ids, offsets, mask, initial, tangent;
+  Maybe ids, offsets, mask, initial, tangent, scales;
 };
 // For a minimum or maximum, the positions come before the result.
 Arrays from_peaks(const PeakOperands& in, const PeakParams& params, const Call& call);

@@ -10,6 +10,7 @@ namespace mi::cpu::MI_LEVEL {
 
 bool run(const GatherJob& job);
 bool run(const ScatterJob& job);
+bool run(const WithdrawJob& job);
 bool run(const SelectJob& job);
 bool run(const BinaryJob& job);
 bool run(const ScanJob& job);
@@ -21,6 +22,7 @@ bool run(const SegmentJob& job);
 bool run(const SegmentIdsJob& job);
 bool run(const SegmentSoftmaxJob& job);
 bool run(const PeakJob& job);
+bool run(const ScaledSoftmaxJob& job);
 bool run(const RowDotJob& job);
 bool run(const CompactJob& job);
 bool run(const TopKJob& job);
