@@ -22,6 +22,9 @@ PAUSE_SECONDS = 0.015
 MAX_REPEATS = 200
 EVAL_REPEATS = 25
 WARM_UP_CALLS, WARM_UP_SECONDS = 4, 0.25
+# Linux keeps freed huge pages for the core that freed them, up to about 300 MB. Until then the
+# other cores get untouched ones on every call that makes a large result.
+LARGE_WARM_UP_FACTOR = 4
 # Relative to the largest magnitude in the result, since peers sum in different orders.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 2e-2, "int32": 0.0}
 
@@ -66,12 +69,14 @@ def steady_allocator() -> None:
         mallopt(mmap_threshold, 32 * 2**20)
 
 
-def median_seconds(run: Callable[[], object], budget: float, at_least: int) -> float:
+def median_seconds(
+    run: Callable[[], object], budget: float, at_least: int, warm_up_factor: int = 1
+) -> float:
     """Repeats `run` for `budget` seconds, or three times as long if that gives under five."""
     # Memory that a virtual machine has never touched is twenty times slower to fault in, which
     # would burden whoever runs first.
-    warm_by = time.perf_counter() + WARM_UP_SECONDS
-    for _ in range(WARM_UP_CALLS):
+    warm_by = time.perf_counter() + warm_up_factor * WARM_UP_SECONDS
+    for _ in range(warm_up_factor * WARM_UP_CALLS):
         if time.perf_counter() < warm_by:
             run()
     times: list[float] = []
@@ -139,11 +144,12 @@ def _run(name: str, workload: Workload, result: Result, budget: float) -> list[D
             feed_back = [(a.shape, a.dtype) for a in first] == [(a.shape, a.dtype) for a in outputs]
             chain = median_seconds(lambda: contestant.chain(feed_back), budget, 7)
             result.seconds[name] = chain / CHAIN_LENGTH
-        elif name == "ours":
-            result.bytes = workload.traffic(contestant.arguments, results_of(contestant.call()))
-            result.seconds[name] = median_seconds(contestant.call, budget, 5)
         else:
-            result.seconds[name] = median_seconds(contestant.call, budget, 1)
+            if name == "ours":
+                result.bytes = workload.traffic(contestant.arguments, results_of(contestant.call()))
+            at_least = 5 if name == "ours" else 1
+            factor = LARGE_WARM_UP_FACTOR if result.size == "large" else 1
+            result.seconds[name] = median_seconds(contestant.call, budget, at_least, factor)
     return answer
 
 
