@@ -16,6 +16,7 @@ from tools.stand_ins import PlanExecutor, standing_in
 
 X = mx.array([[3.0, -1.0, 4.0, 1.5], [-5.0, 9.0, 2.0, 6.0]])
 IDS = mx.array([[1, 0], [1, 2]])
+CUBE = mx.arange(24).reshape(2, 3, 4)
 SORTED = mx.array([1.0, 2.0, 2.0, 5.0])
 ROUTER, LOGITS = mx.zeros((4096, 256), mx.bfloat16), mx.zeros((2, 151_936), mx.bfloat16)
 
@@ -35,6 +36,9 @@ LEFT_ON_A_GPU = [
     "mx.argsort(mx.zeros(2048, mx.uint32))",
     "mx.argsort(mx.zeros(4096, mx.int64))",
     "mx.argsort(LOGITS, axis=0)",
+    "mx.argsort(X[:, None])",
+    "mx.sort(CUBE, axis=None)",
+    "mx.cumsum(CUBE)",
     "mx.partition(ROUTER, 3)",
     "mx.argpartition(ROUTER, kth=-8, axis=-1)",
     "mx.topk(ROUTER, k=8)",
@@ -49,6 +53,16 @@ ALWAYS_OURS = [
     "mx.arange(3000, dtype=mx.float16)",
     "mx.arange(3000, 1, mx.bfloat16)",
     "mx.arange(2**53 + 1, 2**53 + 4)",
+    # Some layouts of these, or all, are beyond MLX's Metal kernels.
+    "mx.arange(3, dtype=mx.complex64)",
+    *(f"mx.{name}(CUBE.swapaxes(0, 1))" for name in ("sort", "argsort")),
+    *(f"mx.{name}(CUBE.swapaxes(0, 1), 2)" for name in ("partition", "argpartition", "topk")),
+    "mx.sort(CUBE[..., :1])",
+    "mx.vmap(mx.sort)(CUBE.swapaxes(0, 1))",
+    "mx.sort(mx.zeros((2**22, 1024), mx.uint8))",
+    *(f"mx.{name}(CUBE.T, 1)" for name in ("cumsum", "cumprod", "cummax", "cummin")),
+    "mx.cumsum(IDS[:1, 1:], 0)",
+    "mx.cummax(X[:1, 3:])",
     "mx.where(X > 0, X > 1, 2**40)",
     "mx.cumsum(X)",
     "mx.cumsum(IDS, dtype=mx.float16)",
@@ -124,7 +138,7 @@ def test_errors_are_ours_on_a_gpu_too(call):
 def test_what_mlx_cannot_transform_stays_ours():
     def routed(x):
         # MLX's gather_mm refuses indices that depend on what is differentiated.
-        picks = mx.argpartition(x, -1)[:, -1]
+        picks = mx.argpartition(x[0], -1)[-2:]
         return mx.gather_mm(x[:, None], mx.ones((4, 4, 1)), rhs_indices=picks).sum()
 
     with mi.patch(), on_a_gpu():
@@ -132,6 +146,9 @@ def test_what_mlx_cannot_transform_stays_ours():
         assert gradient.tolist() == np.ones((2, 4)).tolist()
         assert is_ours(mx.grad(lambda x: mx.cummax(x, 1).sum())(X))
         assert is_ours(mx.vmap(mx.searchsorted)(X, X))
+        for scan in (mx.cumprod, mx.cummax, mx.cummin):
+            [_], [tangent] = mx.jvp(lambda x, scan=scan: x * scan(x > 0, 1), [X], [X])
+            assert is_ours(tangent)
         compiled = mx.compile(lambda x: (mx.repeat(x, 2, 0), mx.topk(x, 2)), shapeless=True)
         compiled(X)
         assert [y.shape for y in compiled(mx.zeros((3, 5)))] == [(6, 5), (3, 2)]
@@ -153,12 +170,14 @@ def test_no_op_of_order_takes_more_dispatches_than_stock(dtype):
     paths = set()
     with on_a_gpu():
         for length in (2**bits + more for bits in range(6, 21) for more in (0, 1)):
-            x = mx.zeros((3, length), dtype)
-            stock = [count([y], [x]).total() for y in results(x)]
-            with mi.patch():
-                for y, most in zip(results(x), stock, strict=True):
-                    assert count([y], [x]).total() <= most - is_ours(y)
-                    paths.add(is_ours(y))
+            # With rows along two axes, ours may also run at the same cost.
+            for rows, saving in (((3,), 1), ((3, 2), 0)):
+                x = mx.zeros((*rows, length), dtype)
+                stock = [count([y], [x]).total() for y in results(x)]
+                with mi.patch():
+                    for y, most in zip(results(x), stock, strict=True):
+                        assert count([y], [x]).total() <= most - saving * is_ours(y)
+                        paths.add(is_ours(y))
     assert paths == {False, True}
 
 
