@@ -46,6 +46,11 @@ struct ScaledMap {
 };
 
 template <typename V>
+inline bool is_zero(Scaled<V> value) {
+  return value.exponent == -kLargestExponent;
+}
+
+template <typename V>
 struct ScaledAffine {
   using Value = V;
   using State = ScaledMap<V>;
@@ -54,8 +59,12 @@ struct ScaledAffine {
     return {scaled<V>(coefficient, 0), scaled<V>(x, 0)};
   }
   static inline V lower(State state) { return unscaled(state.term); }
+  // Unless a map is constant, a term of 0 is not the value that the next coefficient meets, so an
+  // infinite one must not make NaN of it.
   static inline State combine(State a, State b) {
-    return {times(a.coefficient, b.coefficient), plus(times(b.coefficient, a.term), b.term)};
+    Scaled<V> carried = a.term;
+    if (!is_zero(a.term) || is_zero(a.coefficient)) carried = times(b.coefficient, a.term);
+    return {times(a.coefficient, b.coefficient), plus(carried, b.term)};
   }
 };
 

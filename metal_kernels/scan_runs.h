@@ -107,7 +107,25 @@ inline Terms load_terms(thread const Inputs& in, constant ScanArgs& args, Piece 
   if (is_present(strands[kCoefficients]))
     coefficients = load_operand(in.coefficients, args, kCoefficients, piece);
   Terms terms;
-  MI_UNROLL for (int j = 0; j < kRun; ++j) terms.states[j] = Op::lift(x.of[j], coefficients.of[j]);
+  terms.restarts = 0;
+  if (is_present(strands[kResets])) {
+    terms.restarts = load_flags<kRun>(in.resets, strands[kResets],
+                                      location_of(args.lines, kResets, piece), piece.wanted);
+  }
+  bool has_initial =
+      piece.first == 0 && is_present(strands[kInitial]) && !has_bit(terms.restarts, 0);
+  terms.restarts |= uint(piece.first == 0);
+  if (args.period != 0) {
+    // Joined lines start at the multiples of the period.
+    long j = args.period - 1 - split(piece.first + args.period - 1, args.period).remainder;
+    for (; j < kRun; j += args.period) terms.restarts |= 1U << uint(j);
+  }
+
+  // An affine fold starts with a constant map.
+  MI_UNROLL for (int j = 0; j < kRun; ++j) {
+    if (has_bit(terms.restarts ^ uint(has_initial), j)) coefficients.of[j] = Number<Value>::of(0);
+    terms.states[j] = Op::lift(x.of[j], coefficients.of[j]);
+  }
   if (args.pairing == Pairing::scales_terms) {
     MI_UNROLL for (int j = 0; j < kRun; ++j) {
       if (has_bit(piece.wanted, j))
@@ -116,22 +134,11 @@ inline Terms load_terms(thread const Inputs& in, constant ScanArgs& args, Piece 
     }
   }
   terms.initial = identity<Op>();
-  terms.restarts = 0;
-  if (is_present(strands[kResets])) {
-    terms.restarts = load_flags<kRun>(in.resets, strands[kResets],
-                                      location_of(args.lines, kResets, piece), piece.wanted);
-  }
-  if (piece.first == 0 && is_present(strands[kInitial]) && !has_bit(terms.restarts, 0)) {
+  if (has_initial) {
     Value value =
         load<Value>(in.initial + location_of(args.lines, kInitial, piece), strands[kInitial]);
-    terms.initial = Op::lift(value, Number<Value>::of(1));
+    terms.initial = Op::lift(value, Number<Value>::of(0));
     terms.states[0] = Op::combine(terms.initial, terms.states[0]);
-  }
-  terms.restarts |= uint(piece.first == 0);
-  if (args.period != 0) {
-    // Joined lines start at the multiples of the period.
-    long j = args.period - 1 - split(piece.first + args.period - 1, args.period).remainder;
-    for (; j < kRun; j += args.period) terms.restarts |= 1U << uint(j);
   }
   return terms;
 }

@@ -51,7 +51,6 @@ struct Cursor {
 // Moves a cursor whose `end` is at most `entry`. The next offset nearly always serves.
 inline Cursor moved_to(long entry, Cursor cursor, const device char* offsets,
                        constant Strand& strand, long count) {
-  bool is_first_move = cursor.passed < 0;
   long passed = cursor.passed + 1;
   long end = passed < count ? load<long>(offsets, strand, passed) : kBeyondEntries;
   if (end > entry) return {passed, end};

@@ -295,6 +295,29 @@ class TestKnownValues:
         assert with_reset == [1, 0, 1, 0]
         assert gradient_of_sum(lambda h: exclusive([2, np.inf], initial=h), 5) == 3
 
+    @pytest.mark.parametrize(("length", "columns"), [(20, 1), (5000, 1), (100, 9)])
+    def test_an_infinite_factor_far_from_both_ends(self, backend, length, columns):
+        x = np.ones((length, columns), np.float32)
+        x[length // 2 + 1] = np.inf
+        others = np.where(x == 1, np.inf, 1).tolist()
+        for product in (
+            lambda x: mi.cumprod(x, 0)[-1],
+            lambda x: mi.segment_reduce(x, [0, length], "prod"),
+            lambda x: mi.index_reduce(mx.ones((1, columns)), [0] * length, x, reduce="prod"),
+        ):
+            assert gradient_of_sum(product, x) == others
+
+        # Only a state that is really 0 becomes NaN there.
+        def last_state(x, **options):
+            return mi.linear_scan(x, 0.0, 0, **options)[-1, 0].item()
+
+        assert last_state(x, initial=2) == np.inf
+        assert np.isnan(last_state(x, initial=0))
+        assert np.isnan(last_state(x))
+        assert np.isnan(last_state(x, initial=2, resets=np.arange(length) == 3))
+        x[9] = 0
+        assert np.isnan(last_state(x, initial=2))
+
     def test_an_infinite_first_factor(self, backend):
         assert gradient_of_sum(mi.cumprod, [np.inf]) == [1]
         tangent = mx.jvp(mi.cumprod, [mx.array([np.inf, 2])], [mx.ones(2)])[1][0]
