@@ -199,6 +199,9 @@ CASES = {
     ),
     "segments, winners, fault below": lambda: winners(mi.segment_reduce, floats(9), lazy([-9, 5])),
     "segments, winners, fault above": lambda: winners(mi.segment_reduce, floats(9), lazy([0, 19])),
+    "put_along_axis, gradient": lambda: pulled_back(
+        lambda v: mi.put_along_axis(floats(3, 7), ids(7, 3, 9), v, 1, mode="drop"), floats(3, 9)
+    ),
     "embedding_bag, weights' gradient": lambda: pulled_back(
         lambda w: mi.embedding_bag(
             floats(7, 3, 11), ids(7, 99), lazy([2, 5, 90]), weights=w, mode="drop"
@@ -218,6 +221,9 @@ CASES = {
     ),
     "group_softmax": lambda: mi.group_softmax(floats(601, 3), ids(3, 601), 3, mode="drop"),
     "group_softmax, fault": lambda: mi.group_softmax(floats(3), lazy([0, 2, 1]), 2),
+    "group logsumexp, gradient": lambda: pulled_back(
+        lambda x: mi.group_reduce(x, ids(5, 43), 5, "logsumexp", mode="drop"), floats(43, 3)
+    ),
     "group_softmax, gradient": lambda: pulled_back(
         lambda x: mi.group_softmax(x, ids(5, 43), 5, mode="drop"), floats(43, 3)
     ),

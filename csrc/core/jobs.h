@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/space.h"
+#include "shared/binary.h"
 #include "shared/bounds.h"
 #include "shared/operands.h"
 #include "shared/sampling.h"
@@ -53,11 +54,27 @@ struct ScatterJob {
   bool unique;  // no two updates meet
 };
 
+// The transpose of an assignment. out = base; then, from the last entry to the first, dense =
+// addressed[indices] and addressed[indices] = 0. An entry out of bounds gets 0. `dense` is
+// row-major, and the rest is as in ScatterJob.
+struct WithdrawJob {
+  Indexing at;
+  Tensor base, out;
+};
+
 // `out` has no gaps, but its dimensions may lie in any order.
 struct SelectJob {
   Tensor condition, x, y, out;
 
   OperandList operands() const { return {&out, &condition, &x, &y}; }
+};
+
+// `x` and `y` are floats of at most 32 bits. `out` is float32 or bool, and lies as in a SelectJob.
+struct BinaryJob {
+  Tensor x, y, out;
+  Binary function;
+
+  OperandList operands() const { return {&out, &x, &y}; }
 };
 
 // Scans the last dimension.
@@ -155,6 +172,13 @@ struct PeakJob {
   OperandList operands() const { return {&out, &data, &initial, &ids, &offsets, &mask, &tangent}; }
 };
 
+// The gradient of a log-sum-exp: a softmax by `ids`, with each share multiplied by its group's
+// entry of `scales`. A share of 0 stays 0.
+struct ScaledSoftmaxJob {
+  PeakJob softmax;
+  Tensor scales;
+};
+
 // Along the last dimension, out[e] is the dot product of rows a[a_rows[e]] and b[b_rows[e]], or 0
 // if either does not exist. `a` and `b` give each row's first column. Only `b_rows` follow
 // `bounds`.
@@ -199,8 +223,19 @@ struct SortJob {
   Tensor x, order, firsts, offsets, values;
   Bounds bounds;
   bool descending;
+  // Unless it is negative, `values` need only have this place's value there, after the smaller
+  // ones. A backend may sort them all the same.
+  int64_t only_place = -1;
 
   int64_t groups() const { return offsets.length() - 1; }
+};
+
+// Along the last dimension, flags the first element and each that differs from the one before, as
+// every NaN does. `out` is row-major.
+struct RunStartsJob {
+  Tensor x, out;
+
+  OperandList operands() const { return {&out, &x}; }
 };
 
 // Where each value belongs in the sequence or, if `out` is boolean, whether it is in there.
@@ -261,9 +296,10 @@ struct TopLogprobsJob {
   int64_t likeliest() const { return ids.length() - bool(tokens); }
 };
 
-using Job = std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob,
-                         SegmentIdsJob, CompactJob, TopKJob, SortJob, SearchJob, SampleJob,
-                         SegmentSoftmaxJob, PairedScanJob, TopLogprobsJob, SelectiveScanJob,
-                         SelectiveScanGradientJob, PeakJob, RowDotJob>;
+using Job =
+    std::variant<GatherJob, ScatterJob, SelectJob, ScanJob, ArangeJob, SegmentJob, SegmentIdsJob,
+                 CompactJob, TopKJob, SortJob, SearchJob, SampleJob, SegmentSoftmaxJob,
+                 PairedScanJob, TopLogprobsJob, SelectiveScanJob, SelectiveScanGradientJob, PeakJob,
+                 RowDotJob, RunStartsJob, BinaryJob, WithdrawJob, ScaledSoftmaxJob>;
 
 }  // namespace mi

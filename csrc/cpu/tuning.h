@@ -47,6 +47,9 @@ inline constexpr int64_t kPanelColumnsAhead = 32;
 // Up to this many contiguous elements, a loop is quicker than a call to memcpy.
 inline constexpr int64_t kMaxLoopCopyElements = 8;
 
+// Where few flags are set, their places are listed this many at a time, and not by vectors.
+inline constexpr int kFlagsAtOnce = 4;
+
 // Up to this size, a row that repeats one element is filled by a few small vector stores.
 inline constexpr int64_t kMaxBroadcastRowBytes = 64;
 
@@ -56,15 +59,18 @@ inline constexpr int64_t kRowsPerColumnCopy = 256;
 
 // ---- Rows at scattered locations (prefetch.h, row_copy.h) ----
 
-// How many rows ahead of its use a row is prefetched, and how much of it.
-inline constexpr int64_t kRowsAhead = 16;
-inline constexpr int64_t kMaxPrefetchBytes = 256;
+// A row is prefetched this many bytes of rows ahead of its use, and up to this much of it.
+inline constexpr int64_t kBytesAhead = 4096;
+inline constexpr int64_t kMaxPrefetchBytes = 512;
+
+// The distance in rows for scatters and segments, where a row takes longer than its copy would.
+inline constexpr int64_t kRowsAhead = 24;
 
 // A row up to this size seldom spans two cache lines, so only its start is prefetched.
 inline constexpr int64_t kMaxSinglePrefetchBytes = 16;
 
 // Up to this size, a row is copied by inline moves, which save the call to memcpy.
-inline constexpr int64_t kMaxInlineCopyBytes = 1024;
+inline constexpr int64_t kMaxInlineCopyBytes = 4096;
 
 // ---- Tiles, for Gather and Scatter (addressing.h) ----
 //
@@ -112,7 +118,7 @@ inline constexpr int64_t kMaxPrefetchedReachPerEntry = 2;
 inline constexpr int64_t kMinElementsToTranspose = 64 << 10;
 inline constexpr int64_t kMaxTableRowsPerIndex = 2;
 
-// ---- Scatter (scatter.cpp, scatter_loops.cpp) ----
+// ---- Scatter (scatter.cpp, scatter_loops.cpp, scatter_panels.cpp) ----
 
 // Each private copy must be filled and then combined, so it needs several updates for each element
 // of the output. [rounding]
@@ -153,15 +159,30 @@ inline constexpr int kMinHotVotes = 5;
 // need not wait for the one before. [rounding]
 inline constexpr int kHotPartials = 16;
 
+// This many of a tile's first updates show whether they come in runs to one row. So many vectors of
+// that row then stay in registers.
+inline constexpr int kRunSamples = 16;
+inline constexpr int kRunVectors = 4;
+
+// Lines that share their indices are transposed, a panel at a time, if they are this many and this
+// long. The output is transposed twice, so it must be smaller than the updates by this factor, and
+// a panel of it must stay in cache. Panels do not regroup their sums, so all are [rounding].
+inline constexpr int64_t kMinPanelScatterSide = 4 * kPanelRows;
+inline constexpr int64_t kMinPanelUpdatesPerElement = 2;
+inline constexpr int64_t kMaxPanelSlots = 4096;
+
+// The entries of a panel that are transposed at a time, into L1 cache.
+inline constexpr int64_t kPanelEntries = 256;
+
 // ---- Scan (scan.cpp and its headers) ----
 //
 // Each method groups its sums in its own way, so all that chooses one is [rounding].
 
-// Lines up to this length, or steps up to this width, are staged many to a block.
+// Lines up to this length are staged many to a block.
 inline constexpr int64_t kMaxPackedScanLength = kBlock / 4;
-inline constexpr int64_t kMaxPackedScanColumns = kBlock / 8;
 
-// Lines go side by side, a lane for each, if there are enough to be worth a vector.
+// Lines go side by side, a lane for each, if there are enough to be worth a vector. Fewer do if
+// their steps can be staged many at once.
 inline constexpr int64_t kMinStridedScanColumns = 4;
 
 // Contiguous lines go side by side too if they are shorter than this and cannot be packed.
@@ -170,6 +191,12 @@ inline constexpr int64_t kMinContiguousScanLength = 8;
 // Chunks cost a second pass, so only a few long lines are cut up. More can have a thread each.
 inline constexpr int64_t kMaxChunkedScanLines = 3;
 inline constexpr int64_t kMinChunkedScanLength = 128 << 10;
+
+// So is the axis of columns that make no more than a few narrow pieces. Each part adds a rounding
+// that is not compensated, and has a row of totals, which must be small beside its steps.
+inline constexpr int64_t kMaxPiecesForScanParts = 4;
+inline constexpr int64_t kStridedScanParts = 8;
+inline constexpr int64_t kMinStepsForScanParts = 16 * kStridedScanParts;
 
 // A chunk must stay in cache between its two passes. [rounding]
 inline constexpr int64_t kScanChunkBytes = 128 << 10;
@@ -183,14 +210,26 @@ inline constexpr int64_t kMaxDirectScanBytes = 32 << 20;
 inline constexpr int kMinVectorScanLength = 16;
 inline constexpr int kMinVectorScanVectors = 4;
 
-// Lines side by side take this many steps with their carries in registers, and a sum is compensated
-// once for them all. [rounding]
+// Lines side by side take this many steps with their carries in registers. A sum is compensated
+// after a multiple of that, since doing so costs as much as five steps. [rounding]
 inline constexpr int kStridedScanSteps = 4;
-inline constexpr int kPackedScanSteps = 8;
+inline constexpr int kStepsPerCompensation = 16;
 
-// A strided scan prefetches one group of steps ahead or, with few columns, as many groups as make
-// up this many columns.
-inline constexpr int64_t kScanPrefetchColumns = 256;
+// A strided scan prefetches one group of steps ahead or, with few columns, this many elements.
+inline constexpr int64_t kScanPrefetchElements = 1024;
+
+// Threads that took narrower pieces of the columns would fight over cache lines. That matters less
+// beside the arithmetic of logcumsumexp.
+inline constexpr int64_t kMinScanPieceColumns = 256;
+inline constexpr int64_t kMinLogAddExpPieceColumns = 16;
+
+// Contiguous lines are transposed this many at a time, if there are enough for a few threads.
+inline constexpr int64_t kTransposedScanLines = 16;
+inline constexpr int64_t kMinTransposedScanLines = 3 * kTransposedScanLines;
+
+// The inner results of a PairedScan should stay in cache, but each turn takes time to start.
+inline constexpr int64_t kMinPairedElements = 2 * kBlock;
+inline constexpr int64_t kMaxPairedElements = 128 * kBlock;
 
 // Per byte of output, for logcumsumexp's exponentials and logarithms.
 inline constexpr int64_t kLogAddExpCost = 16;
@@ -266,9 +305,18 @@ inline constexpr int64_t kMaxNetworkLengthPerLane = 64;
 // A network takes this many of its stages at a time, on 2^stages vectors that stay in registers.
 inline constexpr int kNetworkStagesInRegisters = 3;
 
-// The values of one row are sorted by a network up to this length times the cube of the lanes. That
-// is about where three radix passes caught up with it, at 4, 8 and 16 lanes on x86.
-inline constexpr int64_t kMaxNetworkLengthPerCubedLane = 32;
+// Quicksort leaves pieces of up to this many vectors to the network, whose cost for each key grows
+// faster with the length than that of splitting.
+inline constexpr int64_t kMaxNetworkVectors = 256;
+
+// A pivot is chosen among one in so many keys, within these limits. More give more even splits.
+inline constexpr int64_t kKeysPerPivotSample = 256;
+inline constexpr int64_t kMinPivotSamples = 8;
+inline constexpr int64_t kMaxPivotSamples = 64;
+
+// A partition's pivot lies beyond the wanted place by one in so many samples. Then that place
+// seldom ends up on the longer side.
+inline constexpr int64_t kSamplesPerSpareRank = 8;
 
 // Wide keys are sorted by as many leading bits as their count has and this many more, which leaves
 // few ties even among floats. Insertion settles those, unless it takes more moves than this for
@@ -283,6 +331,10 @@ inline constexpr int64_t kMinKeysPerFilledBin = 16;
 // leave the cache, and with more for each key most are empty. Then a radix sort is quicker.
 inline constexpr int64_t kMaxCountingBins = 256 << 10;
 inline constexpr int64_t kMaxCountingBinsPerKey = 2;
+
+// Threads share a counting pass only if each has this many keys for a bin, on average. With fewer,
+// they would all write to the same cache lines.
+inline constexpr int64_t kMinKeysPerSharedBin = 8;
 
 // A radix digit has no more bins than there are keys, within these bits. Wider digits take fewer
 // passes, but write to more places at once.
@@ -329,9 +381,14 @@ inline constexpr int kFloatColumnVectors = 8;
 inline constexpr int kOtherColumnVectors = 2;
 
 // The rows that are folded before the registers join the totals. Rows too wide for the registers
-// are visited several times, so they go in smaller batches that stay in cache. [rounding]
-inline constexpr int64_t kRowsPerFold = 256;
-inline constexpr int64_t kWideRowsPerFold = 16;
+// are visited several times, so a batch has about this many elements, which stay in cache.
+// [rounding]
+inline constexpr int64_t kElementsPerFold = 8192;
+inline constexpr int64_t kMinRowsPerFold = 16;
+inline constexpr int64_t kMaxRowsPerFold = 256;
+
+// The results that are checked and written together, while they are in L1 cache. At least kBlock.
+inline constexpr int64_t kSegmentResultsBlock = 2 * kBlock;
 
 // Float32 sums whose weights differ by head take all heads as one row, if that fits a block and has
 // at most this many, which bounds the weights that are staged. [rounding]
@@ -370,6 +427,9 @@ inline constexpr int64_t kMaxPeakColumns = 128;
 // spend longer on picking them than on folding them. [rounding]
 inline constexpr int64_t kMinShareToTableForRows = 5;
 inline constexpr int64_t kMinShareToTableForElements = 3;
+// Two shares pay sooner than more, since two threads that divide the groups each read all the data.
+// [rounding]
+inline constexpr int64_t kMinHalfToTable = 2;
 // A share has at least this many elements, and a job no more shares than could run at once.
 // [rounding]
 inline constexpr int64_t kMinShareElements = 32 << 10;
@@ -382,7 +442,8 @@ inline constexpr int kMaxUnshiftedLogit = 64;
 // Per element of the data, for each pass over it.
 inline constexpr int64_t kPeakCost = 8;
 
-// RowDot takes this many entries through all its lines, while their rows are in cache.
+// RowDot takes this many entries through all its lines, while their rows are in cache. It is a
+// multiple of every vector's lanes.
 inline constexpr int64_t kRowDotEntries = 64;
 
 // ---- Select and Compact (elementwise.cpp, compact.cpp) ----

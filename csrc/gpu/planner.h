@@ -92,8 +92,11 @@ void require_supported(const Tensor& tensor);
 
 void add(Planner& planner, const GatherJob& job);          // plan_gather.cpp
 void add(Planner& planner, const ScatterJob& job);         // plan_scatter.cpp
+void add(Planner& planner, const WithdrawJob& job);        // plan_gradients.cpp
 void add(Planner& planner, const SelectJob& job);          // plan_elementwise.cpp
+void add(Planner& planner, const BinaryJob& job);          // plan_elementwise.cpp
 void add(Planner& planner, const ArangeJob& job);          // plan_elementwise.cpp
+void add(Planner& planner, const RunStartsJob& job);       // plan_elementwise.cpp
 void add(Planner& planner, const ScanJob& job);            // plan_scan.cpp
 void add(Planner& planner, const PairedScanJob& job);      // plan_scan.cpp
 void add(Planner& planner, const SegmentJob& job);         // plan_segments.cpp
@@ -101,6 +104,7 @@ void add(Planner& planner, const SegmentIdsJob& job);      // plan_segments.cpp
 void add(Planner& planner, const SegmentSoftmaxJob& job);  // plan_segments.cpp
 void add(Planner& planner, const RowDotJob& job);          // plan_segments.cpp
 void add(Planner& planner, const PeakJob& job);            // plan_peaks.cpp
+void add(Planner& planner, const ScaledSoftmaxJob& job);   // plan_gradients.cpp
 void add(Planner& planner, const CompactJob& job);         // plan_compact.cpp
 void add(Planner& planner, const SortJob& job);            // plan_sort.cpp
 void add(Planner& planner, const SearchJob& job);          // plan_sort.cpp

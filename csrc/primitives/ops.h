@@ -156,10 +156,10 @@ struct PeakParams {
   bool operator==(const PeakParams&) const = default;
 };
 // One of `ids` and `offsets` is given. They have just the batch dimensions and the axis, and `mask`
-// has those or data's rank.
+// has those or data's rank. With `scales`, of data's rank and dtype, it is a ScaledSoftmaxJob.
 struct PeakOperands {
   array data;
-  Maybe ids, offsets, mask, initial, tangent;
+  Maybe ids, offsets, mask, initial, tangent, scales;
 };
 // For a minimum or maximum, the positions come before the result.
 Arrays from_peaks(const PeakOperands& in, const PeakParams& params, const Call& call);
@@ -203,9 +203,12 @@ Arrays sort(const array& x, const SortParams& params, const Call& call);
 // The sorted values or, with `gives_order`, only their positions.
 struct SortedParams {
   bool gives_order, descending;
+  std::optional<int64_t> kth;  // see SortJob::only_place; a negative one counts from the end
   bool operator==(const SortedParams&) const = default;
 };
 array sorted(const array& x, const SortedParams& params, const Call& call);
+
+array run_starts(const array& x, const Call& call);
 
 // The sequence's leading dimensions broadcast with the first ones of `values`.
 enum class SearchOutput { left, right, membership };

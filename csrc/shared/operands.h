@@ -11,8 +11,17 @@ namespace indexing {
 enum Operand { kDense, kAddressed, kFirstIndex };
 }
 
+// kWinners is the GPU's scratch, with the number of the last entry that addresses each element.
+namespace withdraw {
+enum Operand { kOut, kBase, kWinners, kOperandCount };
+}
+
 namespace select {
 enum Operand { kOut, kCondition, kX, kY, kOperandCount };
+}
+
+namespace binary {
+enum Operand { kOut, kX, kY, kOperandCount };
 }
 
 // kPaired is the GPU's scratch between the two scans of a PairedScanJob.
@@ -47,6 +56,10 @@ enum Operand { kOut, kA, kARows, kB, kBRows, kOperandCount };
 
 namespace compact {
 enum Operand { kOut, kMask, kValues, kSource, kOperandCount };
+}
+
+namespace run_starts {
+enum Operand { kOut, kX, kOperandCount };
 }
 
 namespace search {

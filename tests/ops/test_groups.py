@@ -1,5 +1,7 @@
 """Groups and per-head bags, on each path of their kernels and on awkward values."""
 
+import io
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -181,3 +183,23 @@ def test_the_gradient_of_a_softmax_finds_a_bad_id(backend):
     with pytest.raises(IndexError, match=r"\[group_softmax\] index 2 \(at position 1\)"):
         mx.eval(gradient(mx.ones(2)))
     mi.check()
+
+
+@pytest.mark.parametrize("shift", [0, 60, -60, 1000])
+@pytest.mark.parametrize("scale", [1, 0, 1e-25, 1e25, INF])
+def test_the_gradient_of_a_logsumexp_is_one_scaled_softmax(backend, rng, shift, scale):
+    """A scale over its group's sum may be out of range, and an entry with no share gets nothing."""
+    ids, x = np.arange(60) % 6 - 1, (rng.integers(-3, 4, (60, 3)) + shift).astype(FLOAT32)
+    x[:6] = -INF
+    cotangent = (rng.integers(1, 9, (6, 3)) * scale).astype(FLOAT32)
+    gradient = mx.vjp(
+        lambda x: mi.group_reduce(x, ids, 6, "logsumexp", mode="drop"),
+        [mx.array(x)],
+        [mx.array(cotangent)],
+    )[1][0]
+    mx.export_to_dot(graph := io.StringIO(), gradient)
+    assert "Multiply" not in graph.getvalue()
+    weights = np.exp(x.astype(FLOAT64) - shift).reshape(10, 6, 3)
+    shares = (weights / weights.sum(0)).reshape(60, 3) * (ids >= 0)[:, None]
+    expected = shares * np.where(shares > 0, cotangent[ids], 0)
+    np.testing.assert_allclose(gradient, expected, rtol=1e-6)

@@ -10,7 +10,9 @@ namespace mi::cpu::MI_LEVEL {
 
 bool run(const GatherJob& job);
 bool run(const ScatterJob& job);
+bool run(const WithdrawJob& job);
 bool run(const SelectJob& job);
+bool run(const BinaryJob& job);
 bool run(const ScanJob& job);
 bool run(const PairedScanJob& job);
 bool run(const SelectiveScanJob& job);
@@ -20,10 +22,12 @@ bool run(const SegmentJob& job);
 bool run(const SegmentIdsJob& job);
 bool run(const SegmentSoftmaxJob& job);
 bool run(const PeakJob& job);
+bool run(const ScaledSoftmaxJob& job);
 bool run(const RowDotJob& job);
 bool run(const CompactJob& job);
 bool run(const TopKJob& job);
 bool run(const SortJob& job);
+bool run(const RunStartsJob& job);
 bool run(const SearchJob& job);
 bool run(const SampleJob& job);
 bool run(const TopLogprobsJob& job);
@@ -31,6 +35,5 @@ bool run(const TopLogprobsJob& job);
 int64_t first_bad_index(const Tensor& indices, int64_t size, Bounds bounds);
 int64_t first_bad_offset(const Tensor& offsets, int64_t limit);
 BadRow first_bad_row(const SampleJob& job);
-void exponentiate(const float* values, float* out, int64_t count);
 
 }  // namespace mi::cpu::MI_LEVEL

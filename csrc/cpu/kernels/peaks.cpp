@@ -110,14 +110,25 @@ class Exponentials {
     const double* sums = sum_if_moderate(line);
     if (!sums) sums = sum_below(line, maxima = find_maxima(line));
     const T* divisors = divisors_of(line, sums, maxima);
+    // A ScaledSoftmaxJob has its scales in place of an initial value.
+    const T* factors = line.job.initial ? factors_of(line, divisors) : nullptr;
+    const T* scales = line.job.initial && !factors
+                          ? scales_of(line, [](T scale, int64_t) { return scale; })
+                          : nullptr;
     write_entries(line, [&](const EntryBlock& block, const T* values, T* shares) {
-      PeakBuffer<T> shifts, totals;
-      line.spread<T>(divisors, block.groups, block.count, totals);
+      PeakBuffer<T> shifts, by_group;
+      int64_t size = block.count * line.columns;
+      line.spread<T>(factors ? factors : divisors, block.groups, block.count, by_group);
       if (maxima) line.spread<T>(maxima, block.groups, block.count, shifts);
-      for_vectors<T>(block.count * line.columns, [&](int64_t i, int64_t n) MI_INLINE {
+      for_vectors<T>(size, [&](int64_t i, int64_t n) MI_INLINE {
         V weight = Math<V>::ratio(load<T>(values + i, n), maxima ? load<T>(shifts + i, n) : V{});
-        store<T>(shares + i, weight / load<T>(totals + i, n), n);
+        V other = load<T>(by_group + i, n);
+        store<T>(shares + i, factors ? weight * other : weight / other, n);
       });
+      if (!scales) return;
+      line.spread<T>(scales, block.groups, block.count, by_group);
+      for (int64_t i = 0; i < size; ++i)
+        shares[i] = shares[i] == 0 ? 0 : shares[i] * by_group.items[i];
     });
   }
 
@@ -229,6 +240,36 @@ class Exponentials {
     });
   }
 
+  // A table whose element i is adjust(its scale, i).
+  template <typename F>
+  const T* scales_of(const GroupedLine& line, F adjust) {
+    T* table = scales_.reserve(line.job.groups * line.pitch);
+    Tensor scales = line.rows_of(line.job.initial, kInitial);
+    for_group_blocks(line, [&](int64_t first, int64_t count) {
+      PeakBuffer<T> given;
+      int64_t columns = line.columns;
+      Reader(scales).copy(first * columns, count * columns, reinterpret_cast<char*>(given.items));
+      for (int64_t row = 0; row < count; ++row) {
+        for (int64_t c = 0, i = (first + row) * line.pitch; c < columns; ++c, ++i)
+          table[i] = adjust(given.items[row * columns + c], i);
+      }
+    });
+    return table;
+  }
+
+  // Each scale over its divisor, so that an entry looks up one number and not two. It is null if a
+  // quotient is out of range.
+  const T* factors_of(const GroupedLine& line, const T* divisors) {
+    std::atomic<bool> are_in_range = true;
+    const T* factors = scales_of(line, [&](T scale, int64_t i) MI_INLINE {
+      T factor = scale / divisors[i];
+      if (!(std::isnormal(factor) | (scale == 0)))
+        are_in_range.store(false, std::memory_order_relaxed);
+      return factor;
+    });
+    return are_in_range ? factors : nullptr;
+  }
+
   // A table of T, whose element i is sum_at(i).
   template <typename F>
   const T* rounded(const GroupedLine& line, F sum_at) {
@@ -239,7 +280,7 @@ class Exponentials {
     return table;
   }
 
-  Scratch<T> maxima_, rounded_;
+  Scratch<T> maxima_, rounded_, scales_;
   Scratch<double> sums_;
 };
 
@@ -327,10 +368,14 @@ class Winners {
         const Bits* entries = reinterpret_cast<const Bits*>(data.data);
         Bits* to = reinterpret_cast<Bits*>(values);
         int64_t entry_step = data.strides[0], column_step = data.strides[1];
-        for (int64_t i = 0, c = 0; i < size; ++i, c = c + 1 == columns ? 0 : c + 1) {
-          if (int64_t winner = winners.items[i]; winner >= 0)
-            to[i] = entries[winner * entry_step + c * column_step];
-        }
+        auto for_winners = [&](auto visit) MI_INLINE {
+          for (int64_t i = 0, c = 0; i < size; ++i, c = c + 1 == columns ? 0 : c + 1) {
+            if (int64_t winner = winners.items[i]; winner >= 0)
+              visit(i, winner * entry_step + c * column_step);
+          }
+        };
+        for_winners([=](int64_t, int64_t location) { prefetch(entries, location); });
+        for_winners([=](int64_t i, int64_t location) { to[i] = entries[location]; });
         write_rows(out, first, count, to);
       });
       write_rows<int32_t>(positions, first, count, winners);
@@ -357,8 +402,9 @@ bool for_lines(const PeakJob& job, void (Worker::*task)(const GroupedLine&)) {
   int64_t table_bytes = job.groups * GroupedLine::pitch_for(columns) * sizeof(double);
   int64_t ratio =
       columns > 1 ? tuning::kMinShareToTableForRows : tuning::kMinShareToTableForElements;
+  int64_t tables = entries * columns * job.data.width() / table_bytes;
   int64_t affordable =
-      std::min({entries * columns * job.data.width() / (ratio * table_bytes),
+      std::min({std::max(tables / ratio, std::min<int64_t>(tables / tuning::kMinHalfToTable, 2)),
                 entries * columns / tuning::kMinShareElements, tuning::kMaxPeakShares / count});
   int64_t shares = std::bit_floor(uint64_t(std::max<int64_t>(affordable, 1)));
   int64_t cost = tuning::kPeakCost * (job.data.size() + job.out.size());
@@ -376,6 +422,12 @@ bool for_lines(const PeakJob& job, void (Worker::*task)(const GroupedLine&)) {
 }
 
 }  // namespace
+
+bool run(const ScaledSoftmaxJob& job) {
+  PeakJob softmax = job.softmax;
+  softmax.initial = job.scales;
+  return run(softmax);
+}
 
 bool run(const PeakJob& job) {
   if (job.out.size() == 0) return true;
