@@ -130,6 +130,15 @@ def test_segment_scratch_stops_growing():
     assert 0 < scratch(2**30) <= scratch(2**20) < 16 * 2**20
 
 
+@pytest.mark.parametrize(("length", "most_reads"), [(20, 4), (1000, 3.6)])
+def test_a_segment_softmax_reads_its_data_twice_and_keeps_no_copy(length, most_reads):
+    x = logits(20_000, 4, mx.float32)
+    _, cost, scratch = run_counted(mi.segment_softmax, x, mx.arange(0, len(x) + 1, length))
+    # The rest is searches of the offsets, which a cache serves.
+    assert 2 * x.nbytes < cost.bytes_read < most_reads * x.nbytes
+    assert scratch < x.nbytes / 4
+
+
 @pytest.mark.parametrize("shape", [(2**22,), (2**19, 8)], ids=str)
 @pytest.mark.parametrize("groups", [1, 1000, 2**15])
 def test_groups_are_not_sorted_and_need_no_scratch_for_each_entry(shape, groups):

@@ -116,6 +116,14 @@ def test_dispatches_at_the_sizes_of_real_models(job):
     assert 2 <= len(kernels) <= most, kernels
 
 
+def test_both_gradients_of_a_few_assignments_share_their_dispatches():
+    x, indices, values = untouched(TOKENS, EXPERTS), ids(TOKENS, 8), untouched(TOKENS, 8)
+    kernels = kernels_of(
+        lambda: mx.vjp(lambda x, v: mi.put_along_axis(x, indices, v, 1), [x, values], [x])[1]
+    )
+    assert len(kernels) == 5
+
+
 def test_scratch_follows_the_updates_and_not_the_array():
     [plan] = plans_of(picks_gradient((TOKENS, VOCABULARY), 1000))
     assert 0 < sum(plan["scratch"]) <= 41 * TOKENS * 1000
