@@ -63,6 +63,15 @@ inline constexpr int64_t kRowsPerColumnCopy = 256;
 inline constexpr int64_t kBytesAhead = 4096;
 inline constexpr int64_t kMaxPrefetchBytes = 512;
 
+// Among scattered accesses the hardware falls behind on the array that is read or written in order,
+// so that is prefetched this far ahead.
+inline constexpr int64_t kStreamBytesAhead = 2048;
+
+// Gather asks for a row of these sizes line by line, while it copies an earlier one. A shorter row
+// is mostly its two ends. Two longer ones would not fit in L1 cache.
+inline constexpr int64_t kMinFollowedRowBytes = 129;
+inline constexpr int64_t kMaxFollowedRowBytes = 16 << 10;
+
 // The distance in rows for scatters and segments, where a row takes longer than its copy would.
 inline constexpr int64_t kRowsAhead = 24;
 
@@ -113,10 +122,16 @@ inline constexpr int64_t kScatterEntryCost = 8;
 // elements after those are prefetched for the next tile.
 inline constexpr int64_t kMaxPrefetchedReachPerEntry = 2;
 
+// Single elements are stored as small vectors, of no more lanes than there are spare registers.
+inline constexpr int kMaxGatheredLanes = 8;
+
 // Copying a transposed table pays if the result has this many elements, and at least one row for
 // every so many of the table's.
 inline constexpr int64_t kMinElementsToTranspose = 64 << 10;
 inline constexpr int64_t kMaxTableRowsPerIndex = 2;
+
+// Its first columns are prefetched this far ahead, which is the last row of the second next panel.
+inline constexpr int64_t kTransposedRowsAhead = 3 * kPanelRows - 1;
 
 // ---- Scatter (scatter.cpp, scatter_loops.cpp, scatter_panels.cpp) ----
 
@@ -124,6 +139,10 @@ inline constexpr int64_t kMaxTableRowsPerIndex = 2;
 // of the output. [rounding]
 inline constexpr int64_t kMinUpdatesPerCopiedElement = 3;
 inline constexpr int64_t kMaxPrivateCopies = 8;
+
+// Folds that never round need only a copy for each thread. More even out the threads' work, and are
+// taken if each has this many times the least number of updates.
+inline constexpr int64_t kSpareCopyFactor = 4;
 
 // A copy should stay in cache. Narrow rows allow a larger one, because the alternative makes every
 // thread read every index, and for them that is much of the work. [rounding]
@@ -134,6 +153,13 @@ inline constexpr int64_t kMaxNarrowRowColumns = 4;
 // If the output is more than this many times what one tile can reach, most tiles land in a single
 // task's range. The other tasks skip them unread, so copies would gain nothing. [rounding]
 inline constexpr int64_t kMinOutputPerLocalTile = 16;
+
+// A tile seems sorted if its locations rise in this many even steps.
+inline constexpr int kOrderSamples = 4;
+
+// This many single elements or small rows are read before the first is applied. More would not stay
+// in registers.
+inline constexpr int kUpdatesAtOnce = 4;
 
 // In place, the base is copied this many elements ahead of the updates, which then find it in
 // cache.

@@ -115,9 +115,22 @@ def check_rows(rng, table, ids):
 
 def test_rows_of_every_way_of_copying(cpu, rng):
     moves = (4, 8, 16, 32, 64)
-    for width in around(*moves, tuning.kMaxInlineCopyBytes, tuning.kMaxTileColumns):
-        table = rng.integers(0, 200, (9, width)).astype(np.uint8)
-        check_rows(rng, table, rng.integers(0, 9, 70))
+    limits = (tuning.kMinFollowedRowBytes, tuning.kMaxInlineCopyBytes, tuning.kMaxTileColumns)
+    shapes = [(width, np.uint8) for width in around(*moves, *limits)]
+    shapes += [(width, np.int32) for width in around(tuning.kMaxFollowedRowBytes // 4)]
+    for width, dtype in shapes:
+        table, ids = rng.integers(1, 200, (9, width)).astype(dtype), rng.integers(0, 11, 70)
+        check_rows(rng, table, ids % 9)
+        same(mi.take(table, ids, 0, mode="fill"), np.where(ids[:, None] < 9, table[ids % 9], 0))
+
+
+@pytest.mark.parametrize("dtype", BY_WIDTH)
+def test_elements_and_small_rows_in_groups_and_left_over(cpu, rng, dtype):
+    for count, row in itertools.product(range(30, 50), [(), (16 // np.dtype(dtype).itemsize,)]):
+        # So few slots make the updates of one group meet.
+        table, ids = rng.integers(0, 50, (5, *row)).astype(dtype), rng.integers(0, 5, count)
+        check_rows(rng, table, ids)
+        same(mi.take(mx.array(table)[::-1], ids, 0), table[::-1][ids])
 
 
 def test_one_tile_or_two(cpu, rng):
@@ -205,6 +218,16 @@ def test_widening_all_rows_or_only_the_touched_ones(cpu, rng, width):
         expected = np.ones((rows, width), np.float32)
         np.multiply.at(expected, ids, 2)
         same(mi.index_reduce(mx.ones((rows, width)), ids, 2, reduce="prod"), expected)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
+def test_tiles_that_seem_sorted_but_stray_into_another_range(cpu, rng, dtype):
+    slots, tile = 3 * tuning.kWidenedRangeElements, tuning.kMaxTileEntries
+    ids = np.sort(rng.integers(0, slots, 12 * tile))
+    check_index_add(rng, dtype, (slots,), ids)
+    # Neither place is among the samples.
+    ids[tile + 1], ids[-tile + 1] = slots - 1, 0
+    check_index_add(rng, dtype, (slots,), ids)
 
 
 def test_each_number_of_widened_ranges(cpu, rng):

@@ -10,6 +10,7 @@ import pytest
 import mlx_indexing as mi
 from tests.support.arrays import BFLOAT16, lazy, to_mx
 from tests.support.nucleus import FILTERS, KINDS, make_logits
+from tests.support.tuning import tuning
 from tests.table import for_ops
 from tests.table.calculus import Differentiable
 from tests.table.checks import assert_same_bits, fetch, naming
@@ -55,6 +56,21 @@ def test_gradients(op):
             cotangent = to_mx(f.random_like(f.output))
             with naming(op, call):
                 assert_repeatable(lambda: mx.vjp(f, f.primals, [cotangent])[1])  # noqa: B023
+
+
+@pytest.mark.parametrize("reduce", ["min", "max"])
+@pytest.mark.parametrize("row", [(), (4,), (5,)])
+def test_which_zero_or_nan_wins_whatever_the_number_of_private_copies(reduce, row):
+    rng, slots = np.random.default_rng(3), 4 * tuning.kMaxTileEntries
+    count = tuning.kMaxPrivateCopies * tuning.kMinUpdatesPerCopiedElement * slots
+    ids = np.where(rng.random(count) < 0.5, 7, rng.integers(0, slots, count))
+    zeros = rng.integers(0, 2, (count, *row), np.uint32) << 31
+    nans = rng.integers(0x7FC00000, 0x7FFFFFFF, zeros.shape, np.uint32)
+    values = np.where(rng.random(zeros.shape) < 0.002, nans, zeros).view(np.float32)
+    # The last NaN of the hot slot opens a tile, in the share of a copy that starts there.
+    values[count // 2 :][ids[count // 2 :] == 7] = 0
+    ids[count * 3 // 4], values[count * 3 // 4] = 7, np.nan
+    assert_repeatable(lambda: mi.group_reduce(values, ids, slots, reduce).view(mx.uint32))
 
 
 @pytest.mark.parametrize("batch", [1, 5])

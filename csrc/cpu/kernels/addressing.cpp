@@ -157,6 +157,7 @@ const int64_t* TileLocations::resolve_entries(const Cursor& tile) {
   for (size_t k = 0; k < at_.indices.size(); ++k) {
     Line line = index_line(tile, k);
     if (line.step == 0) continue;
+    if (line.step == 1) next_indices = {line.from(count).data, width_of(line.type)};
     all_in_bounds &= resolve_line(line, entries, at_.axis_size(k), at_.axis_stride(k), at_.bounds,
                                   has_sums ? parts.items : sums, has_sums ? nullptr : starts);
     if (!std::exchange(has_sums, true)) continue;

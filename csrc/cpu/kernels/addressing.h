@@ -4,12 +4,18 @@
 // batch of entries that follow one another along one dimension of the iteration space, its line.
 #pragma once
 
+#include <array>
+#include <bit>
+
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/prefetch.h"
 
 namespace mi::cpu::MI_LEVEL {
 
 namespace indexing = operand::indexing;
+
+// The size of a vector that every level has.
+inline constexpr int kSmallBytes = 16;
 
 // One value for each entry of a tile.
 template <typename T>
@@ -67,6 +73,28 @@ struct Locations {
     return int32 ? f(int32) : f(int64);
   }
 };
+
+// Loads, not arithmetic, limit the loops over single elements. So locations are read two at a time.
+template <int kCount>
+MI_FUNC std::array<int64_t, kCount> read_locations(const int32_t* from) {
+  static_assert(kCount % 2 == 0 && std::endian::native == std::endian::little);
+  std::array<int64_t, kCount> locations;
+#pragma GCC unroll 8
+  for (int i = 0; i < kCount; i += 2) {
+    int64_t pair;
+    std::memcpy(&pair, from + i, sizeof pair);
+    locations[i] = int32_t(pair), locations[i + 1] = pair >> 32;
+  }
+  return locations;
+}
+
+template <int kCount>
+MI_FUNC std::array<int64_t, kCount> read_locations(const int64_t* from) {
+  std::array<int64_t, kCount> locations;
+#pragma GCC unroll 8
+  for (int i = 0; i < kCount; ++i) locations[i] = from[i];
+  return locations;
+}
 
 // The locations of a tile's entries, relative to `base`. Consecutive tiles often have the same
 // indices, and then only the base is computed again.

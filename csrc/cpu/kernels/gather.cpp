@@ -17,8 +17,20 @@ void gather_elements(const Bits* source, const TileLocations& resolved, Upcoming
     next_source.fetch(i);
   };
   if (const int32_t* locations32 = resolved.locations.int32; locations32 && step == 1) {
-    for_each_prefetching(
-        count, [=](int64_t i) MI_INLINE { out[i] = source[locations32[i]]; }, fetch);
+    // A small vector of elements takes one store, and all its loads come before that.
+    constexpr int kCount = std::min<int>(kSmallBytes / sizeof(Bits), tuning::kMaxGatheredLanes);
+    auto gather_group = [=]<int... kIndex>(int64_t i, std::integer_sequence<int, kIndex...>)
+                            MI_INLINE {
+                              auto locations = read_locations<kCount>(locations32 + i);
+                              Pack<Bits, kCount> elements = {source[locations[kIndex]]...};
+                              std::memcpy(out + i, &elements, sizeof elements);
+                            };
+    Upcoming next_out{reinterpret_cast<const char*>(out) + tuning::kStreamBytesAhead, sizeof(Bits)};
+    int64_t done = for_groups_prefetching<kCount>(
+        count,
+        [=](int64_t i) MI_INLINE { gather_group(i, std::make_integer_sequence<int, kCount>()); },
+        [=](int64_t i) MI_INLINE { fetch(i), next_out.fetch(i); });
+    for (int64_t i = done; i < count; ++i) out[i] = source[locations32[i]];
   } else if (locations32) {
     for_each_prefetching(
         count, [=](int64_t i) MI_INLINE { out[i * step] = source[locations32[i]]; }, fetch);
@@ -37,18 +49,44 @@ void gather_elements(const Bits* source, const TileLocations& resolved, Upcoming
 template <typename Bits>
 void gather_rows(const Bits* source, const int64_t* locations, int64_t count, int64_t columns,
                  Bits fill, Bits* out, int64_t step) {
-  RowPrefetcher prefetcher(columns * sizeof(Bits));
-  with_row_copy(columns * sizeof(Bits), [=](auto copy) MI_INLINE {
+  int64_t bytes = columns * sizeof(Bits);
+  auto move = [=](int64_t i, auto copy) MI_INLINE {
+    if (locations[i] == kNowhere) [[unlikely]] {
+      fill_line(reinterpret_cast<char*>(out + i * step), sizeof(Bits), fill, columns);
+    } else {
+      copy(out + i * step, source + locations[i]);
+    }
+  };
+  if (bytes >= tuning::kMinFollowedRowBytes && bytes <= tuning::kMaxFollowedRowBytes) {
+    int64_t ahead = ceil_div(tuning::kBytesAhead, bytes);
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t later = locations[std::min(i + ahead, count - 1)];
+      move(i, [=](Bits* to, const Bits* from)
+                  MI_INLINE { copy_and_prefetch(to, from, bytes, source, later); });
+    }
+    return;
+  }
+  RowPrefetcher prefetcher(bytes);
+  with_row_copy(bytes, [=](auto copy) MI_INLINE {
     for (int64_t i = 0; i < count; ++i) {
       if (int64_t ahead = i + prefetcher.rows_ahead; ahead < count)
         prefetcher.fetch(source, locations[ahead]);
-      if (locations[i] == kNowhere) [[unlikely]] {
-        fill_line(reinterpret_cast<char*>(out + i * step), sizeof(Bits), fill, columns);
-      } else {
-        copy(out + i * step, source + locations[i]);
-      }
+      move(i, copy);
     }
   });
+}
+
+template <typename Bits>
+void gather_runs(const Bits* source, const TileLocations& resolved, Bits fill, Bits* out) {
+  for (const int64_t* run = resolved.runs.starts; run[0] < resolved.count; ++run) {
+    int64_t location = resolved.locations[run[0]], size = run[1] - run[0];
+    if (location == kNowhere) {
+      std::fill_n(out + run[0], size, fill);
+    } else {
+      with_row_copy(size * sizeof(Bits),
+                    [=](auto copy) MI_INLINE { copy(out + run[0], source + location); });
+    }
+  }
 }
 
 // Returns whether all indices were in bounds.
@@ -57,7 +95,6 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
   const Bits fill = Bits(job.fill);
   int64_t step = tiling.line.step[indexing::kDense];
   TileLocations resolved(job.at, tiling);
-  const Runs& runs = resolved.runs;
   bool all_in_bounds = true;
   Cursor tile(tiling.tiles, begin);
   for (int64_t t = begin; t < end; ++t, tile.next()) {
@@ -72,7 +109,7 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
     const Bits* source = reinterpret_cast<const Bits*>(job.at.addressed.data) + resolved.base;
     if (tiling.row.size > 1) {
       gather_rows<Bits>(source, resolved.locations.int64, resolved.count, columns, fill, out, step);
-    } else if (runs.count == 0) {
+    } else if (resolved.runs.count == 0) {
       // Random reads within one short part of the source after another are a pattern that the
       // hardware does not prefetch.
       Upcoming next_source;
@@ -81,10 +118,7 @@ bool gather_tiles(const GatherJob& job, const Tiling& tiling, int64_t begin, int
       }
       gather_elements<Bits>(source, resolved, next_source, &fill, out, step);
     } else {
-      for (int r = 0; r < runs.count; ++r) {
-        int64_t first = runs.starts[r], location = resolved.locations[first];
-        gather_rows(source, &location, 1, runs.starts[r + 1] - first, fill, out + first, 0);
-      }
+      gather_runs<Bits>(source, resolved, fill, out);
     }
   }
   return all_in_bounds;
@@ -118,9 +152,16 @@ bool gather_through_transpose(const GatherJob& job) {
   row_major.at.addressed.data = copy.reserve(matrix.size() * width);
   int64_t cost = 2 * matrix.size() * width;
   parallel_ranges(ceil_div(rows, kPanelRows), cost, [&](int64_t begin, int64_t end) {
-    int64_t first = begin * kPanelRows * row.size;
-    int64_t last = std::min(end * kPanelRows, rows) * row.size;
-    Reader(matrix).copy(first, last - first, copy + first * width);
+    Reader reader(matrix);
+    // The reader looks ahead only within a panel, which leaves out the first columns of each.
+    int64_t leading = std::min(row.size, tuning::kPanelColumnsAhead);
+    for (int64_t first = begin * kPanelRows; first < end * kPanelRows; first += kPanelRows) {
+      for (int64_t c = 0; c < leading; ++c)
+        prefetch(matrix.data,
+                 (first + tuning::kTransposedRowsAhead + c * matrix.strides[1]) * width);
+      int64_t count = std::min(kPanelRows, rows - first);
+      reader.copy(first * row.size, count * row.size, copy + first * row.size * width);
+    }
   });
   Dims shape = {entries.size, row.size};
   lay_out(row_major.at.dense, shape, {row.size, 1});

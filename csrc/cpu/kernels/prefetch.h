@@ -33,16 +33,24 @@ struct RowPrefetcher {
 // A cache line holds this many entries of 4 bytes.
 inline constexpr int kEntriesPerFetch = kCacheLineBytes / 4;
 
-// Calls body(i) for each i in [0, count), and fetch(i) before each whole group of kEntriesPerFetch.
-template <typename F, typename G>
-MI_FUNC void for_each_prefetching(int64_t count, F body, G fetch) {
+// Calls fetch(i) for each whole group of kEntriesPerFetch entries, and then body(i) for every kStep
+// of them. Returns how many entries that covers.
+template <int kStep, typename F, typename G>
+MI_FUNC int64_t for_groups_prefetching(int64_t count, F body, G fetch) {
+  static_assert(kEntriesPerFetch % kStep == 0);
   int64_t i = 0;
   for (; i + kEntriesPerFetch <= count; i += kEntriesPerFetch) {
     fetch(i);
 #pragma GCC unroll 16
-    for (int j = 0; j < kEntriesPerFetch; ++j) body(i + j);
+    for (int j = 0; j < kEntriesPerFetch; j += kStep) body(i + j);
   }
-  for (; i < count; ++i) body(i);
+  return i;
+}
+
+// The same for single entries, including those after the last whole group.
+template <typename F, typename G>
+MI_FUNC void for_each_prefetching(int64_t count, F body, G fetch) {
+  for (int64_t i = for_groups_prefetching<1>(count, body, fetch); i < count; ++i) body(i);
 }
 
 // An array that the next tile will read. It is prefetched bit by bit during this tile's work.

@@ -36,6 +36,12 @@ bool multiplies_floats(const ScatterJob& job) {
   return job.fold == Fold::prod && is_inexact(job.out.type);
 }
 
+// Whether the result has the same bits however the updates are grouped, if they keep their order.
+bool never_rounds(const ScatterJob& job) {
+  if (!is_inexact(job.out.type)) return true;
+  return (job.fold == Fold::min || job.fold == Fold::max) && job.out.type != Type::c64;
+}
+
 // Whether the accumulators are wider than the output's elements.
 bool needs_widening(const ScatterJob& job) {
   if (multiplies_floats(job)) return job.out.type != Type::f64;
@@ -71,6 +77,25 @@ void flag_locations_in(Range range, Locations locations, int64_t count, uint8_t*
     Unsigned lowest = limited(range.begin), span = limited(range.end - 1) - lowest;
     for (int64_t i = 0; i < count; ++i) flags[i] = Unsigned(all[i]) - lowest <= span;
   });
+}
+
+// Judges by a few samples.
+bool seems_sorted(const int32_t* locations, int64_t count) {
+  int64_t spacing = (count - 1) / tuning::kOrderSamples;
+  bool rises = spacing > 0;
+  for (int i = 0; i < tuning::kOrderSamples; ++i)
+    rises &= locations[i * spacing] <= locations[(i + 1) * spacing];
+  return rises;
+}
+
+Range span_of(const int32_t* locations, int64_t count) {
+  int32_t lowest = INT32_MAX, highest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    int32_t location = locations[i];
+    lowest = location < lowest ? location : lowest;
+    highest = location > highest ? location : highest;
+  }
+  return {lowest, int64_t(highest) + 1};
 }
 
 // For contiguous float32, float64 or complex64.
@@ -144,9 +169,13 @@ class Scatter {
     return true;
   }
 
-  // A power of two.
+  // A power of two, and above 1 or not whatever the number of threads.
   int64_t copy_count() const {
     int64_t affordable = update_size_ / (tuning::kMinUpdatesPerCopiedElement * out_size_);
+    if (never_rounds(job_)) {
+      int64_t needed = std::bit_ceil<uint64_t>(std::max(2, threads_for(cost_)));
+      affordable = std::min(affordable, std::max(needed, affordable / tuning::kSpareCopyFactor));
+    }
     return int64_t(std::bit_floor<uint64_t>(
         std::min({affordable, size_of(tiling_.tiles), tuning::kMaxPrivateCopies})));
   }
@@ -217,6 +246,12 @@ class Scatter {
         if (hot >= own.begin && hot < own.end) batch.hot = hot;
       }
       bool owns_all = resolved.all_in_bounds && first >= owned.begin && limit <= owned.end;
+      if (!owns_all && locations.int32 && seems_sorted(locations.int32, resolved.count)) {
+        // Such a tile mostly lies wholly inside the range, or wholly outside it.
+        Range span = span_of(locations.int32, resolved.count);
+        if (span.end <= own.begin || span.begin >= own.end) continue;
+        owns_all = span.begin >= own.begin && span.end <= own.end;
+      }
       if (!owns_all) {
         flag_locations_in(own, locations, resolved.count, flags);
         batch.count = find_flags(flags, resolved.count, picks);
