@@ -134,11 +134,12 @@ class Helpers {
     self.thread = pid_t(syscall(SYS_gettid));
     for (;;) {
       // The thread that waits in mx.eval is often woken on this core, and must not wait for it.
-      spin_briefly([&] {
+      auto end = std::chrono::steady_clock::now() +
+                 std::chrono::microseconds(tuning::kHelperPollMicroseconds);
+      while (!has_invitations_ && std::chrono::steady_clock::now() < end) {
         self.polling_core = sched_getcpu();
-        if (!has_invitations_) std::this_thread::yield();
-        return has_invitations_.load();
-      });
+        std::this_thread::yield();
+      }
       self.polling_core = -1;
       std::unique_lock lock(mutex_);
       invited_.wait(lock, [this] { return !invitations_.empty(); });

@@ -30,6 +30,11 @@ inline constexpr int64_t kMaxTasksPerThread = 32;
 // A waiting thread polls for about as long as waking it would take.
 inline constexpr int kSpinMicroseconds = 50;
 
+// An idle helper polls for long enough to outlast a return to Python and the next mx.eval. If it
+// slept, that job would pay for waking it, and then run on one thread for some tens of
+// microseconds.
+inline constexpr int kHelperPollMicroseconds = 250;
+
 // ---- Staging (staging.h, transpose.h) ----
 
 // The elements that a kernel stages at a time. A few such blocks fit in L1 cache together. It must
@@ -274,6 +279,10 @@ inline constexpr int64_t kMinBlocksPerGroup = 2;
 // Independent running maxima within a block, so that each need not wait for the one before.
 inline constexpr int kMaximaChains = 2;
 
+// The survey asks for memory a page ahead, since the hardware's prefetcher stops at each page's
+// end.
+inline constexpr int64_t kSurveyBytesAhead = 4096;
+
 // A histogram has about as many bins as there are keys, within these bits. The largest stays in L1
 // cache. [rounding]
 inline constexpr int kMinHistogramBits = 5;
@@ -325,7 +334,7 @@ inline constexpr int kSpareLeadingBits = 12;
 inline constexpr int64_t kMaxInsertionMovesPerKey = 4;
 
 // With at least this many keys for each bin, sorted values are written a run at a time.
-inline constexpr int64_t kMinKeysPerFilledBin = 16;
+inline constexpr int64_t kMinKeysPerFilledBin = 2;
 
 // Keys in a dense range are sorted in one counting pass. With more bins than this their counters
 // leave the cache, and with more for each key most are empty. Then a radix sort is quicker.
@@ -351,6 +360,11 @@ inline constexpr int kLandmarkVectors = 2;
 // keys stay in cache.
 inline constexpr int64_t kMaxConvertedKeysPerSearch = 8;
 inline constexpr int64_t kMaxConvertedKeys = 64 << 10;
+
+// Searches of one sequence start from a directory if there are this many for each of its keys and
+// for each bucket, which repays building it. With more buckets than this it would leave the cache.
+inline constexpr int64_t kMinSearchesPerDirectoryEntry = 4;
+inline constexpr int64_t kMaxDirectoryBuckets = 64 << 10;
 
 // Membership is looked up in a table if that has at most this many bytes for each element of the
 // sequence and the values, so that it takes no more memory than they do.
@@ -457,6 +471,10 @@ inline constexpr int64_t kMaxSelectRowLength = 32 << 10;
 // The entries of a mask that one task counts and then writes. Smaller chunks divide the work more
 // evenly, and larger ones leave fewer counts to sum on one thread.
 inline constexpr int64_t kCompactChunk = 64 << 10;
+
+// Values are compacted a vector at a time if a vector keeps this many on average. Fewer are quicker
+// to fetch one by one.
+inline constexpr int64_t kMinKeptPerVector = 2;
 
 // Masks up to this length are staged many to a block when only their counts are wanted.
 inline constexpr int64_t kMaxPackedMaskLength = 256;

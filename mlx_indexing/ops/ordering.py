@@ -284,14 +284,20 @@ def unique(
     a = as_array(op, a)
     axis = None if axis is None else axis_of(op, axis, a)
     keys = mx.flatten(a, stream=stream) if axis is None else _slice_keys(op, a, axis, stream)
-    order, firsts = ext.sort(op, keys, stream=stream)
+    needs_order = axis is not None or return_index or return_inverse
+    if needs_order:
+        order, firsts = ext.sort(op, keys, stream=stream)
+    else:
+        # Values sort several times faster without their positions.
+        a = ext.sorted(op, keys, gives_order=False, descending=False, stream=stream)
+        firsts = ext.run_starts(op, mx.stop_gradient(a, stream=stream), stream=stream)
     fill = None if size is None else fill_value
     size = result_size(op, firsts, size, stream)
     if keys.size == 0 and size > 0 and fill is None:
         raise ValueError(f"[{op}] an empty array needs a fill_value to give size={size}")
 
     starts = mx.squeeze(compacted(op, firsts, None, size, 0, stream), 0, stream=stream)
-    index = take_slices(op, order, starts, 0, stream)
+    index = take_slices(op, order, starts, 0, stream) if needs_order else starts
     results = [take_slices(op, a, index, axis, stream)]
     if fill is not None:
         results[0] = pad_after(op, results[0], firsts, fill, stream, axis or 0)

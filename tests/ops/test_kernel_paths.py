@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import mlx_indexing as mi
+from tests.support.arrays import to_mx
 from tests.support.tuning import LANES, around, tuning
 
 BY_WIDTH = (np.uint8, np.int16, np.float32, np.int64)
@@ -357,6 +358,11 @@ def check_unique(values):
         mi.unique(values, **options), np.unique(values, **options), strict=True
     ):
         same(ours, expected)
+    # Without positions, only the values are sorted.
+    for ours, expected in zip(
+        mi.unique(values, return_counts=True), np.unique(values, return_counts=True), strict=True
+    ):
+        same(ours, expected)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint64, np.float32])
@@ -376,6 +382,21 @@ def test_unique_by_one_counting_pass_or_by_radix(cpu, rng):
             check_unique(values)
 
 
+def test_unique_of_few_keys_for_each_bin(cpu, rng):
+    # Enough for several threads, with empty bins and one crowded bin.
+    bins = tuning.kCostPerThread // 4
+    values = rng.integers(-9, bins - 9, 3 * bins).astype(np.int32)
+    values[::7] = 12
+    check_unique(values)
+
+
+@pytest.mark.parametrize("zeros", [[0.0, -0.0], [-0.0, 0.0]])
+def test_unique_gives_the_first_of_equal_values(backend, zeros):
+    a = mx.array([3.0, *zeros, 3.0])
+    same(np.signbit(mi.unique(a)), [np.signbit(zeros[0]), False])
+    same(mx.grad(lambda x: mi.unique(x, 2).sum())(a), [1, 1, 0, 0])
+
+
 def test_unique_keeps_every_nan_when_there_is_nothing_else(backend):
     same(mi.unique(mx.full(5, mx.nan)), np.full(5, np.nan))
 
@@ -386,6 +407,34 @@ def test_searchsorted_finds_every_gap(backend, rng, dtype):
         sequence = np.sort(rng.integers(0, length + 1, length)).astype(dtype)
         wanted = np.arange(-1, length + 2).astype(dtype)
         same(mi.searchsorted(sequence, wanted, side), np.searchsorted(sequence, wanted, side))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32, np.int64, np.uint64])
+def test_searches_with_a_directory_or_without(cpu, rng, dtype):
+    is_float = dtype == np.float32
+    limits = np.finfo(dtype) if is_float else np.iinfo(dtype)
+    extremes = np.array([limits.min, limits.max, *[-np.inf, np.inf, np.nan] * is_float], dtype)
+    even = rng.integers(9, 3000, 2000).astype(dtype)
+    # The extremes crowd all other keys into a few buckets.
+    for sequence in map(np.sort, (even, np.append(even, extremes), np.full(2000, 9, dtype))):
+        for count in around(tuning.kMinSearchesPerDirectoryEntry * len(sequence)):
+            wanted = rng.integers(0, 3009, count).astype(dtype)
+            wanted[: len(extremes)] = extremes
+            operands = to_mx(sequence), to_mx(wanted)
+            for side in ("left", "right"):
+                same(mi.searchsorted(*operands, side), np.searchsorted(sequence, wanted, side))
+            same(mi.isin(*operands[::-1]), np.isin(wanted, sequence))
+    unsorted = np.array(mi.searchsorted(to_mx(even), to_mx(np.tile(wanted, 2))))
+    assert unsorted.max() <= len(even)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.int64])
+def test_isin_compares_with_each_of_a_few_candidates(cpu, rng, dtype):
+    choices = np.array([*range(-20, 20), *[np.nan, -0.0] * (dtype == np.float32)], dtype)
+    a = rng.choice(choices, 2 * tuning.kBlock + 77)
+    for count, part in itertools.product(around(2, *LANES), (np.s_[:], np.s_[::-3])):
+        candidates = np.append(rng.choice(choices, count - 1), choices[-2])
+        same(mi.isin(mx.array(a)[part], mx.array(candidates)), np.isin(a[part], candidates))
 
 
 def test_searchsorted_converts_the_sequence_or_each_probe(cpu, rng):
@@ -488,6 +537,13 @@ def test_many_short_lines(backend, rng, length):
     np.testing.assert_allclose(mi.segment_softmax(x, offsets, axis=1), shares, rtol=1e-5)
 
 
+def test_counts_of_the_shortest_masks(cpu, rng):
+    for length in range(1, 19):
+        mask = rng.random((tuning.kBlock + 77, length)) < 0.5
+        mask[::5] = True
+        same(mi.masked_count(mask, -1), mask.sum(-1))
+
+
 def check_segment_sums(x, offsets):
     sums = np.stack([x[:, begin:end].sum(1) for begin, end in itertools.pairwise(offsets)], 1)
     same(mi.segment_reduce(x, offsets, axis=1), sums)
@@ -553,6 +609,17 @@ def test_masks_of_one_chunk_or_two(cpu, rng):
         x = small_integers(rng, length)
         x[-1] = 1
         same(mi.masked_select(x, x > 0), x[x > 0])
+
+
+def test_values_compacted_a_vector_at_a_time_or_singly(cpu, rng):
+    # Each chunk of the mask decides by its own density.
+    densities = np.repeat([0.5, 0.01, 1, 0.2, 0.9], tuning.kCompactChunk)[: -tuning.kBlock - 5]
+    mask = rng.random(len(densities)) < densities
+    x = np.arange(len(mask), dtype=np.float32)
+    same(mi.masked_select(mx.array(x)[::-1], mask), x[::-1][mask])
+    padded = np.append(x[mask], np.zeros(9))
+    for size in (mask.sum() // 2, *around(mask.sum())):
+        same(mi.masked_select(x, mask, size=int(size)), padded[:size])
 
 
 def test_the_first_bad_row_among_many_short_ones(backend):

@@ -25,6 +25,21 @@ int64_t count_flags(const uint8_t* flags, int64_t size) {
   return (halves & 0xffff) + (halves >> 16);
 }
 
+// Appends the flagged ones of kBlock values, and returns the new end. It may overwrite as many
+// entries as if all were flagged.
+uint32_t* append_flagged(const uint32_t* values, const uint8_t* flags, uint32_t* to) {
+  for (int64_t i = 0; i < kBlock; i += 64) {
+    uint64_t word = nonzero_bits(flags + i);
+#pragma GCC unroll 16
+    for (int j = 0; j < 64; j += kFloatLanes) {
+      unsigned bits = word >> j & ((1u << kFloatLanes) - 1);
+      store<uint32_t>(to, lanes_in_front(load<uint32_t>(values + i + j), bits));
+      to += std::popcount(bits);
+    }
+  }
+  return to;
+}
+
 class Compaction {
  public:
   explicit Compaction(const CompactJob& job)
@@ -39,13 +54,16 @@ class Compaction {
 
   bool run() {
     int64_t mask_size = job_.mask.size();
+    const bool is_counted_at_once = job_.output == count && chunks_ == 1;
     for_chunks(mask_size, [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
       int64_t total = 0;
       for_flags(batch, begin, end, [&](int64_t, int64_t size, const uint8_t* flags) {
         total += count_flags(flags, size);
       });
       ends_[task] = total;
+      if (is_counted_at_once) finish_batch(batch, total);
     });
+    if (is_counted_at_once) return false;
     bool too_many = false;
     for (auto batch = ends_.begin(); batch != ends_.end(); batch += chunks_) {
       std::partial_sum(batch, batch + chunks_, batch);
@@ -53,7 +71,8 @@ class Compaction {
     }
     int64_t write_cost = job_.output == count ? 0 : mask_size * (1 + job_.out.width());
     for_chunks(write_cost, [&](const Cursor& batch, int64_t task, int64_t begin, int64_t end) {
-      if (job_.output != count) write_chunk(batch, begin, end, begin ? ends_[task - 1] : 0);
+      if (job_.output != count)
+        write_chunk(batch, begin, end, begin ? ends_[task - 1] : 0, ends_[task]);
       if (end == length_) finish_batch(batch, ends_[task]);
     });
     return too_many && job_.checked;
@@ -84,10 +103,18 @@ class Compaction {
 
   int dimensions() const { return job_.mask.rank() - job_.batch_dims; }
 
-  // `rank` is the number of non-zero entries before `begin`.
-  void write_chunk(const Cursor& batch, int64_t begin, int64_t end, int64_t rank) const {
+  // `rank` is the number of non-zero entries before `begin`, and `end_rank` that before `end`.
+  void write_chunk(const Cursor& batch, int64_t begin, int64_t end, int64_t rank,
+                   int64_t end_rank) const {
     Buffer<int32_t> places;
+    const bool moves_vectors =
+        job_.output == compacted && job_.out.width() == sizeof(uint32_t) && end_rank <= capacity_ &&
+        (end_rank - rank) * kFloatLanes >= tuning::kMinKeptPerVector * (end - begin);
     for_flags(batch, begin, end, [&](int64_t first, int64_t size, const uint8_t* flags) {
+      if (moves_vectors && size == kBlock) {
+        rank += move_vectors(batch, first, flags, rank, end_rank);
+        return;
+      }
       int64_t found = find_flags(flags, size, places);
       int64_t kept = std::clamp<int64_t>(capacity_ - rank, 0, found);
       if (job_.output == coordinates) {
@@ -101,6 +128,20 @@ class Compaction {
       }
       rank += found;
     });
+  }
+
+  // Compacts a whole block, and returns how many values it kept.
+  int64_t move_vectors(const Cursor& batch, int64_t first, const uint8_t* flags, int64_t rank,
+                       int64_t end_rank) const {
+    Buffer<uint32_t> assembled, staged, kept;
+    const uint32_t* values =
+        read<uint32_t>(values_.line(first, kBlock, assembled, batch[kValues]), kBlock, staged);
+    uint32_t* out = reinterpret_cast<uint32_t*>(job_.out.data) + batch[kOut] + rank;
+    // What lies after `end_rank` belongs to another thread.
+    uint32_t* to = rank + kBlock <= end_rank ? out : kept.items;
+    int64_t found = append_flagged(values, flags, to) - to;
+    if (to != out) std::copy_n(to, found, out);
+    return found;
   }
 
   template <typename Bits>
@@ -163,6 +204,29 @@ class Compaction {
   std::vector<int64_t> ends_;  // for each chunk, its batch's non-zero entries up to its end
 };
 
+// The longest field that count_fields can sum.
+constexpr int64_t kMaxFieldBits = 16;
+
+// Counts the set bits in each of `count` consecutive fields, a lane for each. It may read a vector
+// past their end.
+void count_fields(const uint64_t* bits, int length, int64_t count, int32_t* counts) {
+  const Words starts = lane_numbers<uint32_t>() * uint32_t(length);
+  for_vectors<uint32_t>(count, [=](int64_t i, int64_t n) MI_INLINE {
+    uint64_t first = i * length;
+    Floats words;
+    std::memcpy(&words, reinterpret_cast<const char*>(bits) + first / 8, sizeof words);
+    Words start = starts + uint32_t(first % 8), shift = start % 32;
+    Words low = Words(permute(words, Ints(start / 32)));
+    Words high = Words(permute(words, Ints(start / 32 + 1)));
+    Words field = (low >> shift | high << 1 << (31 - shift)) & ((1u << length) - 1);
+    // Sums of 2, 4, 8 and 16 bits.
+    field -= field >> 1 & 0x5555;
+    field = (field & 0x3333) + (field >> 2 & 0x3333);
+    field = (field + (field >> 4)) & 0x0f0f;
+    store<uint32_t>(counts + i, (field + (field >> 8)) & 0x1f, n);
+  });
+}
+
 // Stages many masks as one block, and counts each from its bits.
 void count_short_masks(const CompactJob& job) {
   Reader mask(job.mask);
@@ -170,18 +234,22 @@ void count_short_masks(const CompactJob& job) {
   parallel_ranges(job.out.size(), cost, [&](int64_t begin, int64_t end) {
     Buffer<uint64_t> assembled;
     Buffer<uint8_t> staged;
+    uint64_t bits[kBlock / 64 + kLanes<uint64_t>] = {};
     const int64_t length = job.length(), masks_per_block = kBlock / length;
     for (; begin < end; begin += masks_per_block) {
       int64_t masks = std::min(masks_per_block, end - begin), size = masks * length;
       const uint8_t* flags = read_flags(mask.line(begin * length, size, assembled), size, staged);
-      // The flags as words of 64 bits, and the number that are set before each word.
-      uint64_t bits[kBlock / 64 + 1], before[kBlock / 64 + 1], total = 0;
-      for (int64_t word = 0; word <= size / 64; ++word) {
-        bits[word] = flag_bits(flags + 64 * word, size - 64 * word);
-        before[word] = std::exchange(total, total + std::popcount(bits[word]));
-      }
-      uint64_t previous = 0;
       int32_t* counts = reinterpret_cast<int32_t*>(job.out.data) + begin;
+      for (int64_t word = 0; word <= size / 64; ++word)
+        bits[word] = flag_bits(flags + 64 * word, size - 64 * word);
+      if (length <= kMaxFieldBits) {
+        count_fields(bits, int(length), masks, counts);
+        continue;
+      }
+      // The flags that are set before each word.
+      uint64_t before[kBlock / 64 + 1], total = 0, previous = 0;
+      for (int64_t word = 0; word <= size / 64; ++word)
+        before[word] = std::exchange(total, total + std::popcount(bits[word]));
 #pragma GCC unroll 4
       for (uint64_t i = 0, stop = length; i < uint64_t(masks); ++i, stop += length) {
         uint64_t so_far =

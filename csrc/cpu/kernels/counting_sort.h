@@ -8,13 +8,13 @@ namespace mi::cpu::MI_LEVEL {
 class CountingSort {
  public:
   // Each thread takes a part of the items, and has a counter of its own for every bin.
-  CountingSort(int64_t count, int64_t bins, bool threaded)
+  CountingSort(int64_t count, int64_t bins, bool threaded,
+               int64_t min_keys_per_bin = tuning::kMinKeysPerSharedBin)
       : count_(count),
         bins_(bins),
         pitch_(round_up(bins, kGap) + kGap),
         cost_(threaded ? tuning::kCountingPassCost * count : 0),
-        parts_(std::clamp<int64_t>(count / bins / tuning::kMinKeysPerSharedBin, 1,
-                                   threads_for(cost_))) {
+        parts_(std::clamp<int64_t>(count / bins / min_keys_per_bin, 1, threads_for(cost_))) {
     counters_.reserve(parts_ * pitch_);
   }
 

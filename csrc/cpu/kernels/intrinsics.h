@@ -233,6 +233,18 @@ struct LanesInFront {
 };
 #endif
 
+// The lanes whose bit is set, in order. Without AVX-512, the other lanes follow them.
+MI_FUNC Words lanes_in_front(Words words, unsigned bits) {
+#if defined(__AVX512F__)
+  return Words(_mm512_mask_compress_epi32(__m512i(words), __mmask16(bits), __m512i(words)));
+#else
+  alignas(kVectorBytes) static constexpr LanesInFront kOrders;
+  Ints order;
+  std::memcpy(&order, kOrders.of[bits], sizeof order);
+  return Words(permute(Floats(words), order));
+#endif
+}
+
 // Reorders the lanes so that those below `pivot` come first, and returns how many they are.
 MI_FUNC int move_below_to_front(Words& words, Words pivot) {
 #if defined(__AVX512F__)
@@ -250,10 +262,7 @@ MI_FUNC int move_below_to_front(Words& words, Words pivot) {
 #else
   unsigned below = vaddvq_u32(uint32x4_t(words < pivot) & uint32x4_t{1, 2, 4, 8});
 #endif
-  alignas(kVectorBytes) static constexpr LanesInFront kOrders;
-  Ints order;
-  std::memcpy(&order, kOrders.of[below], sizeof order);
-  words = Words(permute(Floats(words), order));
+  words = lanes_in_front(words, below);
 #endif
   return __builtin_popcount(below);
 }

@@ -1,6 +1,7 @@
 #include "cpu/kernels/keys.h"
 
 #include "cpu/kernels/counting_sort.h"
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/token_mask.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -53,6 +54,7 @@ MI_FUNC Words maxima_of(Line block, const uint32_t* allowed) {
   constexpr int kChains = tuning::kMaximaChains;
   auto vector_at = [=](int64_t i, int chain) MI_INLINE {
     i += chain * kLanes<Bits>;
+    if (chain * kVectorBytes % kCacheLineBytes == 0) prefetch(items, i, tuning::kSurveyBytesAhead);
     Vector<Bits> bits = load<Bits>(items + i);
     return Extremes<Bits>::of(kIsMasked ? where_allowed(allowed, i, bits, forbidden) : bits);
   };

@@ -1,5 +1,8 @@
 // Search. Many binary searches advance in step, so that no branch depends on the data and their
 // cache misses overlap.
+#include <optional>
+
+#include "cpu/kernels/counting_sort.h"
 #include "cpu/kernels/keys.h"
 
 namespace mi::cpu::MI_LEVEL {
@@ -45,6 +48,59 @@ class Landmarks {
   Key keys_[kMaxCount];
 };
 
+// For many searches of one sequence: its keys, and where each equal part of their range starts.
+// That replaces as many probes as the keys are evenly spread.
+template <typename Key>
+class Directory {
+ public:
+  Directory(Line sequence, int64_t length, int64_t searches)
+      : length_(length),
+        buckets_(int64_t(std::bit_floor(uint64_t(std::min(
+            searches / tuning::kMinSearchesPerDirectoryEntry, tuning::kMaxDirectoryBuckets))))),
+        sorted_(length, buckets_, /*threaded=*/false) {
+    Key* keys = keys_.reserve(length);
+    read_keys<Key>(sequence, length, /*flip=*/0, keys);
+    // The ends of the sequence would not bound it if it were unsorted.
+    KeyRange<Key> range = range_of(keys, length);
+    bucket_of_ = {range.lowest, range.highest,
+                  std::max(0, range.high_bit() - std::countr_zero(uint64_t(buckets_)))};
+    sorted_.count([keys, bucket_of = bucket_of_](int64_t i) { return bucket_of(keys[i]); });
+    const uint32_t* starts = sorted_.starts();
+    uint32_t fullest = uint32_t(length) - starts[buckets_ - 1];
+    for (int64_t b = 1; b < buckets_; ++b) fullest = std::max(fullest, starts[b] - starts[b - 1]);
+    uncertainty_ = fullest;
+  }
+
+  const Key* keys() const { return keys_; }
+
+  // These two are as in Landmarks.
+  int64_t uncertainty() const { return uncertainty_; }
+
+  MI_FUNC void locate(const Key* wanted, int64_t count, uint32_t* found) const {
+    const BucketOf bucket_of = bucket_of_;
+    const uint32_t last = uint32_t(length_ - uncertainty_);
+    for (int64_t i = 0; i < count; ++i) found[i] = bucket_of(wanted[i]);
+    take_bits(sorted_.starts(), 1, found, count, found);
+    for (int64_t i = 0; i < count; ++i) found[i] = std::min(found[i], last);
+  }
+
+ private:
+  struct BucketOf {
+    Key lowest, highest;
+    int shift;
+    MI_FUNC uint32_t operator()(Key key) const {
+      return uint32_t((Min<Key>::combine(Max<Key>::combine(key, lowest), highest) - lowest) >>
+                      shift);
+    }
+  };
+
+  const int64_t length_, buckets_;
+  CountingSort sorted_;
+  Scratch<Key> keys_;
+  BucketOf bucket_of_;
+  int64_t uncertainty_;
+};
+
 // probe(distance, keys) sets keys[i] to the key of the sequence at found[i] + distance.
 template <typename Key, typename Probe>
 MI_FUNC void search(int64_t length, const Key* wanted, int64_t count, bool right, uint32_t* found,
@@ -64,24 +120,30 @@ MI_FUNC void search(int64_t length, const Key* wanted, int64_t count, bool right
 
 template <typename Key>
 void search_line(Line sequence, int64_t length, Line values, Line out, int64_t total, bool right,
-                 Scratch<Key>& sequence_keys) {
-  bool converted =
-      length <= std::min(tuning::kMaxConvertedKeysPerSearch * total, tuning::kMaxConvertedKeys);
-  if (converted) read_keys<Key>(sequence, length, /*flip=*/0, sequence_keys.reserve(length));
+                 const Directory<Key>* directory, Scratch<Key>& scratch) {
+  const Key* converted = directory ? directory->keys() : nullptr;
+  if (!converted &&
+      length <= std::min(tuning::kMaxConvertedKeysPerSearch * total, tuning::kMaxConvertedKeys)) {
+    read_keys<Key>(sequence, length, /*flip=*/0, scratch.reserve(length));
+    converted = scratch;
+  }
   const Landmarks<Key> landmarks(sequence, length);
+  const bool uses_directory = directory && directory->uncertainty() < landmarks.uncertainty();
+  const int64_t uncertainty = uses_directory ? directory->uncertainty() : landmarks.uncertainty();
   Buffer<Key, kSearchesInStep> wanted, raw;
   Buffer<uint32_t, kSearchesInStep> found;
   for (int64_t first = 0; first < total; first += kSearchesInStep) {
     int64_t count = std::min(kSearchesInStep, total - first);
     auto probe = [&](int64_t distance, Key* keys) MI_INLINE {
-      if (converted) return take_bits<Key>(sequence_keys + distance, 1, found, count, keys);
+      if (converted) return take_bits<Key>(converted + distance, 1, found, count, keys);
       Line taken{reinterpret_cast<char*>(raw.items), sequence.type, 1};
       take_values(sequence.from(distance), found, count, taken);
       read_keys<Key>(taken, count, /*flip=*/0, keys);
     };
     read_keys<Key>(values.from(first), count, /*flip=*/0, wanted);
-    landmarks.locate(wanted, count, right, found);
-    search<Key>(landmarks.uncertainty(), wanted, count, right, found, probe);
+    uses_directory ? directory->locate(wanted, count, found)
+                   : landmarks.locate(wanted, count, right, found);
+    search<Key>(uncertainty, wanted, count, right, found, probe);
     if (out.type == Type::bool_) {
       Buffer<Key, kSearchesInStep> nearest;
       for (int64_t i = 0; i < count; ++i)
@@ -98,12 +160,42 @@ void search_line(Line sequence, int64_t length, Line values, Line out, int64_t t
   }
 }
 
+// Tests membership of a sequence of at most a vector of keys, by comparing with every one.
+template <typename Key>
+void compare_members(Line sequence, int64_t length, Line values, int64_t total, uint8_t* out) {
+  Key members[kLanes<Key>];
+  read_keys<Key>(sequence, length, /*flip=*/0, members);
+  // NaNs share a key, but equal nothing.
+  if (is_inexact(sequence.type)) length = std::remove(members, members + length, ~Key(0)) - members;
+  Buffer<Key> keys;
+  for (int64_t first = 0; first < total; first += kBlock) {
+    int64_t count = std::min(kBlock, total - first);
+    read_keys<Key>(values.from(first), count, /*flip=*/0, keys);
+    // A vector of flags at a time. The last one reads the buffer's padding.
+    for_vectors<uint8_t>(count, [&](int64_t i, int64_t n) MI_INLINE {
+      Vector<Key> hits[sizeof(Key)] = {};
+      for (int64_t j = 0; j < length; ++j) {
+        for (size_t v = 0; v < sizeof(Key); ++v) {
+          hits[v] = load<Key>(keys + i + v * kLanes<Key>) == members[j] ? splat(Key(1)) : hits[v];
+        }
+      }
+      Key wide[kLanes<uint8_t>];
+      std::memcpy(wide, hits, sizeof wide);
+      uint8_t flags[kLanes<uint8_t>];
+      for (int k = 0; k < kLanes<uint8_t>; ++k) flags[k] = uint8_t(wide[k]);
+      store<uint8_t>(out + first + i, load<uint8_t>(flags), n);
+    });
+  }
+}
+
+bool has_one_sequence(const Space& lines) {
+  return std::ranges::all_of(lines, [](const Dim& dim) { return dim.step[kSequence] == 0; });
+}
+
 // Tests membership of one sequence of integers by a table of its range, unless that is too wide.
 template <typename Key>
 bool look_up_members(const SearchJob& job, const Space& lines) {
-  auto moves_sequence = [](const Dim& dim) { return dim.step[kSequence] != 0; };
-  if (is_inexact(job.sequence.type) || std::any_of(lines.begin(), lines.end(), moves_sequence))
-    return false;
+  if (is_inexact(job.sequence.type) || !has_one_sequence(lines)) return false;
   Line sequence = line_at(job.sequence, 0);
   int64_t length = job.sequence.length(), size = job.out.size();
   Key lowest, highest;
@@ -154,15 +246,27 @@ bool run(const SearchJob& job) {
   }
   Space lines = lines_of(job.operands());
   with_key_type(job.sequence.type, [&]<typename Key>(Key) {
-    if (job.tests_membership() && look_up_members<Key>(job, lines)) return;
-    parallel_ranges(size, tuning::kSearchCost * size, [&](int64_t first, int64_t last) {
+    int64_t length = job.sequence.length();
+    bool has_few_members = job.tests_membership() && length <= kLanes<Key>;
+    if (job.tests_membership() && !has_few_members && look_up_members<Key>(job, lines)) return;
+    std::optional<Directory<Key>> directory;
+    if (length > tuning::kLandmarkVectors * kLanes<Key> && has_one_sequence(lines) &&
+        size >= tuning::kMinSearchesPerDirectoryEntry * length)
+      directory.emplace(line_at(job.sequence, 0), length, size);
+    int64_t cost = (has_few_members ? tuning::kReadKeyCost : tuning::kSearchCost) * size;
+    parallel_ranges(size, cost, [&](int64_t first, int64_t last) {
       Scratch<Key> keys;
-      for_line_parts(
-          lines, job.out.length(), first, last, [&](auto& line, int64_t begin, int64_t end) {
-            search_line(line_at(job.sequence, line[kSequence]), job.sequence.length(),
-                        line_at(job.values, line[kValues]).from(begin),
-                        line_at(job.out, line[kOut]).from(begin), end - begin, job.right, keys);
-          });
+      auto search_part = [&](const Cursor& line, int64_t begin, int64_t end) {
+        Line sequence = line_at(job.sequence, line[kSequence]);
+        Line values = line_at(job.values, line[kValues]).from(begin);
+        Line out = line_at(job.out, line[kOut]).from(begin);
+        if (!has_few_members)
+          return search_line(sequence, length, values, out, end - begin, job.right,
+                             directory ? &*directory : nullptr, keys);
+        compare_members<Key>(sequence, length, values, end - begin,
+                             reinterpret_cast<uint8_t*>(out.data));
+      };
+      for_line_parts(lines, job.out.length(), first, last, search_part);
     });
   });
   return false;

@@ -162,7 +162,8 @@ class LineSorter {
 
   // Counts each key, and writes its value that many times.
   void fill_bins(int64_t bins, Line out) {
-    CountingSort sorted(count_, bins, threaded_);
+    // Threads that only count write to no shared cache line, so they need few keys for each bin.
+    CountingSort sorted(count_, bins, threaded_, /*min_keys_per_bin=*/1);
     sorted.count(bin_from(range_.lowest));
     uint32_t* keys = items_.keys;
     std::iota(keys, keys + bins, range_.lowest);
@@ -176,7 +177,11 @@ class LineSorter {
         int64_t bin = std::upper_bound(starts, starts + bins, first) - starts - 1;
         for (; first < end; ++bin) {
           int64_t last = bin + 1 < bins ? std::min<int64_t>(starts[bin + 1], end) : end;
-          std::fill(to + first, to + last, Bits(of_bin[bin]));
+          // Whole vectors overshoot into entries that the next bins overwrite.
+          Vector<Bits> value = splat(of_bin[bin]);
+          do {
+            store<Bits>(to + first, value, end - first);
+          } while ((first += kLanes<Bits>) < last);
           first = last;
         }
       });
