@@ -194,9 +194,7 @@ def repeat(
         )
     with mx.stream(stream or mx.default_device()):
         if counts.size and (size is None or ext.is_ready(counts)):
-            least = (
-                concrete(op, "size", mx.min(counts)) if size is None else np.asarray(counts).min()
-            )
+            least = concrete(op, "size", mx.min(counts)) if size is None else np.array(counts).min()
             if least < 0:
                 raise ValueError(f"[{op}] repeats cannot be negative, but hold {least}")
         if counts.itemsize == 8:

@@ -611,11 +611,12 @@ def test_masks_of_one_chunk_or_two(cpu, rng):
         same(mi.masked_select(x, x > 0), x[x > 0])
 
 
-def test_values_compacted_a_vector_at_a_time_or_singly(cpu, rng):
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_values_compacted_a_vector_at_a_time_or_singly(cpu, rng, dtype):
     # Each chunk of the mask decides by its own density.
     densities = np.repeat([0.5, 0.01, 1, 0.2, 0.9], tuning.kCompactChunk)[: -tuning.kBlock - 5]
     mask = rng.random(len(densities)) < densities
-    x = np.arange(len(mask), dtype=np.float32)
+    x = np.arange(len(mask)).astype(dtype)
     same(mi.masked_select(mx.array(x)[::-1], mask), x[::-1][mask])
     padded = np.append(x[mask], np.zeros(9))
     for size in (mask.sum() // 2, *around(mask.sum())):

@@ -27,7 +27,8 @@ int64_t count_flags(const uint8_t* flags, int64_t size) {
 
 // Appends the flagged ones of kBlock values, and returns the new end. It may overwrite as many
 // entries as if all were flagged.
-uint32_t* append_flagged(const uint32_t* values, const uint8_t* flags, uint32_t* to) {
+template <typename Bits>
+Bits* append_flagged(const Bits* values, const uint8_t* flags, Bits* to) {
   for (int64_t i = 0; i < kBlock; i += 64) {
     uint64_t word = nonzero_bits(flags + i);
 #pragma GCC unroll 16
@@ -107,12 +108,14 @@ class Compaction {
   void write_chunk(const Cursor& batch, int64_t begin, int64_t end, int64_t rank,
                    int64_t end_rank) const {
     Buffer<int32_t> places;
+    const int width = job_.out.width();
     const bool moves_vectors =
-        job_.output == compacted && job_.out.width() == sizeof(uint32_t) && end_rank <= capacity_ &&
+        job_.output == compacted && (width == 2 || width == 4) && end_rank <= capacity_ &&
         (end_rank - rank) * kFloatLanes >= tuning::kMinKeptPerVector * (end - begin);
     for_flags(batch, begin, end, [&](int64_t first, int64_t size, const uint8_t* flags) {
       if (moves_vectors && size == kBlock) {
-        rank += move_vectors(batch, first, flags, rank, end_rank);
+        rank += width == 2 ? move_vectors<uint16_t>(batch, first, flags, rank, end_rank)
+                           : move_vectors<uint32_t>(batch, first, flags, rank, end_rank);
         return;
       }
       int64_t found = find_flags(flags, size, places);
@@ -122,7 +125,7 @@ class Compaction {
           unravel(first, places, kept,
                   reinterpret_cast<int32_t*>(job_.out.data) + batch[kOut] + rank);
       } else if (kept > 0 || job_.output == expanded) {
-        with_width(job_.out.width(), [&]<typename Bits>(Bits) {
+        with_width(width, [&]<typename Bits>(Bits) {
           move_values<Bits>(batch, first, size, places, kept, rank);
         });
       }
@@ -131,14 +134,15 @@ class Compaction {
   }
 
   // Compacts a whole block, and returns how many values it kept.
+  template <typename Bits>
   int64_t move_vectors(const Cursor& batch, int64_t first, const uint8_t* flags, int64_t rank,
                        int64_t end_rank) const {
-    Buffer<uint32_t> assembled, staged, kept;
-    const uint32_t* values =
-        read<uint32_t>(values_.line(first, kBlock, assembled, batch[kValues]), kBlock, staged);
-    uint32_t* out = reinterpret_cast<uint32_t*>(job_.out.data) + batch[kOut] + rank;
+    Buffer<Bits> assembled, staged, kept;
+    const Bits* values =
+        read<Bits>(values_.line(first, kBlock, assembled, batch[kValues]), kBlock, staged);
+    Bits* out = reinterpret_cast<Bits*>(job_.out.data) + batch[kOut] + rank;
     // What lies after `end_rank` belongs to another thread.
-    uint32_t* to = rank + kBlock <= end_rank ? out : kept.items;
+    Bits* to = rank + kBlock <= end_rank ? out : kept.items;
     int64_t found = append_flagged(values, flags, to) - to;
     if (to != out) std::copy_n(to, found, out);
     return found;
