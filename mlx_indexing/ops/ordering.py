@@ -8,7 +8,7 @@ from mlx_indexing._conversion import as_array
 from mlx_indexing._ext import Fold
 from mlx_indexing._native import ext
 from mlx_indexing._tracing import may_change_shape
-from mlx_indexing._types import ArrayLike, Stream
+from mlx_indexing._types import INEXACT, ArrayLike, Stream
 from mlx_indexing.ops._index_maps import elements_map
 from mlx_indexing.ops.gather import take_slices
 from mlx_indexing.ops.masks import compacted, count_true, pad_after, result_size
@@ -284,7 +284,8 @@ def unique(
     a = as_array(op, a)
     axis = None if axis is None else axis_of(op, axis, a)
     keys = mx.flatten(a, stream=stream) if axis is None else _slice_keys(op, a, axis, stream)
-    needs_order = axis is not None or return_index or return_inverse
+    may_be_differentiated = a.dtype in INEXACT and ext.is_tracer(a)
+    needs_order = axis is not None or return_index or return_inverse or may_be_differentiated
     if needs_order:
         order, firsts = ext.sort(op, keys, stream=stream)
     else:
