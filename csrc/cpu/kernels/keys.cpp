@@ -47,14 +47,14 @@ struct Extremes {
 };
 
 template <typename Bits, bool kIsMasked>
-MI_FUNC Words maxima_of(Line block, const uint32_t* allowed) {
+MI_FUNC Words maxima_of(Line block, const uint32_t* allowed, int64_t bytes_ahead) {
   const Bits* items = reinterpret_cast<const Bits*>(block.data);
   Type type = block.type;
   Vector<Bits> forbidden = minus_infinity_bits<Bits>(type);
   constexpr int kChains = tuning::kMaximaChains;
   auto vector_at = [=](int64_t i, int chain) MI_INLINE {
     i += chain * kLanes<Bits>;
-    if (chain * kVectorBytes % kCacheLineBytes == 0) prefetch(items, i, tuning::kSurveyBytesAhead);
+    if (chain * kVectorBytes % kCacheLineBytes == 0) prefetch(items, i, bytes_ahead);
     Vector<Bits> bits = load<Bits>(items + i);
     return Extremes<Bits>::of(kIsMasked ? where_allowed(allowed, i, bits, forbidden) : bits);
   };
@@ -92,14 +92,14 @@ void for_digits(const Scratch<Key>& keys, int64_t count, KeyRange<Key> range, in
 
 }  // namespace
 
-Words block_maxima(Line block, const uint32_t* allowed) {
+Words block_maxima(Line block, const uint32_t* allowed, int64_t bytes_ahead) {
   bool is_narrow = width_of(block.type) == 2;
   if (allowed) {
-    return is_narrow ? maxima_of<uint16_t, true>(block, allowed)
-                     : maxima_of<uint32_t, true>(block, allowed);
+    return is_narrow ? maxima_of<uint16_t, true>(block, allowed, bytes_ahead)
+                     : maxima_of<uint32_t, true>(block, allowed, bytes_ahead);
   }
-  return is_narrow ? maxima_of<uint16_t, false>(block, allowed)
-                   : maxima_of<uint32_t, false>(block, allowed);
+  return is_narrow ? maxima_of<uint16_t, false>(block, allowed, bytes_ahead)
+                   : maxima_of<uint32_t, false>(block, allowed, bytes_ahead);
 }
 
 void read_allowed_keys(Line logits, int64_t count, const uint32_t* allowed, uint32_t* keys) {

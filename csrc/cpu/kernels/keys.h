@@ -36,8 +36,9 @@ void take_values(Line line, const uint32_t* positions, int64_t count, Line out);
 
 // Divides kBlock contiguous elements, of 2 or 4 bytes each, into one group for each lane, and gives
 // the largest key of each group. Only a few of the elements are converted to keys. Unless `allowed`
-// is null, they are logits, and those whose bit in it is clear count as -inf.
-Words block_maxima(Line block, const uint32_t* allowed);
+// is null, they are logits, and those whose bit in it is clear count as -inf. It prefetches
+// the memory that lies `bytes_ahead` of what it reads.
+Words block_maxima(Line block, const uint32_t* allowed, int64_t bytes_ahead);
 
 // read_keys for up to kBlock logits, under the same rule.
 void read_allowed_keys(Line logits, int64_t count, const uint32_t* allowed, uint32_t* keys);

@@ -84,8 +84,9 @@ class ThresholdSearch {
       // In a long row, each block feeds one vector of groups, and only a few elements become keys.
       bool by_whole_blocks = !listed_ && size_ >= tuning::kMinBlocksPerGroup * vectors * kBlock &&
                              row_.step == 1 && flip_ == 0 && width_of(row_.type) > 1;
+      int64_t ahead = from_end_ ? -tuning::kSurveyBytesAhead : tuning::kSurveyBytesAhead;
       for (; by_whole_blocks && first + kBlock <= size_; first += kBlock) {
-        V best = block_maxima(entries(first, kBlock), allowed_at(first));
+        V best = block_maxima(entries(first, kBlock), allowed_at(first), ahead);
         Key* group = maxima + (first / kBlock & (vectors - 1)) * kLanes<Key>;
         store<Key>(group, Max<V>::combine(load<Key>(group), best));
         top = std::max(top, *block_tops++ = fold_lanes<Max, Key>(best));
