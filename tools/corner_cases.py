@@ -162,6 +162,9 @@ CASES = {
     "cumsum, columns": lambda: mi.cumsum(floats(75, 9), 0),
     "cumprod, gradient": lambda: pulled_back(mi.cumprod, ints(3, 11, low=1) / 2),
     "cumprod, tangent": lambda: mx.jvp(mi.cumprod, [ints(3, 11, low=1) / 2], [floats(11)])[1][0],
+    "logcumsumexp, gradient": lambda: pulled_back(
+        lambda x: mi.logcumsumexp(x, 1), floats(3, 50)[:, :43]
+    ),
     "selective_scan, one token": lambda: selective(2, 1, 3, 19),
     "selective_scan, spans": lambda: selective(2, 67, 6, 11, groups=2),
     "selective_scan, infinite": lambda: mi.selective_scan(
@@ -235,6 +238,9 @@ CASES = {
     "group_by, many spans": lambda: mi.group_by(ints(5, 270_001), 5),
     "group_by, fault": lambda: mi.group_by(lazy([0, 3]), 3),
     "unique": lambda: mi.unique(floats(43), size=20, return_counts=True),
+    "unique_consecutive": lambda: mx.vmap(lambda x: mi.unique_consecutive(x, size=40))(
+        ints(2, 3, 43)
+    ),
     "sort, short": lambda: mi.sort(floats(90, 43)),
     "sort, long": lambda: mi.sort(floats(2, 2101), descending=True),
     "argsort, one run": lambda: mi.argsort(floats(300, 5)),

@@ -30,7 +30,7 @@ RULES = [
     (r"cell >= cell_count\(args\)(?: \* args\.copies)?", "false"),
     (rf"(?:(?<=if \()|(?<=&& )|(?<== )|(?<=return )){_SUM} < {_LIMIT}(?=\)| \?| &&)", "true"),
     (r"\b(position|row|winner|(range\.)?begin) < 0\b|\broom <= 0\b", "false"),
-    (r"\bfirst > 0\b|(?<=&& )[\w.]*present != 0", "true"),
+    (r"\b(piece\.)?first > 0\b|(?<=&& )[\w.]*present != 0", "true"),
     (r"[\w.\[\]]+ == kNoSlot", "false"),
     (r"\w+ != kNoSlot", "true"),
     (r"has_bit\([^(),]*(wanted|present|inside|taken|members), \w( - 1)?\)", "true"),
