@@ -115,6 +115,7 @@ def test_a_calls_own_stream_decides():
                 assert is_ours(mx.arange(5, stream=given)) == (given == mx.cpu)
 
 
+@pytest.mark.skipif(IS_OLDER_MLX, reason="the calls are those of the newest MLX")
 def test_the_table_and_these_calls_have_every_patched_name():
     stock = dict(vars(mx))
     with mi.patch():
